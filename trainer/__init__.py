@@ -1,0 +1,22 @@
+"""One training loop on DeepSpeed and Accelerate that predicts its memory before it starts."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from trainer.errors import BadInput, DoesNotFit, Stopped, TrainerError
+
+if TYPE_CHECKING:
+    from trainer.api import Result, fit, plan
+    from trainer.planner.plan import Plan
+    from trainer.tasks.base import Task
+
+__all__ = ["BadInput", "DoesNotFit", "Plan", "Result", "Stopped", "Task", "TrainerError", "fit", "plan"]
+
+_HOMES = {"fit": "api", "plan": "api", "Result": "api", "Plan": "planner.plan", "Task": "tasks.base"}
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that --help and a misspelt key do not wait for torch.
+    if name not in _HOMES:
+        raise AttributeError(f"module 'trainer' has no attribute {name!r}")
+    return getattr(import_module(f"trainer.{_HOMES[name]}"), name)

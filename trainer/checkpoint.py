@@ -1,0 +1,130 @@
+"""Checkpoints that any engine, on any number of ranks, can write and read. docs/checkpoints.md has the format."""
+
+import hashlib
+import json
+import math
+import re
+import time
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from shutil import rmtree
+from typing import get_args
+
+from torch import Tensor
+
+from trainer import shards, terminal
+from trainer.engines.base import Engine, LossScale, Slot
+from trainer.errors import BadInput, TrainerError, first_line
+
+FORMAT = 1
+STATE = "state.json"
+
+
+def save(engine: Engine, folder: Path, step: int, position: dict[str, int]) -> None:
+    """All ranks call it; the first one writes."""
+    engine.share_buffers()
+    if engine.group.rank > 0:
+        deque(_tensors(engine), maxlen=0)
+        return
+    scale = engine.loss_scale()
+    with engine.group.watchdog.patient(), shards.whole_or_absent(folder / f"step-{step}") as draft:
+        paths = shards.write_shards(_tensors(engine), draft)
+        state = {
+            "format": FORMAT,
+            "step": step,
+            "updates": engine.updates,
+            "position": position,
+            "loss_scale": scale and asdict(scale),
+            "random": {"seed": engine.train.seed},  # each step's random state follows from this and the step
+            "files": {path.name: shards.checksum(path) for path in paths},
+        }
+        (draft / STATE).write_text(json.dumps(state | {"checksum": _state_checksum(state)}, indent=1))
+    for old in stored(folder)[engine.train.keep :]:
+        # Renamed first, so that half a checkpoint never stands under a whole one's name.
+        rmtree(old.rename(old.with_name(f"{old.name}.partial")))
+
+
+def load(engine: Engine, path: Path) -> None:
+    state = json.loads((path / STATE).read_text())
+    tensors = shards.map_shards(path / name for name in state["files"])
+    shapes = {name: getattr(p, "ds_shape", p.shape) for name, p in engine.model.named_parameters()}
+    buffers = _buffers(engine)
+    expected = {f"{slot}/{name}": shapes[name] for slot, name in _entries(engine)} | dict.fromkeys(buffers)
+    found = {key: None if key in buffers else tensor.shape for key, tensor in tensors.items()}
+    if differences := expected.items() ^ found.items():
+        key = min(key for key, _ in differences)
+        raise BadInput(f"model: it is not the model of {path}; {key} differs. Restore it, or set another output.")
+    for slot, name in _entries(engine):
+        engine.restore(name, slot, tensors[f"{slot}/{name}"])
+    for key, buffer in buffers.items():
+        buffer.resize_(tensors[key].shape).copy_(tensors[key])
+    engine.updates = state["updates"]
+    if state["loss_scale"] and engine.loss_scale():
+        engine.set_loss_scale(LossScale(**state["loss_scale"]))
+
+
+def stored(folder: Path) -> list[Path]:
+    """The checkpoints in `folder`, newest first."""
+    return sorted((path for path in folder.glob("*") if re.fullmatch(r"step-\d+", path.name)), key=step_of)[::-1]
+
+
+def step_of(path: Path) -> int:
+    return int(path.name.removeprefix("step-"))
+
+
+def newest_sound(folder: Path) -> Path | None:
+    """The newest checkpoint that passes its checksums. Damaged ones are set aside, not deleted."""
+    for draft in folder.glob("step-*.partial"):
+        rmtree(draft)
+    for path in stored(folder):
+        if not (damage := _damage(path)):
+            return path
+        aside = path.rename(path.with_name(f"damaged-{path.name}-{int(time.time())}"))
+        terminal.warn(f"Checkpoint {path.name} is damaged ({damage}), so it is skipped. It is kept as {aside}.")
+    return None
+
+
+def _damage(path: Path) -> str | None:
+    try:
+        state = json.loads((path / STATE).read_text())
+        if state["format"] <= FORMAT:
+            sums = {STATE: (state.pop("checksum"), _state_checksum(state))}
+            sums |= {name: (written, shards.checksum(path / name)) for name, written in state["files"].items()}
+            return next((f"{name} has changed" for name, (then, now) in sums.items() if then != now), None)
+    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+        return first_line(error)
+    raise BadInput(f"{path} has format {state['format']}, from a newer release. Upgrade lean-trainer.")
+
+
+def _state_checksum(state: dict) -> str:
+    return hashlib.sha256(json.dumps(state, sort_keys=True).encode()).hexdigest()
+
+
+def _entries(engine: Engine) -> Iterator[tuple[Slot, str]]:
+    for name, parameter in engine.model.named_parameters():
+        if parameter.requires_grad:
+            yield from ((slot, name) for slot in get_args(Slot))
+        elif engine.objective.task.saves_frozen:
+            yield "weight", name
+
+
+def _buffers(engine: Engine) -> dict[str, Tensor]:
+    persistent = engine.model.state_dict(keep_vars=True)
+    return {f"buffer/{name}": buffer for name, buffer in engine.model.named_buffers() if name in persistent}
+
+
+def _tensors(engine: Engine) -> Iterator[tuple[str, Tensor]]:
+    for slot, name in _entries(engine):
+        engine.group.watchdog.beat()
+        yield f"{slot}/{name}", read_sound(engine, name, slot)
+    yield from ((key, buffer.clone()) for key, buffer in _buffers(engine).items())
+
+
+def read_sound(engine: Engine, name: str, slot: Slot) -> Tensor:
+    """Reads a tensor, unless saving it would put a ruined weight in the place of a good one."""
+    tensor = engine.read(name, slot)
+    if name in engine.trainable and tensor.numel() and not all(map(math.isfinite, tensor.aminmax())):
+        raise TrainerError(f"{name} is not finite, so nothing was saved. Lower train.lr, and start a new run.")
+    return tensor

@@ -1,0 +1,1 @@
+"""Accelerate and DeepSpeed behind one interface. No other package imports either."""

@@ -1,0 +1,136 @@
+"""ZeRO stages 1 to 3, with or without offload, through DeepSpeed's own engine."""
+
+import copy
+import math
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
+from unittest import mock
+
+import deepspeed
+import torch.distributed as dist
+from deepspeed import utils as fragments
+from torch import Tensor, nn
+
+from trainer import optimizer
+from trainer.config import Train
+from trainer.engines.base import Engine, LossScale, Slot, Update
+from trainer.group import Group
+from trainer.objective import Objective, held_as
+from trainer.pinning import pinned
+from trainer.planner.plan import Plan
+
+
+class DeepSpeedEngine(Engine):
+    module: Any
+
+    def __init__(self, objective: Objective, plan: Plan, train: Train, group: Group) -> None:
+        super().__init__(objective, plan, train, group)
+        assert plan.deepspeed is not None
+        self._patches = ExitStack()
+        for patch in self._adapt_library():
+            self._patches.enter_context(patch)
+        if not dist.is_initialized():  # DeepSpeed needs a process group even for one rank
+            dist.init_process_group(
+                dist.get_default_backend_for_device(group.device),
+                store=dist.HashStore(),
+                rank=0,
+                world_size=1,
+            )
+        config = copy.deepcopy(plan.deepspeed)
+        # DeepSpeed makes its masters from the 16-bit weights, which would round away a loaded fp32 weight.
+        loaded = {name: p.data for name, p in self.trainable.items() if p.dtype != objective.weight_dtype}
+        if plan.zero_stage == 3:
+            for parameter in self.model.parameters():
+                parameter._ds_zero_init_dtype = held_as(parameter, plan)  # type: ignore[attr-defined]
+            deepspeed.zero.Init(module=objective, config_dict_or_path=config)
+        else:
+            self._convert_parameters()
+        group_elements = config["zero_optimization"]["sub_group_size"] * group.size
+        self.adamw = optimizer.build_optimizer(self.trainable, train, group_elements)
+        self.module, self.zero, _, _ = deepspeed.initialize(model=objective, optimizer=self.adamw, config=config)
+        while loaded:
+            name, weight = loaded.popitem()
+            self.write(name, "weight", weight)
+        self._allocate_moments()
+
+    def accumulating(self, last: bool) -> AbstractContextManager[Any]:
+        return nullcontext()  # with unmanaged accumulation, `step` marks the boundary
+
+    def backward(self, loss: Tensor) -> None:
+        self.module.backward(loss, scale_wrt_gas=False)
+
+    def _step(self, lr: float) -> Update:
+        optimizer.prepare_step(self.adamw, lr, self.updates)
+        self.module.step()
+        norm = math.inf if self.zero.overflow else float(self.zero._global_grad_norm)
+        # DeepSpeed reports a norm that is not finite as -1.
+        return Update(norm, skipped=False) if 0 <= norm < math.inf else Update(math.inf, skipped=True)
+
+    def read(self, name: str, slot: Slot) -> Tensor:
+        parameter = self.model.get_parameter(name)
+        if not parameter.requires_grad:
+            with deepspeed.zero.GatheredParameters(parameter):
+                return parameter.detach().clone()
+        if slot == "weight":
+            return fragments.safe_get_full_fp32_param(parameter)
+        return fragments.safe_get_full_optimizer_state(parameter, slot)
+
+    def write(self, name: str, slot: Slot, value: Tensor) -> None:
+        parameter: Any = self.model.get_parameter(name)
+        key = None if slot == "weight" else slot
+        if self.plan.zero_stage == 3:
+            value = self._own_part(value, parameter.ds_tensor.numel())
+            self.zero.set_local_hp_param(value, parameter, key)
+        elif parameter.requires_grad:
+            parameter.set_full_hp_param(value, key)
+        if slot == "weight":
+            getattr(parameter, "ds_tensor", parameter).data.copy_(value)
+            if self.plan.zero_stage == 3 and parameter.numel():  # a small weight stays gathered, and is now stale
+                parameter.partition(has_been_updated=False)
+
+    def loss_scale(self) -> LossScale | None:
+        scaler = self.zero.loss_scaler
+        if not scaler.dynamic:
+            return LossScale(scaler.cur_scale, 0) if self.plan.precision == "fp16" else None
+        return LossScale(scaler.cur_scale, (scaler.cur_iter - scaler.last_overflow_iter - 1) % scaler.scale_window)
+
+    def set_loss_scale(self, scale: LossScale) -> None:
+        scaler = self.zero.loss_scaler
+        if scaler.dynamic:
+            scaler.cur_scale, scaler.last_overflow_iter = scale.value, scaler.cur_iter - scale.good_steps - 1
+
+    def close(self) -> None:
+        self.module.destroy()
+        self._patches.close()
+
+    def _own_part(self, whole: Tensor, length: int) -> Tensor:
+        part = whole.flatten()[self.group.rank * length :][:length]
+        return nn.functional.pad(part, (0, length - len(part)))
+
+    def _allocate_moments(self) -> None:
+        if self.plan.zero_stage == 3:
+            for flat in self.zero.fp32_partitioned_groups_flat:
+                optimizer.state_of(self.adamw, flat)
+        else:
+            for flat in self.zero.single_partition_of_fp32_groups:
+                optimizer.state_of(self.adamw, flat)
+            self.zero._lazy_init_hp_params_optimizer_state()
+
+    def _adapt_library(self) -> Iterator[AbstractContextManager[Any]]:
+        group = self.group
+        ranks = {"RANK": group.rank, "WORLD_SIZE": group.size, "LOCAL_RANK": group.device.index or 0}
+        yield mock.patch.dict(os.environ, {name: str(value) for name, value in ranks.items()})
+        # With no op known to be compatible, nothing is compiled, so no compiler or CUDA_HOME is needed.
+        yield mock.patch.dict(vars(deepspeed.ops), __compatible_ops__={})
+        accelerator = deepspeed.get_accelerator()
+        pin = accelerator.pin_memory
+
+        def pin_as_planned(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            # DeepSpeed pins ZeRO-3's offloaded weights whatever its config says, and dies when it cannot.
+            return pinned(tensor, lambda t: pin(t, *args, **kwargs)) if self.plan.pin_memory else tensor
+
+        yield mock.patch.object(accelerator, "pin_memory", pin_as_planned)
+        if group.device.type == "cpu":  # torch computes in fp16 on any CPU, if slowly
+            yield mock.patch.object(accelerator, "is_fp16_supported", return_value=True)

@@ -1,0 +1,140 @@
+"""The one loop. It names no engine and no task."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainer.batching import Step
+from trainer.engines.base import Update
+from trainer.errors import BadInput, Stopped, TrainerError
+from trainer.optimizer import learning_rate
+from trainer.recompute import statistics_kept
+from trainer.run import Run
+from trainer.tasks.splits import seed_everything
+
+MAX_SKIPPED = 20  # fp16 steps in a row; by then the loss scale has been halved to far below 1
+
+
+def train(run: Run) -> None:
+    recipe, engine, group, memory = run.config.train, run.engine, run.group, run.memory
+    require_summed_loss(run)
+    skipped_in_a_row = 0
+    started = time.perf_counter()
+
+    for number, step in enumerate(run.train_feed.training(run.done), run.done + 1):
+        seed_everything(recipe.seed, number, group.rank)  # so a resumed run draws the same dropout
+        sums: Counter[str] = Counter()
+        for share, batch in step.micro_batches:
+            with (
+                engine.accumulating(share.last),
+                nullcontext() if share.weight else statistics_kept(engine.model),
+            ):
+                with memory.phase("forward"):
+                    terms = engine.module(batch)
+                with memory.phase("backward"):
+                    # The ranks' gradients are averaged, so this makes them those of the whole step's mean.
+                    engine.backward(terms["loss"] * (share.weight * group.size / max(step.terms, 1)))
+            # The sums stay on the device: nothing waits for it until the step ends.
+            sums.update({name: value.detach() * share.weight for name, value in terms.items()})
+
+        lr = learning_rate(recipe, number - 1, run.steps)
+        with memory.phase("optimizer"):
+            update = engine.step(lr)
+        metrics = {"step": number, **means(run, sums, step.terms, "train")}
+        metrics |= describe(run, number, step, update, lr, time.perf_counter() - started)
+        skipped_in_a_row = skipped_in_a_row + 1 if update.skipped else 0
+        require_finite(run, metrics, skipped_in_a_row)
+
+        last = number == run.steps
+        if last or (recipe.eval_every and number % recipe.eval_every == 0):
+            metrics |= evaluate(run)
+        peaks, signals = zip(*group.gather((memory.take_peaks(), run.signal)), strict=True)
+        run.record(metrics | memory.summarise(list(peaks)))
+
+        stop = max(signals) if not last else 0
+        if recipe.save_every and (last or stop or number % recipe.save_every == 0):
+            run.save(number)
+        if stop:
+            saved = "It is saved: run the same command to go on." if recipe.save_every else "train.save_every is 0."
+            raise Stopped(f"Stopped after step {number}. {saved}", stop)
+        started = time.perf_counter()
+
+
+def evaluate(run: Run) -> dict[str, float]:
+    if run.eval_feed is None:
+        return {}
+    run.engine.share_buffers()
+    sums: Counter[str] = Counter()
+    with evaluating(run.engine.model):
+        for step in run.eval_feed.evaluation():
+            for share, batch in step.micro_batches:
+                with run.memory.phase("evaluation"):
+                    terms = run.engine.module(batch)
+                sums.update({name: value.double() * share.weight for name, value in terms.items()})
+    return means(run, sums, float(run.eval_feed.terms.sum()), "eval")
+
+
+def means(run: Run, sums: Counter[str], terms: float, prefix: str) -> dict[str, float]:
+    """Every rank's sums, added up and divided by the count of loss terms."""
+    total: Counter[str] = Counter()
+    for part in run.group.gather({name: float(value) for name, value in sums.items()}):
+        total.update(part)  # type: ignore[arg-type]
+    return {f"{prefix}/{name}": value / max(terms, 1) for name, value in total.items()}
+
+
+def describe(run: Run, number: int, step: Step, update: Update, lr: float, seconds: float) -> dict[str, Any]:
+    metrics = {
+        "train/grad_norm": update.grad_norm,
+        "train/lr": lr,
+        "train/rows": step.rows,
+        "train/tokens": step.size,
+        "train/step_seconds": seconds,
+        "train/rows_per_second": step.rows / seconds,
+        "train/tokens_per_second": step.size / seconds,
+    }
+    if scale := run.engine.loss_scale():
+        metrics |= {"train/loss_scale": scale.value, "train/skipped_steps": number - run.engine.updates}
+    return metrics
+
+
+def require_finite(run: Run, metrics: dict[str, Any], skipped_in_a_row: int) -> None:
+    fp16 = run.plan.precision == "fp16"
+    if not math.isfinite(metrics["train/loss"]):
+        fault = f"The loss is not finite ({metrics['train/loss']})"
+    elif skipped_in_a_row >= (MAX_SKIPPED if fp16 else 1):
+        fault = "The gradients are not finite" + f", and {skipped_in_a_row} fp16 steps in a row were skipped" * fp16
+    else:
+        return
+    advice = ", or set plan.precision to bf16 or fp32, which have more range" * fp16
+    raise TrainerError(
+        f"{fault} at step {metrics['step']}. The run stops, and its checkpoints stay as they were. Look for a "
+        f"bad row, or start a new run with a lower train.lr or more train.warmup_steps{advice}."
+    )
+
+
+def require_summed_loss(run: Run) -> None:
+    """A mean would weight rows by their micro-batch's size, and the plan would change the result."""
+    row = run.train_feed.dataset[int(run.train_feed.sizes.argmin())]
+    with evaluating(run.engine.model), run.memory.phase("evaluation"):
+        once, twice = (float(run.engine.module(run.task.collate([row] * count))["loss"]) for count in (1, 2))
+    if any(run.group.gather(twice != 0 and math.isclose(once, twice, rel_tol=0.02))):
+        raise BadInput(
+            f"Task.loss is a mean, where a sum is due: it is {once:.4g} for one row and {twice:.4g} for that "
+            'row twice. Sum it over the batch, as with reduction="sum"; the loop divides by the whole step\'s count.'
+        )
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}  # a user may keep some parts in eval mode
+    model.eval()
+    with torch.no_grad():
+        yield
+    for module, training in modes.items():
+        module.training = training

@@ -1,0 +1,1 @@
+"""What a run measures and shows: memory, wandb, progress and the plot."""

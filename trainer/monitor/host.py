@@ -1,0 +1,53 @@
+"""Host memory that the kernel cannot take back: anonymous, shared and pinned pages, but not mapped files."""
+
+import ctypes
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from trainer import reports
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def resident() -> int:
+    """This process's bytes. Cheap enough to read a hundred times a second."""
+    return _total(Path("/proc/self/status"), rb"Rss(?:Anon|Shmem)")
+
+
+def held_by_helpers(with_launcher: bool) -> int:
+    """The bytes of this process's children, such as wandb's, and of the launcher, with shared pages once."""
+    pids = [child.pid for child in psutil.Process().children(recursive=True)]
+    if with_launcher and reports.supervised():
+        pids.append(os.getppid())
+    return sum(map(_proportional, pids))
+
+
+def held_by_run() -> int:
+    """The bytes of this process, or under the launcher, of all the run's processes on this machine."""
+    top = psutil.Process(os.getppid() if reports.supervised() else None)
+    return sum(_proportional(process.pid) for process in (top, *top.children(recursive=True)))
+
+
+def return_freed_memory() -> None:
+    """Makes malloc give large blocks back when they are freed.
+
+    Left alone, it keeps blocks of up to 32 MB, and what a run holds then depends on chance, not on its plan.
+    """
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, int(os.environ.get("MM", 2**20)))
+    libc.mallopt(_M_TRIM_THRESHOLD, int(os.environ.get("TT", 2**25)))
+    libc.malloc_trim(0)
+
+
+def _proportional(pid: int) -> int:
+    with suppress(OSError):  # it has just ended
+        return _total(Path(f"/proc/{pid}/smaps_rollup"), rb"Pss_(?:Anon|Shmem)")
+    return 0
+
+
+def _total(path: Path, fields: bytes) -> int:
+    return 1024 * sum(map(int, re.findall(fields + rb":\s+(\d+)", path.read_bytes())))

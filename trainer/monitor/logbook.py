@@ -1,0 +1,57 @@
+"""Each step's metrics, to metrics.jsonl, wandb and the terminal. Only the first rank keeps one."""
+
+import json
+import math
+from contextlib import suppress
+from typing import Any
+
+from trainer import terminal
+from trainer.config import Config
+from trainer.errors import TrainerError
+from trainer.folder import RunFolder
+from trainer.monitor.progress import Progress
+from trainer.monitor.wandb import Wandb
+
+PARTING = 1.1  # measured over predicted memory, from which there is a warning
+
+
+class Logbook:
+    def __init__(self, config: Config, folder: RunFolder, done: int, steps: int, unit: str) -> None:
+        self.folder = folder
+        self.wandb = Wandb(config, folder.record["wandb_id"], folder.record["logged"])
+        self.progress = Progress(done, steps, unit)
+        self._warned: set[str] = set()
+
+    def record(self, metrics: dict[str, Any]) -> None:
+        path = self.folder.path / "metrics.jsonl"
+        # JSON has no infinity, which is the gradient norm of a skipped step.
+        line = {key: value if math.isfinite(value) else None for key, value in metrics.items()}
+        try:
+            with path.open("a") as file:
+                file.write(json.dumps(line) + "\n")
+        except OSError as error:
+            raise TrainerError(
+                f"{path} could not be written: {error.strerror}. Free some disk, then run the same command again."
+            ) from None
+        self.wandb.log(metrics)
+        self.progress.show(metrics)
+        for name in {"device", "host"} - self._warned:
+            measured, predicted = metrics[f"memory/{name}_gib"], metrics[f"memory/predicted_{name}_gib"]
+            if measured > PARTING * predicted:
+                self._warned.add(name)
+                terminal.warn(
+                    f"Measured {name} memory, {measured:.2f} GiB, is above the predicted {predicted:.2f} GiB. "
+                    f"If the run gets near its limit, lower hardware.{name}_gib to get a leaner plan."
+                )
+
+    def plot(self) -> None:
+        from trainer.monitor.plot import plot
+
+        if history := self.folder.history():
+            with suppress(OSError):  # a full disk is reported by what matters more
+                plot(history, self.folder.path / "memory.png")
+
+    def close(self, failed: bool) -> None:
+        self.progress.close()
+        self.plot()
+        self.wandb.close(failed)

@@ -1,0 +1,124 @@
+"""Measures the peaks of each phase of a step, and explains a run that memory ends."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from trainer import reports
+from trainer.errors import DoesNotFit
+from trainer.group import Group
+from trainer.monitor import host
+from trainer.planner.plan import GIB, Memory, Plan
+
+SAMPLE_SECONDS = 0.01
+SLOW_SAMPLE_SECONDS = 1.0
+STEP_PHASES = ("forward", "backward", "optimizer")
+
+
+class MemoryMonitor:
+    """The device's peaks come from torch's allocator. The host's are sampled, since nothing records them."""
+
+    def __init__(self, plan: Plan, group: Group) -> None:
+        self.plan, self.group = plan, group
+        self._on_gpu = group.device.type == "cuda"
+        self._phase = "loading"
+        self._host: dict[str, int] = {}
+        self._device: dict[str, int] = {}
+        self._helpers = self._highest = 0
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._sample_often, daemon=True)
+        self._thread.start()
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        self.group.watchdog.beat()
+        self._phase = name
+        self._leave_last_words()
+        if self._on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        try:
+            yield
+        except (MemoryError, RuntimeError) as error:
+            if isinstance(error, torch.OutOfMemoryError) and self._on_gpu:
+                raise DoesNotFit(self._explain(self.plan.device, self._device_peak(), "ran out")) from None
+            if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+                raise DoesNotFit(self._explain(self.plan.host, self._machine_peak(), "ran out")) from None
+            raise
+        self._sample()
+        if self._on_gpu:
+            self._device[name] = max(self._device.get(name, 0), self._device_peak())
+
+    def take_peaks(self) -> dict[str, tuple[int, int]]:
+        """This rank's (device, host) bytes in each phase since the last call."""
+        device, own, self._device, self._host = self._device, self._host, {}, {}
+        outside = _outside_allocator(self.plan) if self._on_gpu else 0
+        return {name: (device.get(name, 0) + outside, peak + self._helpers) for name, peak in own.copy().items()}
+
+    def summarise(self, ranks: list[dict[str, tuple[int, int]]]) -> dict[str, float]:
+        """The metrics for every rank's `take_peaks`: the fullest device, and the fullest machine's sum."""
+        device, machine = {}, {}
+        for name in {name for peaks in ranks for name in peaks}:
+            pairs = [peaks.get(name, (0, 0)) for peaks in ranks]
+            device[name] = max(pair[0] for pair in pairs) / GIB
+            machine[name] = max(
+                sum(pair[1] for pair, at in zip(pairs, self.group.hosts, strict=True) if at == where) / GIB
+                for where in set(self.group.hosts)
+            )
+        return {
+            "memory/device_gib": max(device.values()),
+            "memory/host_gib": max(machine.values()),
+            "memory/predicted_device_gib": self.plan.device.peak_gib,
+            "memory/predicted_host_gib": self.plan.host.peak_gib,
+            **{f"memory/{name}_gib": (device if self._on_gpu else machine)[name] for name in STEP_PHASES},
+        }
+
+    def close(self) -> None:
+        self._stopped.set()
+        self._thread.join()
+
+    def _sample(self) -> None:
+        now = host.resident()
+        self._host[self._phase] = max(self._host.get(self._phase, 0), now)
+        self._highest = max(self._highest, now)
+
+    def _sample_often(self) -> None:
+        due = 0.0
+        while not self._stopped.wait(SAMPLE_SECONDS):
+            self._sample()
+            if time.monotonic() > due:
+                self._helpers = host.held_by_helpers(with_launcher=self.group.leads_machine)
+                self._leave_last_words()
+                due = time.monotonic() + SLOW_SAMPLE_SECONDS
+
+    def _device_peak(self) -> int:
+        # Blocks that the allocator has merely cached are given back under pressure, so they do not count.
+        return torch.cuda.max_memory_allocated()
+
+    def _machine_peak(self) -> int:
+        return self._highest * self.group.local_size + self._helpers
+
+    def _leave_last_words(self) -> None:
+        fate = "ran out, if it was the kernel that killed it,"
+        reports.post_last_words(self.group.rank, self._explain(self.plan.host, self._machine_peak(), fate))
+
+    def _explain(self, memory: Memory, measured: int, fate: str) -> str:
+        plan, cures = self.plan, []
+        if self._phase in ("forward", "backward", "evaluation"):
+            cures += [f"plan.micro_batch={plan.micro_batch // 2}"] * (plan.micro_batch > 1)
+            cures += ["plan.checkpointing=true"] * (not plan.checkpointing)
+        lower = 0.85 * min(memory.limit_gib or memory.peak_gib, max(memory.peak_gib, measured / GIB))
+        cures.append(f"hardware.{'host' if memory is plan.host else 'device'}_gib={lower:.1f}")
+        return (
+            f"The {memory.name} {fate} in the {self._phase} phase: {measured / GIB:.2f} GiB measured so far, "
+            f"{memory.peak_gib:.2f} predicted, {memory.limit_gib:.2f} allowed. Another program may have taken "
+            f"some. Run again with {' or '.join(cures)}; the run resumes from its last checkpoint."
+        )
+
+
+def _outside_allocator(plan: Plan) -> int:
+    """The CUDA context and NCCL's buffers. The driver's figure includes other programs', hence the bound."""
+    free, total = torch.cuda.mem_get_info()
+    return int(min(total - free - torch.cuda.memory_reserved(), 2 * plan.device.parts["runtime"] * GIB))

@@ -1,0 +1,106 @@
+"""A task's model and loss as one module, in a plan's precision. Engines run it; the planner traces it."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.errors import BadInput
+from trainer.planner.plan import Settings
+from trainer.recompute import recompute
+from trainer.tasks.base import Task
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm)
+
+
+def weight_dtype(settings: Settings) -> torch.dtype:
+    """Accelerate's weights are the fp32 masters. DeepSpeed keeps its masters apart."""
+    return DTYPES[settings.precision] if settings.zero_stage else torch.float32
+
+
+def held_as(parameter: Tensor, settings: Settings) -> torch.dtype:
+    """A frozen matrix needs no master, and autocast would round it anyway."""
+    if not parameter.is_floating_point():
+        return parameter.dtype
+    return weight_dtype(settings) if parameter.requires_grad or parameter.ndim < 2 else DTYPES[settings.precision]
+
+
+class Objective(nn.Module):
+    """The loss runs inside `forward`, so that DDP and ZeRO see all of it, whatever parts of the model it calls."""
+
+    def __init__(self, task: Task, model: nn.Module, settings: Settings, device: torch.device) -> None:
+        super().__init__()
+        self.task, self.model, self.settings, self.device = task, model, settings, device
+        self.compute_dtype = DTYPES[settings.precision]
+        self.weight_dtype = weight_dtype(settings)
+        if self.weight_dtype != torch.float32:
+            for module in model.modules():
+                if isinstance(module, NORMS):
+                    _apply_weights_in_fp32(module)
+        for block in task.checkpoint_blocks(model):
+            if settings.compile:
+                block.forward = torch.compile(block.forward)
+            if settings.checkpointing:
+                recompute(block)
+
+    def forward(self, batch: Any) -> dict[str, Tensor]:
+        """The batch's sums, by name."""
+        batch = map_tensors(batch, self._place)
+        half = self.compute_dtype != torch.float32
+        # Autocast's cache would hold a second copy of every weight, checkpointed or not.
+        with torch.autocast(self.device.type, self.compute_dtype if half else None, half, cache_enabled=False):
+            return _as_sums(self.task.loss(self.model, batch))
+
+    def _place(self, tensor: Tensor) -> Tensor:
+        dtype = self.weight_dtype if tensor.is_floating_point() else None
+        return tensor.to(self.device, dtype, non_blocking=True)
+
+
+def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
+    """`value` with `change` applied to each tensor in it, however it is nested."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, MutableMapping):
+        changed = copy.copy(value)
+        changed.update({key: map_tensors(item, change) for key, item in value.items()})
+        return changed
+    if isinstance(value, list | tuple):
+        return getattr(value, "_make", type(value))(map_tensors(item, change) for item in value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return dataclasses.replace(value, **map_tensors(vars(value), change))
+    return value
+
+
+def _as_sums(result: Any) -> dict[str, Tensor]:
+    sums = result if isinstance(result, Mapping) else {"loss": result}
+    if not isinstance(sums.get("loss"), Tensor):
+        found = f"a dict of {list(sums)}" if "loss" not in sums else f"a {type(sums['loss']).__name__}"
+        raise BadInput(f'Task.loss returned {found}. Return a scalar tensor, or a dict with one under "loss".')
+    tensors = {name: torch.as_tensor(value) for name, value in sums.items()}
+    for name, value in tensors.items():
+        if value.numel() != 1:
+            raise BadInput(
+                f"Task.loss returned a {name} of shape {tuple(value.shape)}, which is not a scalar. "
+                "Sum it over the batch, with .sum()."
+            )
+    return {name: (v if name == "loss" else v.detach()).float().reshape(()) for name, v in tensors.items()}
+
+
+def _apply_weights_in_fp32(norm: nn.Module) -> None:
+    """A norm's kernel refuses 16-bit weights beside fp32 statistics or inputs, and takes fp32 ones with any."""
+    forward = norm.forward
+
+    def in_fp32(*args: Any, **kwargs: Any) -> Any:
+        weights = {name: weight.float() for name, weight in norm.named_parameters(recurse=False)}
+        vars(norm).update(weights)  # an instance attribute hides the parameter of the same name
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            for name in weights:
+                del vars(norm)[name]
+
+    norm.forward = in_fp32

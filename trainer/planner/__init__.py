@@ -1,0 +1,1 @@
+"""What a run will need, and the settings that make it fit."""

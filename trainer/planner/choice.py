@@ -1,0 +1,174 @@
+"""The choice: the fastest settings that fit, and when none do, overrides with which some would."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import groupby, product
+from typing import Any
+
+from trainer import recipe
+from trainer.config import Config, Precision, Wishes
+from trainer.doctor.deepspeed_json import check_for_recipe
+from trainer.engines import deepspeed_config
+from trainer.errors import BadInput
+from trainer.objective import weight_dtype
+from trainer.planner import memory
+from trainer.planner.hardware import Card, Machine
+from trainer.planner.plan import Plan, Settings
+from trainer.planner.profile import Profile
+from trainer.planner.reasons import give_reasons
+from trainer.tasks.loading import load_task
+from trainer.tasks.splits import Splits
+
+# The time model only ranks the settings within one tier, so round figures serve.
+KERNEL_SECONDS = 1e-5  # to start one
+FLOPS_PER_BYTE = 40  # done in the time that it takes to move a byte of weights or gradients in memory
+LINK_BYTES_PER_SECOND = 1e10  # PCIe, to another card or to the host
+GOOD_ENOUGH = 1.05  # a larger micro-batch must gain more than this to be worth its memory
+
+
+def make_plan(config: Config, splits: Splits, machine: Machine) -> Plan:
+    warnings = check_for_recipe(config.deepspeed) + deepspeed_config.overruled(config.deepspeed, config.train)
+    planner = Planner(config, Profile(splits, machine.card.is_gpu), machine)
+    plan = planner.best()
+    profile = planner.profile
+    if profile.method == "unknown":
+        warnings.append(f"Activations are unknown and not counted: the model cannot be traced ({profile.obstacle}).")
+    return replace(
+        plan,
+        reasons=give_reasons(plan, planner.wishes, profile, machine, planner.passed_over, planner.rows),
+        warnings=warnings,
+        suggestions=[] if plan.fits else list(_suggest(planner)),
+    )
+
+
+class Planner:
+    def __init__(self, config: Config, profile: Profile, machine: Machine) -> None:
+        self.config, self.profile, self.machine = config, profile, machine
+        self.wishes = deepspeed_config.fix_wishes(config.plan, config.deepspeed)
+        self.precision = _precision(self.wishes, machine.card)
+        self.rows = math.ceil(config.train.batch_size / machine.count)  # a device's share of a step
+        self.passed_over: list[Plan] = []  # the leanest plan of each faster tier, without its activations
+
+    def best(self) -> Plan:
+        """The fastest plan of the first tier that has any that fits, or else the nearest miss."""
+        for tier in self._tiers():
+            if fitting := [self._grow(plan) for plan in self._fitting(tier)]:
+                return min(fitting, key=self._seconds)
+            self.passed_over.append(min(tier, key=_shortfall))
+        # Prefer a plan that the cards can hold: RAM is the easier of the two to find more of.
+        nearest = sorted((plan for tier in self._tiers() for plan in tier), key=_shortfall)[:8]
+        return min(map(self._assess, nearest), key=_shortfall)
+
+    def anything_fits(self) -> bool:
+        return any(plan.fits for tier in self._tiers() for plan in self._fitting(tier[::-1]))
+
+    def _tiers(self) -> Iterator[list[Plan]]:
+        """No sharding, ZeRO, the optimizer offloaded, everything offloaded; each without its activations."""
+        for _, tier in groupby(self.wishes.layouts(), key=lambda layout: (layout[0], layout[2])):
+            yield [self._assess(settings, traced=False) for layout in tier for settings in self._smallest(*layout)]
+
+    def _fitting(self, tier: list[Plan]) -> Iterator[Plan]:
+        # A trace takes a moment, so settings whose model states alone overflow get none.
+        return filter(_in_memory, map(self._assess, filter(_in_memory, tier)))
+
+    def _smallest(self, engine: str, stage: int, offload: Any) -> Iterator[Settings]:
+        """Each open choice of checkpointing and pinning, at the smallest micro-batch."""
+        wishes, profile = self.wishes, self.profile
+        recompute = [False, True] if profile.blocks else [False]
+        pin = [True, False] if self.machine.card.is_gpu and offload != "none" else [False]
+        for checkpointing, pin_memory in product(
+            recompute if wishes.checkpointing is None else [wishes.checkpointing],
+            pin if wishes.pin_memory is None else [wishes.pin_memory],
+        ):
+            micro_batch = wishes.micro_batch or profile.row_size
+            yield Settings(
+                engine, stage, offload, pin_memory, self.precision, checkpointing, micro_batch, wishes.compile
+            )
+
+    def _grow(self, plan: Plan) -> Plan:
+        """Doubles the micro-batch while that fits and pays. BatchNorm's statistics always gain by it."""
+        most = self.rows * self.profile.row_size
+        while not self.wishes.micro_batch and plan.micro_batch < most and self.profile.method != "unknown":
+            larger = replace(plan, micro_batch=min(2 * plan.micro_batch, most))
+            if not (self.profile.has_batch_norm or self._seconds(plan) > GOOD_ENOUGH * self._seconds(plan, most)):
+                break
+            if not _in_memory(larger := self._assess(larger)):
+                break
+            plan = larger
+        return plan
+
+    def _seconds(self, plan: Plan, micro_batch: int | None = None) -> float:
+        """The time per row or token: its arithmetic, and its share of what each micro-batch costs."""
+        cost, speed = self.profile.cost(plan), self.machine.card.tflops * 1e12
+        weights = plan.parameters * weight_dtype(plan).itemsize
+        gradients = plan.trainable * weight_dtype(plan).itemsize
+        # Stage 2 exchanges gradients after every micro-batch, and stage 3 gathers the weights twice as well.
+        hops = (self.machine.count > 1) + (plan.offload != "none") * (1 if plan.pin_memory else 2)
+        moved = hops * (gradients * (plan.zero_stage > 1) + 2 * weights * (plan.zero_stage > 2))
+        fixed = cost.kernels * KERNEL_SECONDS * (1 + (plan.zero_stage == 3)) + moved / LINK_BYTES_PER_SECOND
+        fixed += (2 * weights + 3 * gradients) * FLOPS_PER_BYTE / speed
+        arithmetic = cost.flops / speed / max(plan.micro_batch, self.profile.row_size)
+        per_step = hops * gradients / LINK_BYTES_PER_SECOND / (self.config.train.batch_size * self.profile.row_size)
+        return per_step + arithmetic + fixed / (micro_batch or plan.micro_batch)
+
+    def _assess(self, chosen: Settings, traced: bool = True) -> Plan:
+        profile, machine, config = self.profile, self.machine, self.config
+        settings = Settings(**{key: getattr(chosen, key) for key in Settings.__dataclass_fields__})
+        trainable, deepspeed = sum(profile.trainable), None
+        if settings.engine == "deepspeed":
+            deepspeed = deepspeed_config.generate(settings, config.train, machine.count, trainable, config.deepspeed)
+        device, host = memory.predict(
+            profile, machine, settings, deepspeed, profile.cost(settings).peak if traced else 0
+        )
+        disk = memory.predict_disk(profile, machine, settings, config.train)
+        return Plan(
+            **vars(settings),
+            fits=not (device.short_gib or host.short_gib or disk.short_gib),
+            card=machine.card.name,
+            count=machine.count,
+            parameters=trainable + sum(profile.frozen),
+            trainable=trainable,
+            size_unit=profile.task.size_unit,
+            device=device,
+            host=host,
+            disk=disk,
+            deepspeed=deepspeed,
+        )
+
+
+def _precision(wishes: Wishes, card: Card) -> Precision:
+    if wishes.precision == "bf16" and card.is_gpu and not card.has_bf16:
+        raise BadInput(
+            f"plan.precision is bf16, but a {card.name} has compute capability {card.capability}, and bf16 needs "
+            "8.0: torch would emulate it, slowly. Set plan.precision=fp16, which trains with loss scaling."
+        )
+    return wishes.precision or card.precision
+
+
+def _in_memory(plan: Plan) -> bool:
+    return not any(_shortfall(plan))
+
+
+def _shortfall(plan: Plan) -> tuple[float, float]:
+    return plan.device.short_gib, plan.host.short_gib
+
+
+def _suggest(planner: Planner) -> Iterator[list[str]]:
+    """Overrides with which a fresh plan fits, those that keep the result first."""
+    config, machine = planner.config, planner.machine
+    fixed = config.plan.model_dump(exclude={"compile", "force"}, exclude_none=True)
+    freed = {f"plan.{key}": "auto" for key in fixed} | ({"deepspeed": {}} if config.deepspeed else {})
+    lighter = planner.profile.task.lighter_settings() if config.task else []
+    found: list[dict[str, Any]] = []
+    changes = [freed, {"train.keep": 1}, {"train.save_every": 0}, *lighter]
+    for change in changes + [freed | each for each in lighter if freed and each]:
+        if not change or any(earlier.items() <= change.items() for earlier in found):
+            continue
+        overrides = [f"{key}={value}" for key, value in change.items()]
+        changed, profile = recipe.load(config, overrides), planner.profile
+        if (changed.model, changed.data) != (config.model, config.data):
+            profile = Profile(Splits(load_task(changed), changed.train.seed), machine.card.is_gpu)
+        if Planner(changed, profile, machine).anything_fits():
+            found.append(change)
+            yield overrides

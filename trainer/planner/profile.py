@@ -1,0 +1,116 @@
+"""What the planner knows of a task's model: its weights, and the cost of a micro-batch, without loading it."""
+
+import copy
+import math
+from collections import Counter
+from dataclasses import astuple, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._pytree import tree_leaves
+
+from trainer.errors import BadInput, TrainerError, first_line
+from trainer.monitor import host
+from trainer.objective import Objective, held_as, map_tensors
+from trainer.planner import hardware
+from trainer.planner.plan import GIB, Settings
+from trainer.planner.trace import Cost, trace
+from trainer.tasks.splits import Splits, seed_everything
+
+CPU = torch.device("cpu")
+IMPORTS_BYTES = GIB // 3  # what a process holds before it has any data
+
+
+class Profile:
+    def __init__(self, splits: Splits, on_gpu: bool) -> None:
+        self.task, self.on_gpu, self._seed = splits.task, on_gpu, splits.seed
+        known = self.task.largest_row()
+        self.row, self.row_size = known or _largest_in_data(splits)
+        # A user's own data lies in this process, as may all that a notebook has made.
+        self.data_bytes = 0 if known else max(0, host.resident() - IMPORTS_BYTES)
+        self.row_bytes = sum(
+            leaf.nbytes for leaf in tree_leaves(self.task.collate([self.row])) if isinstance(leaf, Tensor)
+        )
+        seed_everything(self._seed)
+        self.skeleton = model = self.task.build_skeleton()
+        if not isinstance(model, nn.Module) or not any(p.requires_grad for p in model.parameters()):
+            raise BadInput("Task.build_model must return a torch.nn.Module with a parameter to train.")
+        self.trainable = [p.numel() for p in model.parameters() if p.requires_grad]
+        self.frozen = [p.numel() for p in model.parameters() if not p.requires_grad]
+        self.buffer_bytes = sum(buffer.nbytes for buffer in model.buffers())
+        self.built_bytes = 0 if self.task.maps_weights else sum(p.nbytes for p in model.parameters())
+        self.has_batch_norm = any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in model.modules())
+        self.largest_module = max(sum(p.numel() for p in m.parameters(recurse=False)) for m in model.modules())
+        blocks = self.task.checkpoint_blocks(model)
+        self.blocks = Counter(type(block).__name__ for block in blocks)
+        self.block_elements = max((sum(p.numel() for p in block.parameters()) for block in blocks), default=0)
+        # The ways to learn a cost, best first. One that fails is dropped.
+        self._ways = [self._trace_few_blocks, self._trace_all_blocks, self._measure]
+        self._costs: dict[Any, Cost] = {}
+        self.obstacle = ""  # why the model cannot be traced
+
+    @property
+    def method(self) -> str:
+        return ("unknown", "measured", "traced", "traced")[len(self._ways)]
+
+    def cost(self, settings: Settings) -> Cost:
+        rows = math.ceil(settings.micro_batch / self.row_size)
+        half_weights = settings.zero_stage > 0 and settings.precision != "fp32"
+        key = (settings.precision, half_weights, settings.checkpointing, rows)
+        while self._ways and key not in self._costs:
+            try:
+                self._costs[key] = self._ways[0](replace(settings, compile=False), rows)
+            except TrainerError:
+                raise
+            except Exception as error:  # the model's own code, which may do anything
+                self.obstacle = first_line(error)
+                self._ways.pop(0)
+        return self._costs.get(key, Cost())
+
+    def _trace_few_blocks(self, settings: Settings, rows: int) -> Cost:
+        return self._trace_all_blocks(settings, rows, skip_repeats=True)
+
+    def _trace_all_blocks(self, settings: Settings, rows: int, skip_repeats: bool = False) -> Cost:
+        fake = FakeTensorMode(allow_non_fake_inputs=True)
+        batch = map_tensors(self.task.collate([self.row] * rows), fake.from_tensor)
+        with fake:
+            return trace(self._twin(self.skeleton, settings, values=False), batch, self.on_gpu, skip_repeats)
+
+    def _measure(self, settings: Settings, rows: int) -> Cost:
+        """Runs up to three real rows on the CPU, and extends the line through their costs."""
+        if 12 * sum(self.trainable + self.frozen) / GIB > hardware.free_host_gib():
+            raise MemoryError(f"{self.obstacle}; and it is too large to try here")
+        costs = []
+        for count in range(1, min(rows, 3) + 1)[-2:]:
+            objective = self._twin(self._built, settings, values=True)
+            costs.append(astuple(trace(objective, self.task.collate([self.row] * count), self.on_gpu, False)))
+        fewer, more = np.array(costs[0]), np.array(costs[-1])
+        return Cost(*(more + max(rows - 3, 0) * np.maximum(more - fewer, [self.row_bytes, 0, 0])).tolist())
+
+    @cached_property
+    def _built(self) -> nn.Module:
+        seed_everything(self._seed)
+        return self.skeleton if self.task.maps_weights else self.task.build_model()
+
+    def _twin(self, model: nn.Module, settings: Settings, values: bool) -> Objective:
+        """A copy of `model` with its tensors as an engine would hold them, and with or without their values."""
+
+        def like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+            if values and not tensor.is_meta:
+                return tensor.detach().to(CPU, dtype, copy=True)
+            return (torch.zeros if values else torch.empty)(tensor.shape, dtype=dtype)
+
+        twins: dict[int, Any] = {id(b): like(b, b.dtype) for b in model.buffers()}
+        twins |= {id(p): nn.Parameter(like(p, held_as(p, settings)), p.requires_grad) for p in model.parameters()}
+        twin = copy.deepcopy(model, twins)
+        # The task is copied too, in case its loss keeps a tensor.
+        return Objective(copy.copy(self.task), twin if twin.training else twin.train(), settings, CPU)
+
+
+def _largest_in_data(splits: Splits) -> tuple[Any, int]:
+    sizes = np.asarray(splits.task.row_sizes(splits.train))
+    return splits.train[int(sizes.argmax())], int(sizes.max())

@@ -1,0 +1,66 @@
+"""A plan as a person reads it."""
+
+import shlex
+
+from rich.table import Table
+from rich.text import Text
+
+from trainer import terminal
+from trainer.planner.plan import Memory, Plan
+
+BAR_WIDTH = 30
+
+
+def show(plan: Plan) -> None:
+    engine = "Accelerate" if plan.engine == "accelerate" else f"DeepSpeed ZeRO-{plan.zero_stage}"
+    settings = [
+        engine,
+        *([f"offload {plan.offload}", "pinned" if plan.pin_memory else "unpinned"] * (plan.offload != "none")),
+        plan.precision,
+        "checkpointing" if plan.checkpointing else "no checkpointing",
+        f"micro-batch {plan.micro_batch:,} {plan.size_unit}",
+    ]
+    verdict = Text("Fits", "bold green") if plan.fits else Text("Does not fit", "bold red")
+    trained = f" ({plan.trainable:,} trained)" * (plan.trainable < plan.parameters)
+    terminal.say(verdict + terminal.plain(f": {plan.parameters:,} parameters{trained} on {plan.count} x {plan.card}"))
+    terminal.say(Text(", ".join(settings) + "\n", "bold"))
+    rows = Table.grid(padding=(0, 2))
+    for memory in (plan.device, plan.host, plan.disk):
+        if memory.peak_gib or memory is plan.disk:
+            rows.add_row(memory.name, _bar(memory))
+            parts = (f"{name} {gib:.2f}".replace(" ", "\N{NO-BREAK SPACE}") for name, gib in memory.parts.items())
+            rows.add_row("", Text(", ".join(parts), "dim"))
+    terminal.console.print(rows)
+    terminal.say("")
+    for reason in plan.reasons:
+        terminal.say(f"- {reason}")
+    terminal.say("")
+    for warning in plan.warnings:
+        terminal.warn(warning)
+
+
+def refusal(plan: Plan) -> str:
+    lines = [
+        f"The run does not fit: {memory.name} is short by {memory.short_gib:.2f} GiB. It needs {memory.peak_gib:.2f} GiB "
+        f"and a margin of {memory.margin:.0%}, and has {memory.limit_gib:.2f}."
+        for memory in (plan.device, plan.host, plan.disk)
+        if memory.short_gib
+    ]
+    lines.append(
+        "It fits with any of these:"
+        if plan.suggestions
+        else "No override that was tried fits; it needs a larger machine."
+    )
+    lines += [f"  {shlex.join(overrides)}" for overrides in plan.suggestions]
+    return "\n".join([*lines, "To run it anyway, add plan.force=true."])
+
+
+def _bar(memory: Memory) -> Text:
+    if not memory.limit_gib:
+        return Text(f"{memory.peak_gib:.2f} GiB predicted")
+    filled = min(BAR_WIDTH, round(BAR_WIDTH * memory.peak_gib / memory.limit_gib))
+    return Text.assemble(
+        ("█" * filled, "red" if memory.short_gib else "green"),
+        ("░" * (BAR_WIDTH - filled), "dim"),
+        f" {memory.peak_gib:.2f} of {memory.limit_gib:.2f} GiB predicted",
+    )

@@ -1,0 +1,125 @@
+"""A recipe and its overrides -> a checked Config."""
+
+import glob
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from trainer import files
+from trainer.config import Config
+from trainer.errors import BadInput, nearest
+from trainer.tasks.settings import BUILT_IN, is_hub_id
+
+Recipe = str | os.PathLike[str] | Mapping[str, Any] | Config
+
+# Keys that may name a file. Like TEXT_KEYS, they stay text on the command line: `output=007` is a folder.
+INPUT_KEYS = {
+    "task",
+    "model.name",
+    "model.tokenizer",
+    "data.train",
+    "data.eval",
+    "hardware.card",
+    "deepspeed",
+}
+TEXT_KEYS = {"output", "wandb.project", "wandb.entity", "wandb.name", "model.name", "data.train"}
+
+
+def load(recipe: Recipe, overrides: Sequence[str] = ()) -> Config:
+    """`recipe` is a YAML file, a shipped recipe's name or a mapping; each override is `dotted.key=value`."""
+    if isinstance(recipe, Config):
+        recipe = recipe.model_dump(exclude_unset=True)
+    if isinstance(recipe, Mapping):
+        name, values = "fit", _tidy(recipe, Path.cwd())
+    else:
+        path = _find(recipe)
+        name, values = path.stem, _tidy(files.read_yaml(path), path.absolute().parent)
+    for override in overrides:
+        values = files.merge(values, _tidy(_parse_override(override), Path.cwd()))
+    if isinstance(values.get("deepspeed"), str):
+        values["deepspeed"] = files.read_json(Path(values["deepspeed"]))
+    config = Config.parse({"output": f"runs/{name}"} | values)
+    return config.model_copy(update={"output": str(Path(config.output).expanduser()), **_task_keys(config)})
+
+
+def resolved(config: Config) -> dict[str, Any]:
+    """Every key with its value, as a recipe that is safe to store and to send."""
+    values = config.model_dump()
+    for section in ("hardware", "plan"):
+        values[section] = {key: "auto" if value is None else value for key, value in values[section].items()}
+    return files.redact(values)
+
+
+def _find(recipe: str | os.PathLike[str]) -> Path:
+    path, known = Path(recipe).expanduser(), files.shipped("recipes")
+    if path.is_file():
+        return path
+    if str(recipe) in known:
+        return known[str(recipe)]
+    hint = nearest(path.stem, known)
+    raise BadInput(f"There is no recipe {recipe}.{hint} Name a YAML file, or one of {', '.join(known)}.")
+
+
+def _parse_override(override: str) -> dict[str, Any]:
+    key, equals, text = (part.strip() for part in override.partition("="))
+    if not (key and equals):
+        raise BadInput(f"{override} is not an override. Write key=value, as in train.lr=1e-5.")
+    is_text = key.lower() in TEXT_KEYS or (key.lower() in INPUT_KEYS and "/" in text and text[0] != "{")
+    return {key: text if is_text and text != "null" else files.parse_yaml(text, override)}
+
+
+def _tidy(values: Mapping[Any, Any], folder: Path, prefix: str = "") -> dict[str, Any]:
+    """Lower-cases keys, nests dotted ones, and makes inputs relative to `folder`."""
+    tidy: dict[str, Any] = {}
+    for typed, value in values.items():
+        key, dot, rest = str(typed).strip().partition(".")
+        # The keys below `deepspeed`, and a user's own task's, are not ours to respell.
+        if not prefix or prefix[:-1] in ("train", "hardware", "plan", "wandb"):
+            key = key.lower()
+        if dot:
+            value = {rest: value}
+        if isinstance(value, Mapping):
+            value = _tidy(value, folder, f"{prefix}{key}.")
+        elif isinstance(value, str | os.PathLike):
+            value = _locate(f"{prefix}{key}".lower(), str(value), folder)
+        elif value is None and not prefix:
+            continue  # a section with every line commented out
+        if key in tidy and not (isinstance(value, dict) and isinstance(tidy[key], dict)):
+            raise BadInput(f"{prefix}{key} is set twice. Keep one.")
+        tidy = files.merge(tidy, {key: value})
+    return tidy
+
+
+def _locate(key: str, value: str, folder: Path) -> str:
+    """`value` as an absolute path, if it names an input on this machine."""
+    if key == "task":
+        file, colon, name = value.rpartition(":")
+        return f"{folder / file}:{name}" if colon and file.endswith(".py") else value
+    own_path = key.startswith(("model.", "data.")) and value.startswith(("./", "../"))
+    reserved = key == "hardware.card" and not value.endswith((".yaml", ".yml"))
+    if not (key in INPUT_KEYS or own_path) or reserved or not value or "://" in value:
+        return value
+    path = folder / Path(value).expanduser()
+    if path.exists():
+        return os.path.normpath(path)
+    if glob.has_magic(value):
+        return str(Path(glob.escape(str(folder))) / Path(value).expanduser())
+    return value if is_hub_id(value) and key not in ("deepspeed", "hardware.card") else os.path.normpath(path)
+
+
+def _task_keys(config: Config) -> dict[str, Any]:
+    """For a built-in task, its name and its `model` and `data`, checked and with their defaults."""
+    if config.task is None or ":" in config.task:
+        return {}
+    name = config.task.lower()
+    if name not in BUILT_IN:
+        raise BadInput(
+            f"task is {config.task}, which is not known.{nearest(name, BUILT_IN)} "
+            f"It can be {', '.join(BUILT_IN)}, file.py:Class or package.module:Class."
+        )
+    keys: dict[str, Any] = {"task": name}
+    for section, schema in zip(("model", "data"), BUILT_IN[name][1:], strict=True):
+        values = {key.lower(): value for key, value in getattr(config, section).items()}
+        keys[section] = schema.parse(values, section).model_dump()
+    return keys

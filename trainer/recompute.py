@@ -1,0 +1,56 @@
+"""Activation checkpointing for any model: find its repeated blocks, and run them again in the backward pass."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+
+def find_blocks(module: nn.Module) -> list[nn.Module]:
+    """The outermost children that have parts and weights, and a sibling of their own class."""
+    children = [child for child in module.children() if any(True for _ in child.parameters())]
+    kinds = Counter(type(child) for child in children)
+    blocks = []
+    for child in children:
+        inside = find_blocks(child)
+        # Two containers are alike by accident, as an encoder and a head can be.
+        holds_blocks = isinstance(child, nn.ModuleList | nn.ModuleDict) or (type(child) is nn.Sequential and inside)
+        repeated = kinds[type(child)] > 1 and any(True for _ in child.children())
+        blocks += [child] if repeated and not holds_blocks else inside
+    return blocks
+
+
+def recompute(block: nn.Module) -> None:
+    """Makes `block` keep only its inputs. It is not wrapped, so that its parameters keep their names."""
+    forward = block.forward
+
+    def checkpointed(*args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        return checkpoint(
+            lambda *inputs: forward(*inputs, **kwargs),
+            *args,
+            use_reentrant=False,
+            context_fn=lambda: (nullcontext(), statistics_kept(block)),
+            determinism_check="none",  # it compares shapes, and ZeRO-3 empties a weight between its uses
+        )
+
+    block.forward = checkpointed
+
+
+@contextmanager
+def statistics_kept(module: nn.Module) -> Iterator[None]:
+    """BatchNorm's running statistics are the same after this block as before it."""
+    norms = [norm for norm in module.modules() if getattr(norm, "track_running_stats", False)]
+    saved = [(norm, name, buffer) for norm in norms for name, buffer in norm.named_buffers(recurse=False)]
+    for norm, name, buffer in saved:
+        setattr(norm, name, buffer.clone())
+    try:
+        yield
+    finally:
+        for norm, name, buffer in saved:
+            setattr(norm, name, buffer)

@@ -1,0 +1,78 @@
+"""Tensors to and from numbered safetensors files, a piece at a time, so that no whole copy is ever held."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from shutil import rmtree
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from trainer.errors import TrainerError, first_line
+
+SHARD_BYTES = 2**27
+
+
+def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> list[Path]:
+    paths: list[Path] = []
+    shard: dict[str, Tensor] = {}
+
+    def flush() -> None:
+        paths.append(folder / f"part-{len(paths):05}.safetensors")
+        save_file(shard, paths[-1])
+        shard.clear()
+
+    size = 0
+    for key, tensor in tensors:
+        shard[key] = tensor.cpu().contiguous()
+        size += tensor.nbytes
+        del tensor  # or it would live on while the next is gathered
+        if size >= SHARD_BYTES:
+            flush()
+            size = 0
+    if shard:
+        flush()
+    return paths
+
+
+def map_shards(paths: Iterable[Path]) -> dict[str, Tensor]:
+    """The tensors, mapped from their files: they take no memory that the kernel cannot take back."""
+    return {key: tensor for path in paths for key, tensor in load_file(path).items()}
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextmanager
+def whole_or_absent(folder: Path) -> Iterator[Path]:
+    """Yields a draft folder, which takes the name of `folder` once all of it is on disk."""
+    draft = folder.with_name(f"{folder.name}.partial")
+    try:
+        rmtree(draft, ignore_errors=True)
+        draft.mkdir(parents=True)
+        yield draft
+        for path in (*draft.iterdir(), draft):
+            _sync(path)
+        rmtree(folder, ignore_errors=True)
+        draft.rename(folder)
+        _sync(folder.parent)
+    except (OSError, SafetensorError) as error:
+        raise TrainerError(
+            f"{folder} could not be written: {first_line(error)}. Earlier checkpoints are intact. "
+            "If the disk is full, free some space, then run the same command again."
+        ) from None
+    finally:
+        rmtree(draft, ignore_errors=True)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,102 @@
+"""The Task: three methods to write, and optional ones with defaults that suit most models."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import default_collate
+
+from trainer.recompute import find_blocks
+
+
+class Rows(Protocol):
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+class Task(ABC):
+    """What to train. A task knows nothing of engines, devices or precision."""
+
+    size_unit = "rows"  # what `row_sizes` and `plan.micro_batch` count
+    pads_rows = True  # every row of a micro-batch costs as much as its largest
+    loader_threads = 0  # threads that fetch rows ahead of the step; 0 fetches them in turn
+    saves_frozen = True  # checkpoints and the export hold the frozen weights too
+    maps_weights = False  # build_model maps its weights from files, at no cost in host memory
+
+    @abstractmethod
+    def build_model(self) -> nn.Module:
+        """The model, on the CPU. Every rank calls it, with the same seed."""
+
+    @abstractmethod
+    def dataset(self, split: str) -> Rows | None:
+        """The rows of "train" or "eval": anything with len and []. None means no evaluation."""
+
+    @abstractmethod
+    def loss(self, model: Any, batch: Any) -> Tensor | Mapping[str, Tensor]:
+        """The loss SUMMED over the batch, or a dict of sums with a "loss"."""
+
+    # Batches
+
+    def collate(self, rows: list[Any]) -> Any:
+        return default_collate(rows)
+
+    def augment(self, row: Any, rng: np.random.Generator) -> Any:
+        """Varies a training row. `rng` depends on the seed, the epoch and the row alone."""
+        return row
+
+    def row_sizes(self, dataset: Rows) -> Sequence[int] | np.ndarray:
+        """How much of a micro-batch each row takes up."""
+        return np.ones(len(dataset), dtype=np.int64)
+
+    def loss_terms(self, dataset: Rows) -> Sequence[int] | np.ndarray:
+        """How many terms each row adds to the summed loss. A step's loss is divided by their total."""
+        return np.ones(len(dataset), dtype=np.int64)
+
+    # Planning
+
+    def build_skeleton(self) -> nn.Module:
+        """The model's shapes, with no weights."""
+        try:
+            with torch.device("meta"):
+                return self.build_model()
+        except Exception:  # it computes with values while it is built; a true fault is raised again here
+            return self.build_model()
+
+    def largest_row(self) -> tuple[Any, int] | None:
+        """A row that takes as much memory as any can, and its size. None has the planner look in the data."""
+        return None
+
+    def checkpoint_blocks(self, model: nn.Module) -> list[nn.Module]:
+        """The modules that checkpointing runs again instead of storing their activations."""
+        return find_blocks(model)
+
+    def lighter_settings(self) -> list[dict[str, Any]]:
+        """Overrides that need less memory but change the result. The planner only ever suggests them."""
+        return []
+
+    # The run folder
+
+    def data_fingerprint(self, dataset: Rows) -> str:
+        """Changes when the data does, so that a resume can refuse. It reads up to 1,000 evenly spaced rows."""
+        digest = hashlib.sha256(str(len(dataset)).encode())
+        for index in np.unique(np.linspace(0, len(dataset) - 1, 1000, dtype=int)):
+            for leaf in tree_leaves(dataset[int(index)]):
+                if isinstance(leaf, Tensor):
+                    digest.update(leaf.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+                elif isinstance(leaf, np.ndarray | np.generic | str | bytes | int | float):
+                    digest.update(np.asarray(leaf).tobytes())
+        return digest.hexdigest()
+
+    def export_model(self, model: nn.Module, state: dict[str, Tensor], folder: Path) -> None:
+        """Writes the trained weights, `state`. Those of `model` itself may be sharded: do not read them."""
+        distinct = {id(tensor): key for key, tensor in state.items()}
+        # safetensors refuses two keys on one storage, so a tied weight is stored under each of its names.
+        tensors = {key: t if distinct[id(t)] == key else t.clone() for key, t in state.items()}
+        save_file(tensors, folder / "model.safetensors")

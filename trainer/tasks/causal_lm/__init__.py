@@ -1,0 +1,1 @@
+"""Finetuning of any transformers causal language model."""

@@ -1,0 +1,183 @@
+"""The causal_lm task."""
+
+import copy
+import hashlib
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from itertools import groupby
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from rich.text import Text
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils._pytree import tree_map_only
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from trainer import terminal
+from trainer.errors import BadInput, first_line
+from trainer.tasks import hub
+from trainer.tasks.base import Task
+from trainer.tasks.causal_lm import attention, head
+from trainer.tasks.causal_lm.encode import IGNORED
+from trainer.tasks.settings import LanguageData, LanguageModel
+
+if TYPE_CHECKING:
+    from trainer.tasks.causal_lm.corpus import Corpus
+
+
+class CausalLM(Task):
+    size_unit = "tokens"
+
+    def __init__(self, model: dict[str, Any], data: dict[str, Any]) -> None:
+        self.settings, self.data = LanguageModel.parse(model, "model"), LanguageData.parse(data, "data")
+        self.config = hub.load_config(self.settings.name, self.settings)
+        positions = getattr(self.config.get_text_config(), "max_position_embeddings", None) or 0
+        self.max_length = min(self.data.max_length, positions) if positions > 1 else self.data.max_length
+        self.saves_frozen = not self.settings.lora_rank
+        self.maps_weights = self.settings.init == "pretrained"
+        self._study_architecture()
+
+    def build_model(self) -> nn.Module:
+        attention.repeat_heads_in_transformers()
+        return self._with_lora(self._load(weights=True))
+
+    def dataset(self, split: str) -> "Corpus":
+        if split == "eval" and isinstance(self.data.eval, str):
+            return self._read("data.eval", self.data.eval)
+        corpus = replace(self._train_source, kept=hub.hold_out(self._train_source.kept, self.data.eval, split))
+        if split == "train":
+            self._show(corpus[0])
+        return corpus
+
+    def loss(self, model: Any, batch: dict[str, Any]) -> Tensor:
+        return head.summed_loss(model, batch["inputs"], batch["places"], batch["targets"], self.logits)
+
+    def collate(self, rows: list[dict[str, np.ndarray]]) -> dict[str, Any]:
+        """Finds the supervised places here, on the host, so that the device is never asked for a count."""
+        ids = [torch.as_tensor(row["input_ids"]) for row in rows]
+        following = [torch.as_tensor(np.append(row["labels"][1:], IGNORED)) for row in rows]
+        inputs: dict[str, Any] = {"use_cache": False}
+        if self.pads_rows:
+            targets = pad_sequence(following, batch_first=True, padding_value=IGNORED).flatten()
+            inputs["input_ids"] = pad_sequence(ids, batch_first=True)
+            inputs["attention_mask"] = pad_sequence([torch.ones_like(row) for row in ids], batch_first=True)
+        else:
+            targets = torch.cat(following)
+            inputs["input_ids"] = torch.cat(ids)[None]
+            inputs["position_ids"] = torch.cat([torch.arange(len(row)) for row in ids])[None]
+            inputs["row_lengths"] = tuple(map(len, ids))
+            inputs["row_starts"] = torch.tensor([0, *inputs["row_lengths"]]).cumsum(0).int()
+        places = (targets != IGNORED).nonzero().flatten()
+        return {"inputs": inputs, "places": places, "targets": targets[places]}
+
+    def row_sizes(self, dataset: Any) -> np.ndarray:
+        return dataset.column("length")
+
+    def loss_terms(self, dataset: Any) -> np.ndarray:
+        return dataset.column("terms")
+
+    def data_fingerprint(self, dataset: Any) -> str:
+        return hashlib.sha256(dataset.column("crc").tobytes()).hexdigest()
+
+    def build_skeleton(self) -> nn.Module:
+        with torch.device("meta"):
+            return self._with_lora(self._load(weights=False))
+
+    def largest_row(self) -> tuple[Any, int]:
+        return _full_row(self.max_length), self.max_length
+
+    def lighter_settings(self) -> list[dict[str, Any]]:
+        lora = {} if self.settings.lora_rank else {"model.lora_rank": 16}
+        shorter = {"data.max_length": max(2, self.max_length // 2)}
+        return [lora, shorter, lora | shorter]
+
+    def export_model(self, model: Any, state: dict[str, Tensor], folder: Path) -> None:
+        if self.settings.lora_rank:
+            model.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
+        else:
+            hub.save_model(model, state, folder)
+        if not isinstance(self._tokenizer, BadInput):
+            self._tokenizer.save_pretrained(folder)
+
+    def _study_architecture(self) -> None:
+        """Runs the model without weights, to learn whether its rows can be packed and its head run in chunks."""
+        self.pads_rows, self.logits = True, None
+        with torch.device("meta"):
+            model = self._load(weights=False)
+        self.vocabulary = model.get_input_embeddings().weight.shape[0]
+        for packed in (True, False) if attention.can_pack(model) else (False,):
+            self.pads_rows = not packed
+            inputs = self.collate([_full_row(4)])["inputs"]
+            inputs.pop("attention_mask", None)  # it would be searched for padding, and has no values here
+            with torch.device("meta"):
+                model = self._load(weights=False).to(torch.bfloat16)
+            with suppress(Exception):  # a model that needs real values takes the way that always works
+                self.logits = head.probe_logits(model, tree_map_only(Tensor, lambda t: t.to("meta"), inputs))
+                return
+
+    def _load(self, weights: bool) -> Any:
+        config = copy.deepcopy(self.config)
+        if getattr(config, "attn_logit_softcapping", None):
+            config._attn_implementation = "eager"  # SDPA cannot cap
+        model = hub.load_model(AutoModelForCausalLM, self.settings.name, config, self.settings, weights)
+        if not self.pads_rows:
+            model.set_attn_implementation(attention.NAME)
+        return model
+
+    def _with_lora(self, model: Any) -> nn.Module:
+        if not (rank := self.settings.lora_rank):
+            return model
+        from peft import LoraConfig, get_peft_model
+
+        alpha, dropout = self.settings.lora_alpha or 2 * rank, self.settings.lora_dropout
+        lora = LoraConfig(
+            r=rank, lora_alpha=alpha, lora_dropout=dropout, target_modules="all-linear", task_type="CAUSAL_LM"
+        )
+        return get_peft_model(model, lora)
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        """The tokenizer, or the error to raise if a row turns out to need one."""
+        name = self.settings.tokenizer or self.settings.name
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=self.settings.trust_remote_code)
+            if len(tokenizer) > len(tokenizer.get_added_vocab()) + 2:
+                return tokenizer
+            cause = "it has no vocabulary"  # transformers makes an empty one for a folder with only a config
+        except Exception as error:
+            cause = first_line(error)
+        missing = BadInput(f"model.tokenizer: {name} has no usable tokenizer ({cause}). Name one that has.")
+        if self.settings.tokenizer:
+            raise missing
+        return missing
+
+    @cached_property
+    def _train_source(self) -> "Corpus":
+        return self._read("data.train", self.data.train)
+
+    def _read(self, key: str, source: str) -> "Corpus":
+        from trainer.tasks.causal_lm.corpus import load_corpus  # a plan does without `datasets`
+
+        if self.max_length < self.data.max_length:
+            terminal.warn(
+                f"data.max_length is lowered to {self.max_length}, which is all the positions that the model has."
+            )
+        return load_corpus(key, source, self._tokenizer, self.max_length, self.vocabulary)
+
+    def _show(self, row: dict[str, np.ndarray]) -> None:
+        shown = Text("The first row, with its supervised part between « and »:\n")
+        tokens = zip(row["input_ids"].tolist(), row["labels"] != IGNORED, strict=True)
+        for supervised, run in groupby(tokens, key=lambda pair: pair[1]):
+            ids = [token for token, _ in run]
+            text = str(ids) if isinstance(self._tokenizer, BadInput) else self._tokenizer.decode(ids)
+            text = text if len(text) <= 400 else f"{text[:200]} … {text[-200:]}"
+            shown += terminal.plain(f"«{text}»", "green") if supervised else terminal.plain(text, "dim")
+        terminal.say(shown)
+
+
+def _full_row(length: int) -> dict[str, np.ndarray]:
+    return dict.fromkeys(("input_ids", "labels"), np.ones(length, dtype=np.int64))

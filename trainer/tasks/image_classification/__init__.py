@@ -1,0 +1,1 @@
+"""Image classification, on the built-in CNN+Transformer or a transformers model."""

@@ -1,0 +1,164 @@
+"""Labelled images from a folder of class folders, the hub or a generator. They are decoded only when read."""
+
+import hashlib
+import io
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from trainer import terminal
+from trainer.errors import BadInput, first_line
+from trainer.tasks.hub import load_hub_split
+from trainer.tasks.settings import SYNTHETIC, find_source
+
+PHOTO_SUFFIXES = {
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".bmp",
+    ".gif",
+    ".webp",
+    ".avif",
+    ".tif",
+    ".tiff",
+    ".ppm",
+    ".pgm",
+}
+
+
+@dataclass(frozen=True)
+class Images:
+    """Rows of (an RGB square of `side` pixels, a label)."""
+
+    table: Any  # a `datasets` table of undecoded images; None generates them
+    labels: np.ndarray
+    classes: list[str]
+    kept: np.ndarray
+    side: int
+
+    def __len__(self) -> int:
+        return len(self.kept)
+
+    def __getitem__(self, index: int) -> tuple[Image.Image, int]:
+        row = int(self.kept[index])
+        label = int(self.labels[row])
+        image = _generate(row, label, len(self.classes)) if self.table is None else self._decode(row)
+        return ImageOps.fit(image, (self.side, self.side), Image.Resampling.BILINEAR), label
+
+    def fingerprint(self) -> str:
+        """Of every label, and the bytes of up to 2,000 evenly spaced images."""
+        digest = hashlib.sha256(repr(self.classes).encode() + self.labels[self.kept].tobytes())
+        for row in self.kept[:: len(self) // 2000 + 1] if self.table is not None else ():
+            digest.update(self._bytes(int(row))[1])
+        return digest.hexdigest()
+
+    def _bytes(self, row: int) -> tuple[str, bytes]:
+        stored = self.table[row]["image"]
+        return stored["path"] or f"row {row + 1}", stored["bytes"] or Path(stored["path"]).read_bytes()
+
+    def _decode(self, row: int) -> Image.Image:
+        name, content = self._bytes(row)
+        try:
+            image = Image.open(io.BytesIO(content))
+            image.draft("RGB", (self.side, self.side))  # a JPEG can be decoded small, which is much faster
+            return _to_rgb(ImageOps.exif_transpose(image))
+        except Exception as error:  # each of pillow's decoders raises its own
+            raise _broken(name, error) from None
+
+
+def load_images(key: str, source: str, side: int, classes: int, rows: int) -> Images:
+    """`classes` and `rows` are those of a synthetic source."""
+    if source == SYNTHETIC:
+        labels = np.arange(2 * rows) % classes
+        kept = np.arange(rows) + rows * (key == "data.eval")
+        return Images(None, labels, [str(label) for label in range(classes)], kept, side)
+    import datasets
+
+    if folders := find_source(key, source):
+        by_class = list_classes(key, folders)
+        paths = [str(path) for paths in by_class.values() for path in paths]
+        for path in paths:
+            _check_header(path)
+        table = datasets.Dataset.from_dict({"image": paths})
+        names, labels = (
+            list(by_class),
+            np.repeat(np.arange(len(by_class)), [len(paths) for paths in by_class.values()]),
+        )
+    else:
+        table, names, labels = _from_hub(key, source)
+    terminal.say(f"{key}: {len(table):,} images in {len(names)} classes.")
+    return Images(table.cast_column("image", datasets.Image(decode=False)), labels, names, np.arange(len(table)), side)
+
+
+def list_classes(key: str, folders: list[Path]) -> dict[str, list[Path]]:
+    """Each class's images. Hidden files, such as .DS_Store, are passed over, and other strays are counted."""
+    by_class: dict[str, list[Path]] = {}
+    strays = []
+    for folder in folders:
+        for root, inner, names in os.walk(folder, followlinks=True):
+            inner[:] = sorted(name for name in inner if not name.startswith((".", "__MACOSX")))
+            parts = Path(root).relative_to(folder).parts
+            for path in (Path(root, name) for name in sorted(names) if not name.startswith(".")):
+                if not parts or path.suffix.lower() not in PHOTO_SUFFIXES:
+                    strays.append(path)
+                elif parts[0].lower() == "train" and len(parts) > 1:
+                    raise BadInput(f"{key}: {folder} holds splits, not classes. Name {folder / parts[0]} instead.")
+                else:
+                    by_class.setdefault(parts[0], []).append(path)
+    if len(by_class) < (2 if key == "data.train" else 1):
+        raise BadInput(f"{key}: {folders[0]} should hold one subfolder of images per class, for two classes or more.")
+    if strays:
+        terminal.warn(
+            f"{key}: {len(strays)} files are not images in a class folder, and are left out, such as {strays[0]}."
+        )
+    return dict(sorted(by_class.items()))
+
+
+def _from_hub(key: str, source: str) -> tuple[Any, list[str], np.ndarray]:
+    import datasets
+
+    table = load_hub_split(key, source)
+    image, label = (
+        next((name for name, feature in table.features.items() if isinstance(feature, kind)), None)
+        for kind in (datasets.Image, datasets.ClassLabel)
+    )
+    if image is None or label is None or (labels := table.data.column(label).to_numpy()).min() < 0:
+        raise BadInput(
+            f"{key}: {source} needs a column of images and one of class labels. It has {table.column_names}."
+        )
+    images = table.select_columns([image])
+    return (
+        images if image == "image" else images.rename_column(image, "image"),
+        table.features[label].names,
+        labels,
+    )
+
+
+def _check_header(path: str) -> None:
+    try:
+        Image.open(path).close()
+    except Exception as error:
+        raise _broken(path, error) from None
+
+
+def _broken(name: str, error: Exception) -> BadInput:
+    return BadInput(f"{name} is a broken image ({first_line(error)}). Replace or remove it.")
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:  # on white, as a viewer shows it
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _generate(row: int, label: int, classes: int) -> Image.Image:
+    """Noise over a pattern of the class's own, so that there is something to learn."""
+    pattern = np.random.default_rng([classes, label]).uniform(0, 160, (4, 4, 3)).repeat(8, 0).repeat(8, 1)
+    return Image.fromarray((pattern + np.random.default_rng(row).uniform(0, 95, (32, 32, 3))).astype(np.uint8))

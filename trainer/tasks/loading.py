@@ -1,0 +1,63 @@
+"""The recipe's `task` -> a Task."""
+
+import importlib
+import importlib.util
+import inspect
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from trainer.config import Config
+from trainer.errors import BadInput, nearest
+from trainer.tasks.base import Task
+from trainer.tasks.settings import BUILT_IN
+
+
+def load_task(config: Config) -> Task:
+    if config.task is None:
+        raise BadInput(f"task is missing. Set it to {', '.join(BUILT_IN)} or file.py:Class.")
+    place, _, name = (BUILT_IN[config.task][0] if config.task in BUILT_IN else config.task).rpartition(":")
+    members = vars(_import(place))
+    found = members.get(name)
+    if not (inspect.isclass(found) and issubclass(found, Task)):
+        hint = nearest(name, members) if found is None else ""
+        raise BadInput(f"task: {place} has no subclass of trainer.Task named {name}.{hint}")
+    if inspect.isabstract(found):
+        raise BadInput(f"task: {name} does not define {', '.join(sorted(found.__abstractmethods__))}.")
+    return found(**_arguments(found, config))
+
+
+def _import(place: str) -> ModuleType:
+    if not place.endswith(".py"):
+        sys.path.append(str(Path.cwd()))
+        try:
+            return importlib.import_module(place)
+        except ModuleNotFoundError as error:
+            raise BadInput(f"task: {place} cannot be imported: {error}.") from None
+    path = Path(place)
+    spec = importlib.util.spec_from_file_location(f"trainer_task_{path.stem}", path)
+    if not (path.is_file() and spec and spec.loader):
+        raise BadInput(f"task: {path} does not exist. In a recipe, the path is relative to the recipe.")
+    sys.path.append(str(path.parent))  # so that it can import the files beside it
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _arguments(task: type[Task], config: Config) -> dict[str, Any]:
+    """`model=` and `data=`; for a class that takes no such argument, that section's own keys."""
+    signature = inspect.signature(task)
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+    arguments: dict[str, Any] = {}
+    for name, section in (("model", config.model), ("data", config.data)):
+        parameter = signature.parameters.get(name)
+        if parameter is None and not takes_any:
+            arguments |= section
+        elif section or (parameter and parameter.default is parameter.empty):
+            arguments[name] = section
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise BadInput(f"The recipe's model and data do not suit {task.__name__}{signature}: {error}.") from None
+    return arguments
