@@ -18,7 +18,7 @@ from trainer.recompute import statistics_kept
 from trainer.run import Run
 from trainer.tasks.splits import seed_everything
 
-MAX_SKIPPED = 20  # fp16 steps in a row; by then the loss scale has been halved to far below 1
+MAX_SKIPPED = 20  # fp16 steps in a row; by then the loss scale is as low as it usefully goes
 
 
 def train(run: Run) -> None:

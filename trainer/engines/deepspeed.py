@@ -50,6 +50,7 @@ class DeepSpeedEngine(Engine):
         group_elements = config["zero_optimization"]["sub_group_size"] * group.size
         self.adamw = optimizer.build_optimizer(self.trainable, train, group_elements)
         self.module, self.zero, _, _ = deepspeed.initialize(model=objective, optimizer=self.adamw, config=config)
+        self.zero.loss_scaler.raise_error_at_min_scale = False  # the loop gives up itself, with advice
         while loaded:
             name, weight = loaded.popitem()
             self.write(name, "weight", weight)

@@ -69,7 +69,6 @@ def generate(settings: Settings, train: Train, count: int, parameters: int, own:
             "initial_scale_power": INITIAL_SCALE_POWER,
             "loss_scale_window": SCALE_WINDOW,
             "hysteresis": 1,
-            "min_loss_scale": 2.0**-30,  # the loop gives up long before, with advice
         }
     return files.merge(generated, _whole_numbers(_decided(own)))
 

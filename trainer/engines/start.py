@@ -1,7 +1,5 @@
 """A plan -> its engine. Only the library that the plan names is imported."""
 
-import os
-
 from trainer.config import Train
 from trainer.engines.base import Engine
 from trainer.group import Group
@@ -14,7 +12,6 @@ def start_engine(objective: Objective, plan: Plan, train: Train, group: Group) -
         from trainer.engines.accelerate import AccelerateEngine
 
         return AccelerateEngine(objective, plan, train, group)
-    os.environ["DS_ACCELERATOR"] = group.device.type
     from trainer.engines.deepspeed import DeepSpeedEngine
 
     return DeepSpeedEngine(objective, plan, train, group)

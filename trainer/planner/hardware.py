@@ -91,6 +91,7 @@ def require_devices(card: Card, count: int) -> None:
 
 def prepare_environment(card: Card) -> None:
     """What must be set before CUDA and NCCL start. A value that the user set is kept."""
+    os.environ.setdefault("DS_ACCELERATOR", "cuda" if card.is_gpu else "cpu")  # or it takes any card that it finds
     if card.is_gpu and "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
         # Micro-batches differ in size, and fixed segments would fragment.
         os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")

@@ -20,6 +20,7 @@ from trainer.planner import hardware
 from trainer.planner.plan import GIB, Settings
 from trainer.planner.trace import Cost, trace
 from trainer.tasks.splits import Splits, seed_everything
+from trainer.twin import twin
 
 CPU = torch.device("cpu")
 IMPORTS_BYTES = GIB // 3  # what a process holds before it has any data
@@ -99,16 +100,15 @@ class Profile:
     def _twin(self, model: nn.Module, settings: Settings, values: bool) -> Objective:
         """A copy of `model` with its tensors as an engine would hold them, and with or without their values."""
 
-        def like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        def like(tensor: Tensor) -> Tensor:
+            dtype = held_as(tensor, settings) if isinstance(tensor, nn.Parameter) else tensor.dtype
             if values and not tensor.is_meta:
                 return tensor.detach().to(CPU, dtype, copy=True)
             return (torch.zeros if values else torch.empty)(tensor.shape, dtype=dtype)
 
-        twins: dict[int, Any] = {id(b): like(b, b.dtype) for b in model.buffers()}
-        twins |= {id(p): nn.Parameter(like(p, held_as(p, settings)), p.requires_grad) for p in model.parameters()}
-        twin = copy.deepcopy(model, twins)
+        copied = twin(model, like)
         # The task is copied too, in case its loss keeps a tensor.
-        return Objective(copy.copy(self.task), twin if twin.training else twin.train(), settings, CPU)
+        return Objective(copy.copy(self.task), copied if copied.training else copied.train(), settings, CPU)
 
 
 def _largest_in_data(splits: Splits) -> tuple[Any, int]:

@@ -89,7 +89,7 @@ def _zero_saving(plan: Plan, profile: Profile, rows: int) -> str:
     sentence = f"ZeRO could save at most {saving:.1f} GiB a device, of {states / GIB:.1f} GiB of model states"
     plain = profile.cost(replace(plan, checkpointing=False))
     whole = plain.peak / max(plan.micro_batch, profile.row_size) * rows * profile.row_size / GIB
-    if plan.size_unit == "rows" and whole * GIB > states:
+    if plan.size_unit == "rows" and whole > max(states / GIB, 0.1):
         return (
             f"Activations dominate: a device's whole share of a step would take about {whole:.1f} GiB of them. "
             f"{sentence}, and does not shrink activations; micro-batches and checkpointing do."

@@ -6,13 +6,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainer import terminal
 from trainer.errors import BadInput, first_line
 from trainer.tasks.settings import Pretrained
 
 
 def load_config(name: str, settings: Pretrained) -> Any:
-    from transformers import AutoConfig
+    from transformers import AutoConfig, logging
 
+    logging.disable_progress_bar()
     if Path(name).is_dir() and not Path(name, "config.json").exists():
         raise BadInput(f"model.name: {name} holds no config.json, so it is not a transformers model.")
     try:
@@ -33,6 +35,7 @@ def load_model(auto_class: Any, name: str, config: Any, settings: Pretrained, we
     remote = {"trust_remote_code": settings.trust_remote_code}
     try:
         if weights and settings.init == "pretrained":
+            terminal.say(f"Loading the weights of {name}. They are downloaded first, if they are not cached.")
             return auto_class.from_pretrained(name, config=config, dtype="auto", **remote, **options)
         return auto_class.from_config(config, dtype=torch.float32, **remote)
     except (OSError, ValueError) as error:

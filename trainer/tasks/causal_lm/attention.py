@@ -23,8 +23,7 @@ def can_pack(model: Any) -> bool:
         and "position_ids" in inspect.signature(model.forward).parameters
         and bool(getattr(config, "rope_parameters", None) or config.model_type in LEARNED_POSITIONS)
         and layers <= {"full_attention", "sliding_attention"}
-        and not getattr(model, "_is_stateful", False)
-        and not any(isinstance(module, nn.Conv1d) for module in model.modules())
+        and not any(isinstance(module, nn.Conv1d) for module in model.modules())  # as recurrent layers have
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn import functional as F
 
 CHUNK_TOKENS = 512
@@ -35,7 +36,7 @@ def probe_logits(model: Any, inputs: dict[str, Any]) -> Logits | None:
         return None
     with _replaced(head, lambda _: known.clone()):
         found = model(**inputs).logits
-    if found.is_meta or found.shape != known.shape:
+    if isinstance(found, FakeTensor) or found.shape != known.shape:
         return None
     caps = [value for key, value in vars(model.config.get_text_config()).items() if "softcap" in key.replace("_", "")]
     for cap in (None, *caps):

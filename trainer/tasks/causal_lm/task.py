@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from rich.text import Text
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils._pytree import tree_map_only
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from trainer import terminal
@@ -24,6 +24,7 @@ from trainer.tasks.base import Task
 from trainer.tasks.causal_lm import attention, head
 from trainer.tasks.causal_lm.encode import IGNORED
 from trainer.tasks.settings import LanguageData, LanguageModel
+from trainer.twin import twin
 
 if TYPE_CHECKING:
     from trainer.tasks.causal_lm.corpus import Corpus
@@ -109,14 +110,15 @@ class CausalLM(Task):
         with torch.device("meta"):
             model = self._load(weights=False)
         self.vocabulary = model.get_input_embeddings().weight.shape[0]
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            model = twin(model, lambda t: torch.empty(t.shape, dtype=torch.bfloat16 if t.ndim > 1 else t.dtype))
+        own_attention = model.config._attn_implementation
         for packed in (True, False) if attention.can_pack(model) else (False,):
             self.pads_rows = not packed
-            inputs = self.collate([_full_row(4)])["inputs"]
-            inputs.pop("attention_mask", None)  # it would be searched for padding, and has no values here
-            with torch.device("meta"):
-                model = self._load(weights=False).to(torch.bfloat16)
-            with suppress(Exception):  # a model that needs real values takes the way that always works
-                self.logits = head.probe_logits(model, tree_map_only(Tensor, lambda t: t.to("meta"), inputs))
+            model.set_attn_implementation(attention.NAME if packed else own_attention)
+            # A model that needs real values takes the way that always works.
+            with suppress(Exception), torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+                self.logits = head.probe_logits(model, self.collate([_full_row(4)])["inputs"])
                 return
 
     def _load(self, weights: bool) -> Any:

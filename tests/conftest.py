@@ -1,0 +1,38 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.support import models
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_environment(tmp_path_factory):
+    """No login, so that nothing reaches wandb's servers, and a data cache of the tests' own."""
+    home = tmp_path_factory.mktemp("home")
+    for name in [name for name in os.environ if name.startswith(("WANDB_", "SLURM_", "NCCL_"))]:
+        del os.environ[name]
+    os.environ |= {
+        "NETRC": str(home / "netrc"),
+        "HF_DATASETS_CACHE": str(home / "datasets"),
+        "WANDB_CONFIG_DIR": str(home),
+        "WANDB_CACHE_DIR": str(home),
+        "WANDB_ERROR_REPORTING": "false",
+    }
+
+
+@pytest.fixture(scope="session")
+def tiny_lm(tmp_path_factory):
+    """A folder with a tiny Llama, its tied weights and a tokenizer of single bytes."""
+    folder = tmp_path_factory.mktemp("tiny_lm")
+    models.language_model("llama").save_pretrained(folder)
+    models.tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def token_file(tmp_path_factory):
+    return models.write_jsonl(tmp_path_factory.mktemp("rows") / "rows.jsonl", models.token_rows())
