@@ -7,4 +7,5 @@ memory_gib: 44.4    # about what torch reports
 # the first all-reduce finds that out, and the launcher turns it off.
 peer_to_peer: true
 tflops: 181         # NVIDIA's dense bf16 figure for the L40; it only ranks plans
+bandwidth_gbs: 864  # of its memory: NVIDIA's figure; it only ranks plans
 runtime_gib: 0.8    # CUDA context and library workspaces; an estimate, not measured on this card

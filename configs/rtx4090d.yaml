@@ -7,4 +7,5 @@ memory_gib: 23.5    # about what torch reports of nvidia-smi's 24,564 MiB
 # (https://github.com/NVIDIA/nccl-tests/issues/117).
 peer_to_peer: false
 tflops: 147         # dense bf16 with fp32 sums, from the card's cores and clock; it only ranks plans
+bandwidth_gbs: 1008 # of its memory: NVIDIA's figure; it only ranks plans
 runtime_gib: 0.8    # CUDA context and library workspaces; an estimate, not measured on this card

@@ -6,4 +6,5 @@ capability: 7.0
 memory_gib: 15.78   # as torch reports it: https://github.com/kchengiva/Shift-GCN/issues/34
 peer_to_peer: true
 tflops: 112         # NVIDIA's dense fp16 figure for the PCIe card; it only ranks plans
+bandwidth_gbs: 900  # of its memory: NVIDIA's figure; it only ranks plans
 runtime_gib: 0.7    # CUDA context and library workspaces; an estimate, not measured on this card

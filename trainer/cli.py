@@ -1,6 +1,7 @@
 """The commands."""
 
 import argparse
+import gc
 import json
 import os
 import re
@@ -86,6 +87,7 @@ def _train(name: str, overrides: list[str]) -> int:
 
 def _plan(name: str, overrides: list[str], as_json: bool) -> int:
     config = recipe.load(name, overrides)
+    gc.disable()  # a plan is short and makes little garbage, but collections would take a quarter of its time
     with redirect_stdout(sys.stderr):
         from trainer import api
         from trainer.planner import table

@@ -132,9 +132,7 @@ def require_summed_loss(run: Run) -> None:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}  # a user may keep some parts in eval mode
     model.eval()
     with torch.no_grad():
         yield
-    for module, training in modes.items():
-        module.training = training
+    model.train()

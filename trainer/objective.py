@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainer import cpu_linear
 from trainer.errors import BadInput
 from trainer.planner.plan import Settings
 from trainer.recompute import recompute
@@ -41,6 +42,8 @@ class Objective(nn.Module):
             for module in model.modules():
                 if isinstance(module, NORMS):
                     _apply_weights_in_fp32(module)
+        if device.type == "cpu" and settings.precision == "fp32":
+            cpu_linear.speed_up(model)
         for block in task.checkpoint_blocks(model):
             if settings.compile:
                 block.forward = torch.compile(block.forward)

@@ -56,9 +56,7 @@ class Run:
         with self.memory.phase("loading"):
             with group.one_first():
                 seed_everything(config.train.seed)
-                model = self.task.build_model()
-            if not model.training:
-                model.train()
+                model = self.task.build_model().train()
             self.engine = start_engine(Objective(self.task, model, plan, group.device), plan, config.train, group)
             self.cleanup.callback(self.engine.close)
             if self._resume_from:

@@ -39,7 +39,9 @@ def _cards() -> Iterator[Finding]:
     if not torch.cuda.is_available():
         hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
         if driver and not hidden:
-            yield Finding("error", "cards", f"There is a driver, but torch {torch.__version__} can use no card.", reinstall)
+            yield Finding(
+                "error", "cards", f"There is a driver, but torch {torch.__version__} can use no card.", reinstall
+            )
         else:
             fix = "If this machine has one, check the driver, CUDA_VISIBLE_DEVICES and any `module load`."
             yield Finding("note", "cards", f"torch {torch.__version__} sees no GPU, so runs use the CPU.", fix)
@@ -47,7 +49,9 @@ def _cards() -> Iterator[Finding]:
     card = hardware.find_card(Hardware())
     count = torch.cuda.device_count()
     free = hardware.free_device_gib(card, count)
-    yield Finding("note", "cards", f"{count} x {card.name}, {free:.1f} of {card.memory_gib:.1f} GiB free, {card.precision}.")
+    yield Finding(
+        "note", "cards", f"{count} x {card.name}, {free:.1f} of {card.memory_gib:.1f} GiB free, {card.precision}."
+    )
     for capability in {torch.cuda.get_device_capability(index) for index in range(count)}:
         if not has_kernels(torch.cuda.get_arch_list(), capability):
             message = f"torch {torch.__version__} has no kernels for capability {capability[0]}.{capability[1]}."

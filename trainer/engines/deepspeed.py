@@ -124,7 +124,7 @@ class DeepSpeedEngine(Engine):
         ranks = {"RANK": group.rank, "WORLD_SIZE": group.size, "LOCAL_RANK": group.device.index or 0}
         yield mock.patch.dict(os.environ, {name: str(value) for name, value in ranks.items()})
         # With no op known to be compatible, nothing is compiled, so no compiler or CUDA_HOME is needed.
-        yield mock.patch.dict(vars(deepspeed.ops), __compatible_ops__={})
+        deepspeed.ops.__compatible_ops__ = {}
         accelerator = deepspeed.get_accelerator()
         pin = accelerator.pin_memory
 

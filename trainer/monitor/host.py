@@ -38,8 +38,8 @@ def return_freed_memory() -> None:
     Left alone, it keeps blocks of up to 32 MB, and what a run holds then depends on chance, not on its plan.
     """
     libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_THRESHOLD, int(os.environ.get("MM", 2**20)))
-    libc.mallopt(_M_TRIM_THRESHOLD, int(os.environ.get("TT", 2**25)))
+    libc.mallopt(_M_MMAP_THRESHOLD, 2**18)
+    libc.mallopt(_M_TRIM_THRESHOLD, 2**25)
     libc.malloc_trim(0)
 
 

@@ -11,19 +11,16 @@ from trainer.config import Config, Precision, Wishes
 from trainer.doctor.deepspeed_json import check_for_recipe
 from trainer.engines import deepspeed_config
 from trainer.errors import BadInput
-from trainer.objective import weight_dtype
 from trainer.planner import memory
 from trainer.planner.hardware import Card, Machine
 from trainer.planner.plan import Plan, Settings
 from trainer.planner.profile import Profile
 from trainer.planner.reasons import give_reasons
+from trainer.planner.speed import step_seconds
+from trainer.planner.trace import Cost
 from trainer.tasks.loading import load_task
 from trainer.tasks.splits import Splits
 
-# The time model only ranks the settings within one tier, so round figures serve.
-KERNEL_SECONDS = 1e-5  # to start one
-FLOPS_PER_BYTE = 40  # done in the time that it takes to move a byte of weights or gradients in memory
-LINK_BYTES_PER_SECOND = 1e10  # PCIe, to another card or to the host
 GOOD_ENOUGH = 1.05  # a larger micro-batch must gain more than this to be worth its memory
 
 
@@ -53,8 +50,8 @@ class Planner:
     def best(self) -> Plan:
         """The fastest plan of the first tier that has any that fits, or else the nearest miss."""
         for tier in self._tiers():
-            if fitting := [self._grow(plan) for plan in self._fitting(tier)]:
-                return min(fitting, key=self._seconds)
+            if fitting := list(self._fitting(tier)):
+                return self._fastest(fitting)
             self.passed_over.append(min(tier, key=_shortfall))
         # Prefer a plan that the cards can hold: RAM is the easier of the two to find more of.
         nearest = sorted((plan for tier in self._tiers() for plan in tier), key=_shortfall)[:8]
@@ -86,31 +83,42 @@ class Planner:
                 engine, stage, offload, pin_memory, self.precision, checkpointing, micro_batch, wishes.compile
             )
 
+    def _fastest(self, plans: list[Plan]) -> Plan:
+        """Growing a plan takes traces, so one that could not win at any size is left as it is."""
+        grown: list[Plan] = []
+        for plan in sorted(plans, key=lambda plan: self._seconds(plan, self._sizes(plan)[-1])):
+            if all(self._seconds(plan, self._sizes(plan)[-1]) < self._seconds(rival) for rival in grown):
+                grown.append(self._grow(plan))
+        return min(grown, key=self._seconds)
+
+    def _sizes(self, plan: Plan) -> list[int]:
+        """The micro-batch, doubled for as long as that pays. BatchNorm's statistics always gain by it."""
+        sizes, most = [plan.micro_batch], self.rows * self.profile.row_size
+        while sizes[-1] < most and not self.wishes.micro_batch and self.profile.method != "unknown":
+            gain = self._seconds(plan, sizes[-1]) / self._seconds(plan, most)
+            if gain < GOOD_ENOUGH and not self.profile.has_batch_norm:
+                break
+            sizes.append(min(2 * sizes[-1], most))
+        return sizes
+
     def _grow(self, plan: Plan) -> Plan:
-        """Doubles the micro-batch while that fits and pays. BatchNorm's statistics always gain by it."""
-        most = self.rows * self.profile.row_size
-        while not self.wishes.micro_batch and plan.micro_batch < most and self.profile.method != "unknown":
-            larger = replace(plan, micro_batch=min(2 * plan.micro_batch, most))
-            if not (self.profile.has_batch_norm or self._seconds(plan) > GOOD_ENOUGH * self._seconds(plan, most)):
-                break
-            if not _in_memory(larger := self._assess(larger)):
-                break
-            plan = larger
+        """The largest of those sizes that fits, found by bisection."""
+        sizes = self._sizes(plan)[1:]
+        while sizes:
+            middle = len(sizes) // 2
+            if _in_memory(larger := self._assess(replace(plan, micro_batch=sizes[middle]))):
+                plan, sizes = larger, sizes[middle + 1 :]
+            else:
+                sizes = sizes[:middle]
         return plan
 
     def _seconds(self, plan: Plan, micro_batch: int | None = None) -> float:
-        """The time per row or token: its arithmetic, and its share of what each micro-batch costs."""
-        cost, speed = self.profile.cost(plan), self.machine.card.tflops * 1e12
-        weights = plan.parameters * weight_dtype(plan).itemsize
-        gradients = plan.trainable * weight_dtype(plan).itemsize
-        # Stage 2 exchanges gradients after every micro-batch, and stage 3 gathers the weights twice as well.
-        hops = (self.machine.count > 1) + (plan.offload != "none") * (1 if plan.pin_memory else 2)
-        moved = hops * (gradients * (plan.zero_stage > 1) + 2 * weights * (plan.zero_stage > 2))
-        fixed = cost.kernels * KERNEL_SECONDS * (1 + (plan.zero_stage == 3)) + moved / LINK_BYTES_PER_SECOND
-        fixed += (2 * weights + 3 * gradients) * FLOPS_PER_BYTE / speed
-        arithmetic = cost.flops / speed / max(plan.micro_batch, self.profile.row_size)
-        per_step = hops * gradients / LINK_BYTES_PER_SECOND / (self.config.train.batch_size * self.profile.row_size)
-        return per_step + arithmetic + fixed / (micro_batch or plan.micro_batch)
+        size, profile = micro_batch or plan.micro_batch, self.profile
+        cost = profile.cost(replace(plan, micro_batch=self.wishes.micro_batch or profile.row_size))
+        traced = max(self.wishes.micro_batch or 0, profile.row_size)
+        return step_seconds(
+            plan, self.machine.card, cost.flops / traced, cost.kernels, size, self.rows * profile.row_size
+        )
 
     def _assess(self, chosen: Settings, traced: bool = True) -> Plan:
         profile, machine, config = self.profile, self.machine, self.config
@@ -118,9 +126,9 @@ class Planner:
         trainable, deepspeed = sum(profile.trainable), None
         if settings.engine == "deepspeed":
             deepspeed = deepspeed_config.generate(settings, config.train, machine.count, trainable, config.deepspeed)
-        device, host = memory.predict(
-            profile, machine, settings, deepspeed, profile.cost(settings).peak if traced else 0
-        )
+        cost = profile.cost(settings) if traced else Cost()
+        accumulates = settings.micro_batch < self.rows * profile.row_size
+        device, host = memory.MemoryModel(profile, machine, settings, accumulates).predict(cost, deepspeed)
         disk = memory.predict_disk(profile, machine, settings, config.train)
         return Plan(
             **vars(settings),

@@ -28,6 +28,7 @@ class Card(Section):
     memory_gib: Amount
     peer_to_peer: bool = True
     tflops: Size = 100
+    bandwidth_gbs: Size = 900
     runtime_gib: Amount = 0.8
 
     @property
@@ -90,8 +91,11 @@ def require_devices(card: Card, count: int) -> None:
 
 
 def prepare_environment(card: Card) -> None:
-    """What must be set before CUDA and NCCL start. A value that the user set is kept."""
+    """What the libraries read as they start. A value that the user set is kept."""
     os.environ.setdefault("DS_ACCELERATOR", "cuda" if card.is_gpu else "cpu")  # or it takes any card that it finds
+    # oneDNN keeps a compiled kernel for each shape that it has met, and every pack has a shape of its own.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "32")
     if card.is_gpu and "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
         # Micro-batches differ in size, and fixed segments would fragment.
         os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")

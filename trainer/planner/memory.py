@@ -2,75 +2,174 @@
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from trainer.batching import BATCHES_AHEAD
 from trainer.config import Train
-from trainer.objective import DTYPES, weight_dtype
+from trainer.objective import DTYPES
 from trainer.optimizer import MOMENTS, split_into_groups
 from trainer.planner.hardware import Machine
 from trainer.planner.plan import GIB, Memory, Settings
 from trainer.planner.profile import Profile
+from trainer.planner.trace import Cost
 from trainer.shards import SHARD_BYTES
 
-PARTS = (
-    "weights",
-    "gradients",
-    "optimizer",
-    "activations",
-    "buffers",
-    "pinned",
-    "pinned_rounding",
-    "data",
-    "runtime",
-)
+PARTS = "weights gradients optimizer activations buffers pinned pinned_rounding data runtime checkpoints model".split()  # noqa: SIM905
 HOST_MARGIN, DEVICE_MARGIN, DISK_MARGIN = 0.05, 0.08, 0.02
 
 # Host GiB that do not depend on the model. The first three are measured on CPU; the last is an estimate.
-RANK_GIB = 0.5  # Python, torch, the libraries and their caches, in each rank
-MACHINE_GIB = 0.25  # the launcher and wandb's service
+RANK_GIB = 0.45  # Python, torch, the libraries and their caches, in each rank
+DEEPSPEED_GIB = 0.03  # more for DeepSpeed's
+MACHINE_GIB = 0.2  # the launcher and wandb's service
 CUDA_RANK_GIB = 1.0  # the CUDA driver and NCCL, in each rank
 NCCL_DEVICE_GIB = 0.4  # an estimate too
 
 
 @dataclass
 class Footprint:
-    """One rank's bytes: those held throughout, and those that each phase adds."""
+    """One rank's bytes in one memory: those held throughout, and those that each phase adds."""
 
+    pins: bool = False
     held: Counter[str] = field(default_factory=Counter)
     phases: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
 
-    def add(self, phase: str | None = None, **parts: float) -> None:
-        (self.phases[phase] if phase else self.held).update({name: round(size) for name, size in parts.items()})
+    def add(self, *phases: str, **parts: float) -> None:
+        for counter in [self.phases[phase] for phase in phases] or [self.held]:
+            counter.update({name: round(size) for name, size in parts.items()})
+
+    def add_pinnable(self, part: str, blocks: Sequence[float]) -> None:
+        if not self.pins:
+            self.add(**{part: sum(blocks)})
+            return
+        rounded = sum(2 ** math.ceil(math.log2(max(block, 1))) for block in blocks)  # as torch's allocator does
+        self.add(pinned=sum(blocks), pinned_rounding=rounded - sum(blocks))
+
+    def peak(self, name: str, ranks: int, limit: float | None, margin: float) -> Memory:
+        phase = max(self.phases, key=lambda phase: self.phases[phase].total(), default="forward")
+        parts = self.held + self.phases[phase]
+        gib = {part: round(parts[part] * ranks / GIB, 4) for part in PARTS if parts[part]}
+        return Memory(name, round(sum(gib.values()), 4), limit and round(limit, 4), margin, phase, gib)
 
 
-def predict(
-    profile: Profile,
-    machine: Machine,
-    settings: Settings,
-    deepspeed: dict[str, Any] | None,
-    activations: float,
-) -> tuple[Memory, Memory]:
-    """The peaks of the fullest device and of a machine's RAM."""
-    card, host = machine.card, Footprint()
-    device = Footprint() if card.is_gpu else host
-    if deepspeed:
-        _zero(profile, machine.count, settings, deepspeed["zero_optimization"], device, host, card.is_gpu)
-    else:
-        _ddp(profile, settings, device, host, card.is_gpu)
-    device.add(weights=profile.buffer_bytes)
-    device.add("training", activations=activations)
+class MemoryModel:
+    """Sizes are in elements until they are multiplied by a width in bytes: 4 for fp32, or `width`."""
 
-    batch = profile.row_bytes * max(1, settings.micro_batch // profile.row_size)
-    host.add(data=profile.data_bytes + batch * (1 + BATCHES_AHEAD / 2 * bool(profile.task.loader_threads)))
-    host.add(runtime=(RANK_GIB + CUDA_RANK_GIB * card.is_gpu + MACHINE_GIB / machine.ranks_per_machine) * GIB)
-    if card.is_gpu:
-        device.add(runtime=(card.runtime_gib + NCCL_DEVICE_GIB * (machine.count > 1)) * GIB)
-    return (
-        _peak("device memory", device if card.is_gpu else Footprint(), 1, machine.device_gib, DEVICE_MARGIN),
-        _peak("host RAM", host, machine.ranks_per_machine, machine.host_gib, HOST_MARGIN),
-    )
+    def __init__(self, profile: Profile, machine: Machine, settings: Settings, accumulates: bool) -> None:
+        self.profile, self.machine, self.settings, self.accumulates = profile, machine, settings, accumulates
+        self.on_gpu, self.ranks = machine.card.is_gpu, machine.count
+        self.host = Footprint(pins=self.on_gpu and settings.pin_memory)
+        self.device = Footprint() if self.on_gpu else self.host
+        self.trainable, self.frozen, self.largest = sum(profile.trainable), sum(profile.frozen), max(profile.trainable)
+        self.width = DTYPES[settings.precision].itemsize
+
+    def predict(self, cost: Cost, deepspeed: dict[str, Any] | None) -> tuple[Memory, Memory]:
+        """The peaks of the fullest device and of a machine's RAM."""
+        self.device.add("forward", activations=cost.peak)
+        self.device.add("backward", activations=cost.late_peak)
+        self.device.add(weights=self.profile.buffer_bytes)
+        if deepspeed:
+            self._zero(deepspeed["zero_optimization"])
+        else:
+            self._ddp()
+        self._runtime()
+        machine = self.machine
+        return (
+            (self.device if self.on_gpu else Footprint()).peak("device memory", 1, machine.device_gib, DEVICE_MARGIN),
+            self.host.peak("host RAM", machine.ranks_per_machine, machine.host_gib, HOST_MARGIN),
+        )
+
+    def _ddp(self) -> None:
+        """Everything whole and in fp32. The gradients are DDP's buckets, and fused AdamW has no temporaries."""
+        self.device.add(weights=4 * self.trainable + self.width * self.frozen, gradients=4 * self.trainable)
+        self.device.add(optimizer=4 * len(MOMENTS) * self.trainable)
+        if self.on_gpu:
+            self.host.add("loading", weights=self.profile.built_bytes + 4 * self.largest)
+        if self.on_gpu or self.width == 2:  # otherwise the files are written straight from the weights
+            self._shards(4 if self.on_gpu else 2)
+
+    def _zero(self, zero: dict[str, Any]) -> None:
+        # The optimizer flattens each group of parameters, and each rank takes its share of every group.
+        groups = split_into_groups(self.profile.trainable, zero["sub_group_size"] * self.ranks)
+        shares = [sum(group) / self.ranks for group in groups]
+        offload = self.settings.offload != "none"
+        home = self.host if offload else self.device
+        home.add_pinnable("optimizer", [4 * share for share in shares])  # the master weights
+        home.add(optimizer=4 * len(MOMENTS) * sum(shares))
+        if offload:
+            home.add_pinnable("gradients", [4 * share for share in shares])
+        else:  # a group's gradients are flattened and widened for its update
+            home.add("optimizer", buffers=(4 + self.width % 4) * max(shares))
+        bucket = self.width * zero["reduce_bucket_size"]
+        if not self.on_gpu:  # pages that are never written take no RAM
+            bucket = min(bucket, self.width * self.trainable)
+        if self.settings.zero_stage == 3:
+            self._sharded_weights(zero, shares, home, bucket)
+        else:
+            self._whole_weights(zero, groups, shares, bucket)
+        # The gradient norm is taken in fp64, a parameter's share at a time.
+        self.device.add("norm", buffers=8 * min(self.largest, max(shares)))
+        self.host.add("loading", weights=self.profile.built_bytes)
+        home.add("loading", buffers=4 * max(shares))
+        self.host.add(runtime=DEEPSPEED_GIB * GIB)
+        self.device.add("saving", buffers=4 * self.largest)  # a whole parameter, gathered
+        self._shards(4 * self.on_gpu)
+
+    def _whole_weights(self, zero: dict[str, Any], groups: list[list[int]], shares: list[float], bucket: int) -> None:
+        """Stages 1 and 2."""
+        device, host, width = self.device, self.host, self.width
+        device.add(weights=width * (self.trainable + self.frozen))
+        # A rank keeps the whole gradient of any parameter that reaches into its share.
+        own = sum(
+            min(sum(group), share + max(group) * (1 - 1 / self.ranks))
+            for group, share in zip(groups, shares, strict=True)
+        )
+        exchange = 2 * bucket + width * self.largest * (self.ranks > 1)  # the bucket, and a flat copy of what is sent
+        offload = self.settings.offload != "none"
+        if offload:
+            host.add_pinnable("buffers", [width * share for share in shares])  # new weights, on their way back
+            device.add(buffers=width * self.largest / (1 if self.on_gpu else self.ranks))
+            host.add_pinnable("buffers", [width * self.largest * self.on_gpu])
+        if self.settings.zero_stage == 1:
+            device.add("backward", "exchange", *["forward"] * self.accumulates, gradients=width * self.trainable)
+            device.add("exchange", buffers=exchange)
+            device.add("norm", "optimizer", gradients=width * (self.trainable if offload else own))
+            return
+        device.add("forward", "backward", buffers=bucket * bool(zero["overlap_comm"]))
+        device.add("backward", buffers=exchange)
+        if offload:
+            host.add_pinnable("gradients", [width * size * own / self.trainable for size in self.profile.trainable])
+        else:  # each micro-batch's gradients are collected apart, then added to the earlier ones
+            device.add("backward", "norm", "optimizer", gradients=width * own)
+            device.add("forward", "backward", gradients=width * own * self.accumulates)
+
+    def _sharded_weights(self, zero: dict[str, Any], shares: list[float], home: Footprint, bucket: int) -> None:
+        """Stage 3."""
+        device, width = self.device, self.width
+        store = self.host if self.settings.offload == "all" else device
+        store.add_pinnable("weights", [width * share for share in shares])
+        store.add_pinnable("weights", [width * size / self.ranks for size in self.profile.frozen])
+        home.add_pinnable("gradients", [width * sum(shares)])
+        kept = min(zero["stage3_max_live_parameters"], zero["stage3_max_reuse_distance"])
+        gathered = self.profile.largest_module + zero["stage3_prefetch_bucket_size"] + kept
+        device.add("forward", "backward", buffers=width * min(gathered, self.trainable + self.frozen))
+        device.add("backward", buffers=width * self.largest)
+        device.add(buffers=bucket)
+
+    def _shards(self, largest_width: int) -> None:
+        """The first rank fills a file's worth of tensors before it writes them."""
+        held = min(SHARD_BYTES, 4 * self.trainable) + largest_width * self.largest
+        self.host.add("saving", buffers=held / self.machine.ranks_per_machine)
+
+    def _runtime(self) -> None:
+        profile = self.profile
+        batch = profile.row_bytes * max(1, self.settings.micro_batch // profile.row_size)
+        self.host.add(data=profile.data_bytes + batch * (1 + BATCHES_AHEAD / 2 * bool(profile.task.loader_threads)))
+        self.host.add(runtime=(RANK_GIB + MACHINE_GIB / self.machine.ranks_per_machine) * GIB)
+        if self.on_gpu:
+            self.host.add(runtime=CUDA_RANK_GIB * GIB)
+            self.device.add(runtime=(self.machine.card.runtime_gib + NCCL_DEVICE_GIB * (self.ranks > 1)) * GIB)
 
 
 def predict_disk(profile: Profile, machine: Machine, settings: Settings, train: Train) -> Memory:
@@ -82,90 +181,4 @@ def predict_disk(profile: Profile, machine: Machine, settings: Settings, train: 
     disk = Footprint()
     disk.add("saving", checkpoints=one * min(train.keep + 1, saves))
     disk.add("export", checkpoints=one * min(train.keep, saves), model=2 * model)
-    return _peak("disk", disk, 1, machine.disk_gib, DISK_MARGIN)
-
-
-def _ddp(profile: Profile, settings: Settings, device: Footprint, host: Footprint, on_gpu: bool) -> None:
-    """Everything whole and in fp32. The gradients are DDP's buckets, and fused AdamW has no temporaries."""
-    trainable, largest, half = (
-        sum(profile.trainable),
-        max(profile.trainable),
-        DTYPES[settings.precision].itemsize,
-    )
-    device.add(weights=4 * trainable + half * sum(profile.frozen), gradients=4 * trainable)
-    device.add(optimizer=4 * len(MOMENTS) * trainable)
-    if on_gpu:
-        host.add("loading", weights=profile.built_bytes + 4 * largest)
-    if on_gpu or half == 2:
-        host.add("saving", buffers=min(SHARD_BYTES, 4 * trainable) + (4 if on_gpu else 2) * largest)
-
-
-def _zero(
-    profile: Profile,
-    ranks: int,
-    settings: Settings,
-    zero: dict[str, Any],
-    device: Footprint,
-    host: Footprint,
-    on_gpu: bool,
-) -> None:
-    stage, offload, width = settings.zero_stage, settings.offload != "none", weight_dtype(settings).itemsize
-    trainable, largest = sum(profile.trainable), max(profile.trainable)
-    share = trainable / ranks
-    # The optimizer flattens each group of parameters, and each rank takes its share of every group.
-    groups = [sum(group) / ranks for group in split_into_groups(profile.trainable, zero["sub_group_size"] * ranks)]
-    group, bucket = max(groups), zero["reduce_bucket_size"] * width
-    home = host if offload else device
-
-    def hold(place: Footprint, part: str, blocks: list[float], pinnable: bool = True) -> None:
-        if place is host and on_gpu and settings.pin_memory and pinnable:
-            rounded = sum(2 ** math.ceil(math.log2(max(block, 1))) for block in blocks)  # as torch's allocator does
-            host.add(pinned=sum(blocks), pinned_rounding=rounded - sum(blocks))
-        else:
-            place.add(**{part: sum(blocks)})
-
-    hold(home, "optimizer", [4 * size for size in groups])  # the master weights
-    home.add(optimizer=4 * len(MOMENTS) * share)
-    if offload or stage == 3:
-        hold(home, "gradients", [4 * size for size in groups] if offload else [])
-    if stage == 3:
-        hold(host if settings.offload == "all" else device, "weights", [width * size for size in groups])
-        hold(
-            host if settings.offload == "all" else device,
-            "weights",
-            [width * size / ranks for size in profile.frozen],
-        )
-        hold(home, "gradients", [width * share])
-        gathered = zero["stage3_prefetch_bucket_size"] + profile.largest_module
-        gathered += min(zero["stage3_max_live_parameters"], zero["stage3_max_reuse_distance"])
-        device.add(buffers=bucket)
-        device.add("training", buffers=width * (min(gathered, trainable + sum(profile.frozen)) + largest))
-        home.add("optimizer", buffers=(4 + width) * group)
-    else:
-        device.add(weights=width * (trainable + sum(profile.frozen)))
-        if offload:
-            hold(host, "buffers", [width * size for size in groups])  # the new weights, on their way back
-            hold(host, "buffers", [width * largest])
-            device.add(buffers=width * largest)
-        if stage == 1:
-            device.add("training", gradients=width * trainable)
-            device.add("optimizer", gradients=width * trainable, buffers=bucket + 8 * largest)
-        else:
-            if offload:
-                hold(host, "gradients", [width * size / ranks for size in profile.trainable])
-            else:
-                device.add("training", gradients=2 * width * share)
-                device.add("optimizer", gradients=width * share)
-            device.add("training", buffers=bucket * (1 + bool(zero["overlap_comm"])))
-            device.add("optimizer", buffers=8 * largest)
-    host.add("loading", weights=profile.built_bytes)
-    device.add("saving", buffers=4 * largest)
-    host.add("saving", buffers=min(SHARD_BYTES, 4 * trainable) + 4 * largest * on_gpu)
-
-
-def _peak(name: str, footprint: Footprint, ranks: int, limit: float | None, margin: float) -> Memory:
-    phase = max(footprint.phases, key=lambda phase: footprint.phases[phase].total(), default="training")
-    parts = footprint.held + footprint.phases[phase]
-    names = [part for part in (*PARTS, "checkpoints", "model") if parts[part]]
-    gib = {part: round(parts[part] * ranks / GIB, 4) for part in names}
-    return Memory(name, round(sum(gib.values()), 4), limit and round(limit, 4), margin, phase, gib)
+    return disk.peak("disk", 1, machine.disk_gib, DISK_MARGIN)

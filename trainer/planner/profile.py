@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_all, tree_leaves, tree_map
 
 from trainer.errors import BadInput, TrainerError, first_line
 from trainer.monitor import host
@@ -23,6 +23,7 @@ from trainer.tasks.splits import Splits, seed_everything
 from trainer.twin import twin
 
 CPU = torch.device("cpu")
+LARGE_BATCH_BYTES = 2**26  # a larger batch is not collated: its shapes follow from those of one row and two
 IMPORTS_BYTES = GIB // 3  # what a process holds before it has any data
 
 
@@ -33,9 +34,8 @@ class Profile:
         self.row, self.row_size = known or _largest_in_data(splits)
         # A user's own data lies in this process, as may all that a notebook has made.
         self.data_bytes = 0 if known else max(0, host.resident() - IMPORTS_BYTES)
-        self.row_bytes = sum(
-            leaf.nbytes for leaf in tree_leaves(self.task.collate([self.row])) if isinstance(leaf, Tensor)
-        )
+        self._one_row = self.task.collate([self.row])
+        self.row_bytes = sum(leaf.nbytes for leaf in tree_leaves(self._one_row) if isinstance(leaf, Tensor))
         seed_everything(self._seed)
         self.skeleton = model = self.task.build_skeleton()
         if not isinstance(model, nn.Module) or not any(p.requires_grad for p in model.parameters()):
@@ -77,9 +77,20 @@ class Profile:
 
     def _trace_all_blocks(self, settings: Settings, rows: int, skip_repeats: bool = False) -> Cost:
         fake = FakeTensorMode(allow_non_fake_inputs=True)
-        batch = map_tensors(self.task.collate([self.row] * rows), fake.from_tensor)
+        batch = self._fake_batch(rows, fake)
         with fake:
             return trace(self._twin(self.skeleton, settings, values=False), batch, self.on_gpu, skip_repeats)
+
+    def _fake_batch(self, rows: int, fake: FakeTensorMode) -> Any:
+        if rows > 2 and rows * self.row_bytes > LARGE_BATCH_BYTES and tree_all(torch.is_tensor, self._one_row):
+
+            def grown(one: Tensor, two: Tensor) -> Tensor:
+                shape = [a + (rows - 1) * (b - a) for a, b in zip(one.shape, two.shape, strict=True)]
+                with fake:
+                    return torch.empty(shape, dtype=one.dtype)
+
+            return tree_map(grown, self._one_row, self.task.collate([self.row] * 2))
+        return map_tensors(self.task.collate([self.row] * rows), fake.from_tensor)
 
     def _measure(self, settings: Settings, rows: int) -> Cost:
         """Runs up to three real rows on the CPU, and extends the line through their costs."""
@@ -90,7 +101,7 @@ class Profile:
             objective = self._twin(self._built, settings, values=True)
             costs.append(astuple(trace(objective, self.task.collate([self.row] * count), self.on_gpu, False)))
         fewer, more = np.array(costs[0]), np.array(costs[-1])
-        return Cost(*(more + max(rows - 3, 0) * np.maximum(more - fewer, [self.row_bytes, 0, 0])).tolist())
+        return Cost(*(more + max(rows - 3, 0) * np.maximum(more - fewer, 0)).tolist())
 
     @cached_property
     def _built(self) -> nn.Module:
@@ -106,9 +117,8 @@ class Profile:
                 return tensor.detach().to(CPU, dtype, copy=True)
             return (torch.zeros if values else torch.empty)(tensor.shape, dtype=dtype)
 
-        copied = twin(model, like)
         # The task is copied too, in case its loss keeps a tensor.
-        return Objective(copy.copy(self.task), copied if copied.training else copied.train(), settings, CPU)
+        return Objective(copy.copy(self.task), twin(model, like).train(), settings, CPU)
 
 
 def _largest_in_data(splits: Splits) -> tuple[Any, int]:

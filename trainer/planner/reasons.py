@@ -67,7 +67,7 @@ def _checkpointing(plan: Plan, profile: Profile, chosen: bool) -> str:
             "Checkpointing would save nothing: the model has no repeated blocks. Task.checkpoint_blocks can name some."
         )
     if not plan.checkpointing:
-        return f"No checkpointing{', because it is not needed' * chosen}; it would recompute {blocks} blocks."
+        return f"No checkpointing{', because it is not needed' * (chosen and plan.fits)}; it would recompute {blocks} blocks."
     without = profile.cost(replace(plan, checkpointing=False)).peak / GIB
     return (
         f"Checkpointing recomputes {blocks} blocks, which cuts activations from {without:.1f} to "

@@ -28,7 +28,8 @@ def show(plan: Plan) -> None:
     for memory in (plan.device, plan.host, plan.disk):
         if memory.peak_gib or memory is plan.disk:
             rows.add_row(memory.name, _bar(memory))
-            parts = (f"{name} {gib:.2f}".replace(" ", "\N{NO-BREAK SPACE}") for name, gib in memory.parts.items() if gib >= 0.005)
+            large = {name: gib for name, gib in memory.parts.items() if gib >= 0.005}
+            parts = (f"{name} {gib:.2f}".replace(" ", "\N{NO-BREAK SPACE}") for name, gib in large.items())
             rows.add_row("", Text(", ".join(parts), "dim"))
     terminal.console.print(rows)
     terminal.say("")

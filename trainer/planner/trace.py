@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -24,29 +25,39 @@ class Cost:
     """Of one micro-batch."""
 
     peak: float = 0  # bytes beside the model's own: inputs, activations and the gradients being made
+    late_peak: float = 0  # the same, once half of the gradients are finished
     flops: float = 0
     kernels: float = 0
 
 
 def trace(objective: Objective, batch: Any, on_gpu: bool, skip_repeats: bool) -> Cost:
     model = objective.model
-    for parameter in model.parameters():
-        if parameter.requires_grad:  # every engine moves a finished gradient into memory that is counted apart
-            parameter.register_post_accumulate_grad_hook(lambda done: setattr(done, "grad", None))
     counter = _Counter([*model.parameters(), *model.buffers()])
+
+    def finish(parameter: Tensor) -> None:
+        parameter.grad = None  # every engine moves it into memory that is counted apart
+        counter.finish(parameter.numel())
+
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.register_post_accumulate_grad_hook(finish)
     if skip_repeats:
         for run in _identical_runs(objective.task.checkpoint_blocks(model)):
             # The backward pass does twice the work of the forward, and checkpointing does that again.
             _stand_in(run, counter, passes=3 + objective.settings.checkpointing)
     with counter, _AsOnGpu() if on_gpu else nullcontext():
         objective(map_tensors(batch, Tensor.clone))["loss"].backward()
-    return Cost(counter.peak, counter.flops, counter.kernels)
+    counter.finish(0)
+    elements, peaks = np.array(counter.finished).T
+    late = elements.cumsum() - elements >= elements.sum() / 2
+    return Cost(float(peaks.max()), float(peaks[late].max()), counter.flops, counter.kernels)
 
 
 class _Counter(TorchDispatchMode):
     def __init__(self, given: list[Tensor]) -> None:
         super().__init__()
         self.live = self.peak = self.flops = self.kernels = 0
+        self.finished: list[tuple[int, int]] = []  # each gradient's elements, and the peak since the one before
         self._known = {tensor.untyped_storage()._cdata for tensor in given}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -64,6 +75,10 @@ class _Counter(TorchDispatchMode):
         if func.overloadpacket in flop_registry:
             self.flops += flop_registry[func.overloadpacket](*args, **(kwargs or {}), out_val=result)
         return result
+
+    def finish(self, elements: int, freed: int = 0) -> None:
+        self.finished.append((elements, self.peak))
+        self.peak = self.live = self.live - freed
 
     def _count(self, storage: torch.UntypedStorage) -> None:
         if storage._cdata not in self._known:
@@ -103,6 +118,7 @@ def _identical_runs(blocks: list[nn.Module]) -> list[list[nn.Module]]:
 def _stand_in(run: list[nn.Module], counter: _Counter, passes: int) -> None:
     """Runs the first two blocks and the last. For each of the others, counts what the second added."""
     seen: dict[str, Any] = {}
+    elements = sum(p.numel() for p in run[1].parameters() if p.requires_grad)
 
     def before_second(_: nn.Module, inputs: Any) -> None:
         seen.update(start=(counter.live, counter.flops, counter.kernels), shape=inputs[0].shape)
@@ -120,7 +136,7 @@ def _stand_in(run: list[nn.Module], counter: _Counter, passes: int) -> None:
         counter.flops += passes * flops
         counter.kernels += passes * kernels
         if hidden.requires_grad:
-            hidden.register_hook(lambda _: setattr(counter, "live", counter.live - kept))
+            hidden.register_hook(lambda _: counter.finish(elements, freed=kept))
         return seen["output"]
 
     run[1].register_forward_pre_hook(before_second)

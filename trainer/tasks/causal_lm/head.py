@@ -1,14 +1,15 @@
 """The output head and its loss, on supervised tokens only and in chunks, so that the full logits never exist."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn import functional as F
+
+from trainer.cpu_linear import product
 
 CHUNK_TOKENS = 512
 
@@ -34,7 +35,7 @@ def probe_logits(model: Any, inputs: dict[str, Any]) -> Logits | None:
     if type(head) is not nn.Linear:
         model(**inputs)
         return None
-    with _replaced(head, lambda _: known.clone()):
+    with mock.patch.object(head, "forward", lambda _: known.clone()):
         found = model(**inputs).logits
     if isinstance(found, FakeTensor) or found.shape != known.shape:
         return None
@@ -59,20 +60,11 @@ def summed_loss(model: Any, inputs: dict[str, Any], places: Tensor, targets: Ten
 
     # The loss is made inside the head's own call, where ZeRO-3 has gathered its weight.
     with (
-        _replaced(head, loss_in_place_of_logits),
+        mock.patch.object(head, "forward", loss_in_place_of_logits),
         head.register_forward_hook(lambda *call: losses.append(call[2].sum())),
     ):
         model(**inputs)
     return losses[0]
-
-
-@contextmanager
-def _replaced(module: nn.Module, forward: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    module.forward = forward
-    try:
-        yield
-    finally:
-        del module.forward
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -98,10 +90,10 @@ class _ChunkedLoss(torch.autograd.Function):
         loss = torch.zeros(1, 1, 1, device=hidden.device)
         for start in range(0, len(targets), CHUNK_TOKENS):
             chunk = slice(start, start + CHUNK_TOKENS)
-            part, d_scores = _cross_entropy(F.linear(hidden[chunk], weight, bias), targets[chunk], logits, learning)
+            part, d_scores = _cross_entropy(product(hidden[chunk], weight, bias), targets[chunk], logits, learning)
             loss += part
             if d_hidden is not None:
-                d_hidden[chunk] = d_scores @ weight
+                d_hidden[chunk] = product(d_scores, weight.T)
             if d_weight is not None:
                 d_weight.addmm_(d_scores.T, hidden[chunk], alpha=ctx.shrink)
             if d_bias is not None:

@@ -1,0 +1,75 @@
+"""Runs a command and measures its memory from outside, with none of the trainer's code."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory, TemporaryFile
+
+import psutil
+
+ROOT = Path(__file__).parents[2]
+
+
+@dataclass
+class Outcome:
+    peak_gib: float
+    seconds: float
+    output: str
+    plan: dict | None = None
+    metrics: list | None = None
+
+
+def measure(command):
+    """The peak of resident anonymous and shared memory, over the command's processes, sampled every 10 ms."""
+    started, peak, pids, listed = time.monotonic(), 0, [], 0.0
+    env = os.environ | {"TRAINER_PYTHON": sys.executable, "PYTHONPATH": str(ROOT), "WANDB_ERROR_REPORTING": "false"}
+    with TemporaryFile("w+") as log:
+        process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, env=env)
+        while process.poll() is None:
+            if time.monotonic() - listed > 0.5:
+                with suppress(psutil.Error):
+                    pids = [process.pid, *(child.pid for child in psutil.Process(process.pid).children(True))]
+                listed = time.monotonic()
+            peak = max(peak, _resident(pids))
+            time.sleep(0.01)
+        log.seek(0)
+        output = log.read()
+    if process.returncode:
+        raise RuntimeError(f"{command} ended with status {process.returncode}:\n{output}")
+    return Outcome(peak / 2**20, time.monotonic() - started, output)
+
+
+def train(recipe, *overrides):
+    """Measures `./launch.sh` on this machine's CPU, and reads back its plan and metrics."""
+    with TemporaryDirectory() as folder:
+        fixed = ["hardware.card=cpu", "wandb.mode=offline", f"output={folder}"]
+        outcome = measure([ROOT / "launch.sh", recipe, *fixed, *overrides])
+        outcome.plan = json.loads(Path(folder, "plan.json").read_text())
+        outcome.metrics = list(map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines()))
+    return outcome
+
+
+def row(*cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def header(*cells):
+    print()
+    row(*cells)
+    row(*["---"] * len(cells))
+
+
+def _resident(pids):
+    kibibytes = {}
+    for pid in pids:
+        with suppress(OSError):
+            status = Path(f"/proc/{pid}/status").read_text()
+            kibibytes[pid] = sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s+(\d+)", status)))
+    # A child between fork and exec shows its parent's pages, to the byte.
+    return sum(set(kibibytes.values()))

@@ -1,0 +1,78 @@
+"""Only the cards are faked."""
+
+import os
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from trainer import recipe
+from trainer.doctor.machine import has_kernels
+from trainer.planner import hardware
+
+GIB = 2**30
+
+
+def install(monkeypatch, name, capability, gib, used_gib=0):
+    card = SimpleNamespace(name=name, major=capability[0], minor=capability[1], total_memory=gib * GIB, uuid="0")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: card)
+    monkeypatch.setattr(hardware, "_used_bytes", lambda uuid: used_gib * GIB)
+    return hardware.describe_machine(recipe.load({}))
+
+
+@pytest.mark.parametrize(
+    ("installed", "expected"),
+    [
+        (("Tesla V100-SXM2-16GB", (7, 0), 15.78), ("v100_16gb", "fp16", True)),
+        (("Tesla V100S-PCIE-32GB", (7, 0), 31.74), ("v100_32gb", "fp16", True)),
+        (("NVIDIA GeForce RTX 4090 D", (8, 9), 23.6), ("rtx4090d", "bf16", False)),
+        (("NVIDIA L40S", (8, 9), 44.5), ("lovelace_46gb", "bf16", True)),
+        (("Tesla T4", (7, 5), 14.6), ("Tesla T4", "fp16", True)),
+        (("NVIDIA H100 80GB HBM3", (9, 0), 79.1), ("NVIDIA H100 80GB HBM3", "bf16", True)),
+    ],
+)
+def test_a_card_is_recognised_or_taken_as_it_is(monkeypatch, installed, expected):
+    machine = install(monkeypatch, *installed)
+    assert (machine.card.name, machine.card.precision, machine.card.peer_to_peer) == expected
+    assert (machine.count, machine.device_gib) == (2, pytest.approx(installed[2]))
+
+
+def test_what_other_programs_hold_is_not_free(monkeypatch):
+    assert 14 <= install(monkeypatch, "NVIDIA L40S", (8, 9), 44, used_gib=30).device_gib < 15
+
+
+@pytest.mark.parametrize(("before", "after"), [({}, "1"), ({"NCCL_P2P_DISABLE": "0"}, "0")])
+def test_a_4090_starts_without_peer_to_peer_unless_the_user_chose(monkeypatch, before, after):
+    card = install(monkeypatch, "NVIDIA GeForce RTX 4090 D", (8, 9), 23.6).card
+    monkeypatch.setattr(os, "environ", dict(before))
+    hardware.prepare_environment(card)
+    assert os.environ["NCCL_P2P_DISABLE"] == after
+
+
+@pytest.mark.parametrize(
+    ("line", "folder", "limit", "stat"),
+    [
+        ("0::/job/step", "job", "memory.max", "anon 300\nfile 5000\nshmem 100"),
+        ("4:memory:/job/step", "memory/job", "memory.limit_in_bytes", "total_rss 300\ntotal_shmem 100"),
+    ],
+)
+def test_a_limit_on_any_enclosing_control_group_counts(tmp_path, line, folder, limit, stat):
+    (tmp_path / folder / "step").mkdir(parents=True)
+    (tmp_path / folder / "step" / limit).write_text("max\n")
+    (tmp_path / folder / limit).write_text("1000\n")
+    (tmp_path / folder / "memory.stat").write_text(stat)
+    (tmp_path / "membership").write_text(f"3:cpu:/other\n{line}\n")
+    assert list(hardware._cgroup_rooms(tmp_path, tmp_path / "membership")) == [600]
+
+
+def test_slurms_allocation_counts(monkeypatch):
+    monkeypatch.setenv("SLURM_MEM_PER_CPU", "256")
+    monkeypatch.setenv("SLURM_CPUS_ON_NODE", "2")
+    assert hardware.free_host_gib() == 0.5
+
+
+def test_which_builds_have_kernels_for_a_card():
+    cuda_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]
+    assert not has_kernels(cuda_13, (7, 0))
+    assert has_kernels(cuda_13, (8, 9)) and has_kernels(["sm_70", "sm_90a"], (7, 0))

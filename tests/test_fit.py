@@ -1,0 +1,90 @@
+"""`trainer.fit` from a user's own code."""
+
+import pytest
+import torch
+from torch import nn
+
+import trainer
+from tests.support import reference
+from tests.support.tasks import Nested, Normed
+from trainer.recompute import find_blocks
+
+
+def fit(output, task, **sections):
+    fixed = {"hardware": {"card": "cpu"}, "wandb": {"mode": "disabled"}, "train": reference.TRAIN, "output": output}
+    return trainer.fit(fixed | sections, task=task)
+
+
+def test_the_result_and_the_run_folder(tmp_path):
+    result = fit(tmp_path, Nested(), train=reference.TRAIN | {"eval_every": 4, "save_every": 2})
+    lines = reference.metrics(tmp_path)
+    assert (result.steps, result.output, result.plan.engine) == (6, tmp_path, "accelerate")
+    assert result.metrics == lines[-1]
+    assert [line["train/rows"] for line in lines] == [6, 6, 1] * 2
+    assert [line["step"] for line in lines if "eval/loss" in line] == [4, 6]
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["step-4", "step-6"]
+    assert {"recipe.yaml", "plan.json", "memory.png", "model"} <= {path.name for path in tmp_path.iterdir()}
+
+
+@pytest.mark.parametrize(
+    ("reduction", "message"),
+    [("mean", "a mean, where a sum is due"), ("none", r"shape \(\d+,\), which is not a scalar")],
+)
+def test_a_loss_that_is_not_a_sum_is_refused(tmp_path, reduction, message):
+    class Wrong(Normed):
+        def loss(self, model, batch):
+            return nn.functional.mse_loss(model(batch[0])[:, 0], batch[1], reduction=reduction)
+
+    with pytest.raises(trainer.BadInput, match=message):
+        fit(tmp_path, Wrong())
+    assert fit(tmp_path, Normed()).steps == 4, "the refused run left the folder usable"
+
+
+def test_the_digits_recipe_reaches_97_percent_on_both_engines(tmp_path):
+    for engine in ("accelerate", "deepspeed"):
+        overrides = [f"plan.engine={engine}", f"output={tmp_path / engine}", "wandb.mode=disabled", "hardware.card=cpu"]
+        assert trainer.fit("digits", overrides=overrides).metrics["eval/accuracy"] >= 0.97
+
+
+def test_blocks_are_the_outermost_repeated_children():
+    def pair():
+        return nn.Sequential(nn.Linear(2, 2), nn.ReLU())
+
+    layers = [nn.TransformerEncoderLayer(2, 1) for _ in range(2)]
+    assert find_blocks(nn.ModuleDict({"body": nn.ModuleList(layers), "head": nn.Linear(2, 2)})) == layers
+    inner = [pair(), pair()]
+    assert find_blocks(nn.Sequential(nn.Sequential(*inner), nn.Linear(2, 2))) == inner
+    assert find_blocks(nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 2))) == []
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+def test_checkpointing_really_runs_the_blocks_again(tmp_path, stage):
+    class Counting(Nested):
+        def build_model(self):
+            model = super().build_model()
+            model.blocks[0].norm.register_forward_pre_hook(lambda _, inputs: calls.append(type(inputs[0])))
+            return model
+
+    counts = []
+    for checkpointing in (False, True):
+        calls = []
+        plan = {"zero_stage": stage, "checkpointing": checkpointing, "micro_batch": 6}
+        fit(tmp_path / str(checkpointing), Counting(), plan=plan)
+        counts.append(calls.count(torch.Tensor))
+    assert counts[1] - counts[0] == 6  # once more in each step
+
+
+def test_a_failed_pin_is_reported_and_the_run_goes_on(tmp_path, monkeypatch, capsys):
+    import deepspeed
+
+    attempts = []
+
+    def refuse(tensor, *args, **kwargs):
+        attempts.append(tensor)
+        raise RuntimeError("CUDA error: invalid argument")
+
+    monkeypatch.setattr(deepspeed.get_accelerator(), "pin_memory", refuse)
+    fit(tmp_path / "off", Nested(), plan={"offload": "all", "pin_memory": False})
+    assert not attempts, "off means off"
+    assert fit(tmp_path / "on", Nested(), plan={"offload": "all", "pin_memory": True}).steps == 6
+    assert attempts and capsys.readouterr().err.count("goes on unpinned") == 1

@@ -1,0 +1,53 @@
+"""fp32 linear layers on the CPU through oneDNN. torch uses MKL for them, which runs at half speed on AMD."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+HAS_BOTH = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+SMALLEST_SIDE = 64  # below this, oneDNN's set-up for each new shape costs more than it gains
+
+
+def speed_up(model: nn.Module) -> None:
+    for module in model.modules():
+        if type(module) is nn.Linear and "forward" not in vars(module):
+            module.forward = partial(_forward, module)  # type: ignore[method-assign]
+
+
+def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """F.linear, for where no gradient is recorded."""
+    if _suits(rows, weight):
+        return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+    return F.linear(rows, weight, bias)
+
+
+def _suits(rows: Tensor, weight: Tensor) -> bool:
+    real = type(rows) is Tensor and rows.is_cpu and not torch.compiler.is_compiling()
+    fp32 = rows.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return real and fp32 and HAS_BOTH and min(rows.shape[:-1].numel(), *weight.shape) >= SMALLEST_SIDE
+
+
+def _forward(module: nn.Linear, inputs: Tensor) -> Tensor:
+    if not _suits(inputs, module.weight):
+        return F.linear(inputs, module.weight, module.bias)
+    return _Linear.apply(inputs.flatten(0, -2), module.weight, module.bias).unflatten(0, inputs.shape[:-1])
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(rows if weight.requires_grad else None, weight)
+        return product(rows, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        rows, weight = ctx.saved_tensors
+        for_rows, for_weight, for_bias = ctx.needs_input_grad
+        return (
+            product(gradient, weight.T) if for_rows else None,
+            product(gradient.T, rows.T) if for_weight else None,
+            gradient.sum(0) if for_bias else None,
+        )
