@@ -1,12 +1,14 @@
 import os
 
 import pytest
+import torch
 from hypothesis import settings
 
 from tests.support import models
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100)
 settings.load_profile("seeded")
+torch.set_num_threads(1)  # the tests run side by side, and their models are too small to gain by more
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -16,6 +18,7 @@ def private_environment(tmp_path_factory):
     for name in [name for name in os.environ if name.startswith(("WANDB_", "SLURM_", "NCCL_"))]:
         del os.environ[name]
     os.environ |= {
+        "OMP_NUM_THREADS": "1",
         "NETRC": str(home / "netrc"),
         "HF_DATASETS_CACHE": str(home / "datasets"),
         "WANDB_CONFIG_DIR": str(home),

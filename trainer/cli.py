@@ -74,13 +74,19 @@ def _train(name: str, overrides: list[str]) -> int:
         raise BadInput(f"task is missing from {name}. Set it to {', '.join(BUILT_IN)} or file.py:Class.")
     if config.task in BUILT_IN:
         BUILT_IN[config.task][2].parse(config.data).check_sources()
+    gc.disable()  # collections would take a quarter of the time that the imports take
     from trainer import group, launcher
 
     if not group.started_as_rank():
         return launcher.launch(config, [name, *overrides])
     launcher.end_with_launcher()
     from trainer.api import fit
+    from trainer.tasks.loading import find_task
 
+    if config.task in BUILT_IN:
+        find_task(config)
+    gc.freeze()  # what has been imported is never garbage
+    gc.enable()
     fit(config)
     return 0
 

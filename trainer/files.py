@@ -41,7 +41,7 @@ def parse_yaml(text: str, origin: str) -> Any:
         return YAML(typ="safe", pure=True).load(text)
     except RecursionError:
         raise BadInput(f"{origin} is nested more than {MAX_DEPTH} levels deep.") from None
-    except YAMLError as error:
+    except (YAMLError, ValueError, TypeError) as error:  # the last two for a date or a key that cannot be built
         mark = getattr(error, "problem_mark", None)
         place = f"{origin}, line {mark.line + 1}" if mark else origin
         problem = str(getattr(error, "problem", error)).replace("'\\t'", "'\\t' (a tab; indent with spaces)")

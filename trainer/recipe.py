@@ -85,8 +85,8 @@ def _tidy(values: Mapping[Any, Any], folder: Path, prefix: str = "") -> dict[str
             value = _locate(f"{prefix}{key}".lower(), str(value), folder)
         elif value is None and not prefix:
             continue  # a section with every line commented out
-        if key in tidy and not (isinstance(value, dict) and isinstance(tidy[key], dict)):
-            raise BadInput(f"{prefix}{key} is set twice. Keep one.")
+        if twice := files.flatten(tidy).keys() & files.flatten({key: value}).keys():
+            raise BadInput(f"{prefix}{min(twice)} is set twice. Keep one.")
         tidy = files.merge(tidy, {key: value})
     return tidy
 

@@ -89,12 +89,6 @@ def expected(tiny_lm):
     def load():
         return AutoModelForCausalLM.from_pretrained(tiny_lm, attn_implementation="eager")
 
-    def by_row(task, collate):
-        torch.manual_seed(0)
-        model, rows = task.build_model(), task.dataset("train")
-        rows = [rows[index] for index in range(len(rows))]
-        return reference.train(model, rows, lambda model, row: (task.loss(model, collate([row]))["loss"], 1))
-
     torch.manual_seed(0)
     lora = get_peft_model(load(), LoraConfig(r=2, lora_alpha=4, target_modules="all-linear", task_type="CAUSAL_LM"))
     cnn, normed = ImageClassification(**CNN), Normed()
@@ -104,8 +98,8 @@ def expected(tiny_lm):
     return {
         "lm": reference.train(load(), models.token_rows(), reference.language_loss),
         "lora": reference.train(lora, models.token_rows(), reference.language_loss),
-        "nested": by_row(Nested(), default_collate),
-        "cnn": by_row(cnn, cnn.collate),
+        "nested": reference.train_task(Nested()),
+        "cnn": reference.train_task(cnn),
         "normed": reference.train(normed.build_model(), steps, lambda m, step: (normed.loss(m, step), 6), whole),
     }
 

@@ -35,16 +35,16 @@ class Job:
                     found.append(process)
         return found
 
-    def until(self, condition, timeout=120):
+    def until(self, condition, timeout=120, pause=0.01):
         deadline = time.monotonic() + timeout
         while not condition():
             if self.process.poll() is not None or time.monotonic() > deadline:
                 self.kill()
                 raise AssertionError(f"it never happened:\n{self.wait().output}")
-            time.sleep(0.002)
+            time.sleep(pause)
 
-    def kill(self):
-        for process in self.members():
+    def kill(self, members=None):
+        for process in members or self.members():
             with suppress(psutil.Error):
                 process.kill()
 

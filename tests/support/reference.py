@@ -41,6 +41,14 @@ def train(model, rows, row_loss, settings=TRAIN):
     return Curve(losses, norms, model.state_dict())
 
 
+def train_task(task, settings=TRAIN):
+    """The same, for a task whose loss is a dict and has one term a row."""
+    torch.manual_seed(0)
+    model, rows = task.build_model(), task.dataset("train")
+    rows = [rows[index] for index in range(len(rows))]
+    return train(model, rows, lambda model, row: (task.loss(model, task.collate([row]))["loss"], 1), settings)
+
+
 def language_loss(model, row):
     ids, labels = (torch.tensor([row[name]], device=model.device) for name in ("input_ids", "labels"))
     count = int((labels[0, 1:] != -100).sum())

@@ -47,7 +47,7 @@ def test_tiny_learns_the_digits_and_exports_their_names(digits, tmp_path):
     [
         ("resnet", {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1]}, 3),
         ("mobilevit", {"hidden_sizes": [8] * 3, "neck_hidden_sizes": [8] * 7}, 0),
-        ("cvt", {"embed_dim": [8] * 3, "num_heads": [1] * 3, "depth": [1] * 3}, 2),
+        ("cvt", {"embed_dim": [8] * 3, "num_heads": [1] * 3, "depth": [1, 2, 3]}, 2),
     ],
 )
 def test_a_transformers_classifier_gets_a_new_head(kind, shape, stage, digits, tmp_path):
@@ -57,7 +57,7 @@ def test_a_transformers_classifier_gets_a_new_head(kind, shape, stage, digits, t
     trainer.fit(HERE | recipe | settings | {"output": tmp_path / "run"})
     model, report = AutoModelForImageClassification.from_pretrained(tmp_path / "run/model", output_loading_info=True)
     assert not any(report.values())
-    assert (model.classifier.out_features, model.config.id2label[0]) == (10, "eight")
+    assert (model(torch.zeros(1, 3, 64, 64)).logits.shape, model.config.id2label[0]) == ((1, 10), "eight")
 
 
 def test_photos_as_people_have_them(tmp_path):

@@ -34,6 +34,7 @@ class Wandb:
             mode = os.environ.get("WANDB_MODE", "online")
         if mode == "online" and logged_in():
             self._start("online", run_id)
+            run_id += "-offline"  # wandb's service keeps the id of a failed attempt in use
         if mode != "disabled" and self.run is None:
             self._start("offline", run_id)
 
@@ -54,6 +55,7 @@ class Wandb:
     def _start(self, mode: Any, run_id: str) -> None:
         output, names = Path(self.config.output), self.config.wandb
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        os.environ.setdefault("WANDB_SILENT", "true")  # its login speaks before it reads the settings
         try:
             import wandb
 

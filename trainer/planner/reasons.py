@@ -67,7 +67,8 @@ def _checkpointing(plan: Plan, profile: Profile, chosen: bool) -> str:
             "Checkpointing would save nothing: the model has no repeated blocks. Task.checkpoint_blocks can name some."
         )
     if not plan.checkpointing:
-        return f"No checkpointing{', because it is not needed' * (chosen and plan.fits)}; it would recompute {blocks} blocks."
+        why = ", because it is not needed" if chosen and plan.fits else ""
+        return f"No checkpointing{why}; it would recompute {blocks} blocks."
     without = profile.cost(replace(plan, checkpointing=False)).peak / GIB
     return (
         f"Checkpointing recomputes {blocks} blocks, which cuts activations from {without:.1f} to "
@@ -85,6 +86,8 @@ def _zero_saving(plan: Plan, profile: Profile, rows: int) -> str:
     states = (
         plan.trainable * 4 * (2 + len(MOMENTS)) + (plan.parameters - plan.trainable) * DTYPES[plan.precision].itemsize
     )
+    if plan.count == 1 and plan.size_unit != "rows":
+        return "On one device ZeRO has nothing to shard; only offload can move the model's states."
     saving = states * (1 - 1 / plan.count) / GIB
     sentence = f"ZeRO could save at most {saving:.1f} GiB a device, of {states / GIB:.1f} GiB of model states"
     plain = profile.cost(replace(plan, checkpointing=False))

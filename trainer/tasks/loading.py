@@ -15,6 +15,11 @@ from trainer.tasks.settings import BUILT_IN
 
 
 def load_task(config: Config) -> Task:
+    found = find_task(config)
+    return found(**_arguments(found, config))
+
+
+def find_task(config: Config) -> type[Task]:
     if config.task is None:
         raise BadInput(f"task is missing. Set it to {', '.join(BUILT_IN)} or file.py:Class.")
     place, _, name = (BUILT_IN[config.task][0] if config.task in BUILT_IN else config.task).rpartition(":")
@@ -25,7 +30,7 @@ def load_task(config: Config) -> Task:
         raise BadInput(f"task: {place} has no subclass of trainer.Task named {name}.{hint}")
     if inspect.isabstract(found):
         raise BadInput(f"task: {name} does not define {', '.join(sorted(found.__abstractmethods__))}.")
-    return found(**_arguments(found, config))
+    return found
 
 
 def _import(place: str) -> ModuleType:

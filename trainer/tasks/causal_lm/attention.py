@@ -19,7 +19,9 @@ def can_pack(model: Any) -> bool:
     layers = set(getattr(config, "layer_types", None) or ())
     return (
         # A model that supports FlashAttention passes windows and caps as arguments, and not in a mask.
-        all((model._supports_attention_backend, model._supports_flash_attn, model._supports_sdpa))
+        model._supports_attention_backend
+        and model._supports_flash_attn
+        and bool(model._supports_sdpa or getattr(config, "attn_logit_softcapping", None))
         and "position_ids" in inspect.signature(model.forward).parameters
         and bool(getattr(config, "rope_parameters", None) or config.model_type in LEARNED_POSITIONS)
         and layers <= {"full_attention", "sliding_attention"}
@@ -61,13 +63,11 @@ def packed_attention(
 
         parts = (part[0].transpose(0, 1) for part in (query, key, value))
         longest, window = max(row_lengths), (sliding_window - 1 if sliding_window else -1, 0)
-        return varlen_attn(*parts, row_starts, row_starts, longest, longest, scale=scaling, window_size=window)[
-            None
-        ], None
+        attended: Any = varlen_attn(*parts, row_starts, row_starts, longest, longest, scale=scaling, window_size=window)
+        return attended[None], None
     rows = zip(*(part.split(row_lengths, dim=2) for part in (query, key, value)), strict=True)
-    return torch.cat(
-        [_attend(*row, dropout, scaling, sliding_window, softcap).transpose(1, 2) for row in rows], 1
-    ), None
+    each = [_attend(q, k, v, dropout, scaling, sliding_window, softcap).transpose(1, 2) for q, k, v in rows]
+    return torch.cat(each, dim=1), None
 
 
 def _attend(

@@ -79,6 +79,7 @@ class Encoder:
         start = self._position(ids, prompt)
         if ids[: len(self._bos)] != self._bos:
             ids, start = self._bos + ids, start + len(self._bos)
+        start = max(start, len(self._bos))
         if ids[start:][-1:] != [eos]:
             ids.append(eos)
         return ids, [IGNORED] * start + ids[start:]
