@@ -1,4 +1,4 @@
-"""fp32 linear layers on the CPU through oneDNN. torch uses MKL for them, which runs at half speed on AMD."""
+"""fp32 linear layers on the CPU through oneDNN. torch uses MKL for them, which is much slower on AMD."""
 
 from functools import partial
 from typing import Any
@@ -9,6 +9,10 @@ from torch.nn import functional as F
 
 HAS_BOTH = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 SMALLEST_SIDE = 64  # below this, oneDNN's set-up for each new shape costs more than it gains
+
+
+def has_arithmetic(precision: str) -> bool:
+    return precision == "fp32" or getattr(torch.ops.mkldnn, f"_is_mkldnn_{precision}_supported")()
 
 
 def speed_up(model: nn.Module) -> None:

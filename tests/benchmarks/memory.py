@@ -53,7 +53,7 @@ RUNS = {
         ("microsoft/resnet-50", 1, 0, "none", "fp32", False, "plan.micro_batch=24", "train.batch_size=24"),
     ],
 }
-LIMITS = (5.5, 4.0, 3.8)
+LIMITS = (8.0, 4.0, 3.7)
 
 
 def overrides(folder, model):

@@ -12,8 +12,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 
 import psutil
+import torch
 
 ROOT = Path(__file__).parents[2]
+HAS_BF16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 @dataclass
@@ -29,6 +31,8 @@ def measure(command):
     """The peak of resident anonymous and shared memory, over the command's processes, sampled every 10 ms."""
     started, peak, pids, listed = time.monotonic(), 0, [], 0.0
     env = os.environ | {"TRAINER_PYTHON": sys.executable, "PYTHONPATH": str(ROOT), "WANDB_ERROR_REPORTING": "false"}
+    if "plan.precision=bf16" in command and not HAS_BF16:
+        env["PYTHONPATH"] += f":{ROOT / 'tests/benchmarks/emulation'}"
     with TemporaryFile("w+") as log:
         process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, env=env)
         while process.poll() is None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import groupby, product
 from typing import Any
 
-from trainer import recipe
+from trainer import cpu_linear, recipe
 from trainer.config import Config, Precision, Wishes
 from trainer.doctor.deepspeed_json import check_for_recipe
 from trainer.engines import deepspeed_config
@@ -31,6 +31,8 @@ def make_plan(config: Config, splits: Splits, machine: Machine) -> Plan:
     profile = planner.profile
     if profile.method == "unknown":
         warnings.append(f"Activations are unknown and not counted: the model cannot be traced ({profile.obstacle}).")
+    if not (machine.card.is_gpu or cpu_linear.has_arithmetic(plan.precision)):
+        warnings.append(f"This CPU has no {plan.precision} arithmetic, so it can be 100 times slower than fp32.")
     return replace(
         plan,
         reasons=give_reasons(plan, planner.wishes, profile, machine, planner.passed_over, planner.rows),

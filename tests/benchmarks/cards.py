@@ -1,0 +1,43 @@
+"""The plan of each shipped recipe on each card. It needs no GPU, and downloads only small models' configs.
+
+python -m tests.benchmarks.cards
+"""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import trainer
+from tests.benchmarks.outside import header, row
+from tests.support import models
+from trainer import files
+
+# (card, count, GiB of RAM)
+MACHINES = [
+    ("v100_16gb", 1, 55.9),
+    ("v100_32gb", 1, 55.9),
+    ("rtx4090d", 1, 64),
+    ("rtx4090d", 2, 128),
+    ("lovelace_46gb", 1, 64),
+    ("lovelace_46gb", 5, 256),
+]
+SHAPES = {"pythia_2p8b": models.PYTHIA_2P8B, "qwen_1p5b": models.QWEN_1P8B}
+
+
+def describe(plan):
+    if not plan.fits:
+        return "does not fit"
+    engine = f"ZeRO-{plan.zero_stage}" if plan.zero_stage else "Accelerate"
+    extras = {"offload": plan.offload != "none", "pinned": plan.pin_memory, "checkpointing": plan.checkpointing}
+    return ", ".join([engine, plan.precision, *filter(extras.get, extras), f"{plan.micro_batch} {plan.size_unit}"])
+
+
+if __name__ == "__main__":
+    header("recipe", "cards", "RAM", "plan", "device, predicted", "host, predicted")
+    with TemporaryDirectory() as scratch:
+        for name in files.shipped("recipes"):
+            shape = [f"model.name={models.write_shape(Path(scratch, name), SHAPES[name])}"] if name in SHAPES else []
+            for card, count, ram in MACHINES:
+                machine = f"hardware={{card: {card}, count: {count}, host_gib: {ram}}}"
+                plan = trainer.plan(name, overrides=[*shape, machine])
+                peaks = (f"{memory.peak_gib:.1f}" for memory in (plan.device, plan.host))
+                row(name, f"{count} x {card}", ram, describe(plan), *peaks)
