@@ -65,7 +65,7 @@ def test_offload_needs_no_compiler_from_a_path_with_spaces_and_a_terminal_gets_a
     command = [checkout / "launch.sh", "my recipe.yaml", *QUIET]
     done = subprocess.run(command, cwd=tmp_path, env=env, stdout=terminal, stderr=subprocess.PIPE, timeout=200)
     os.set_blocking(screen, False)
-    shown = b"".join(iter(open(screen, "rb").read1, b"")).decode()  # noqa: SIM115
+    shown = os.fdopen(screen, "rb").read().decode()
     assert (done.returncode, done.stderr) == (0, b"")
     assert "━" in shown and "3/3" in shown and "rows/s" in shown and "left" in shown
     assert (tmp_path / "runs/my recipe/deepspeed.json").exists()

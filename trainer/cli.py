@@ -125,4 +125,4 @@ def _test(arguments: list[str]) -> NoReturn:
     if not (checkout / "tests" / "conftest.py").exists():
         raise BadInput("The tests are not installed with the package. Run ./launch.sh test in a checkout.")
     os.chdir(checkout)
-    os.execv(sys.executable, [sys.executable, "-m", "pytest", *arguments])
+    os.execv(sys.executable, [sys.executable, "-m", "pytest", *(arguments or ["-n", "2", "--dist", "loadfile"])])

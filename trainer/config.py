@@ -98,6 +98,10 @@ class Wishes(Section):
             )
         return self
 
+    def fixed(self) -> dict[str, Any]:
+        """The choices that the user took from the planner."""
+        return self.model_dump(exclude={"compile", "force"}, exclude_none=True)
+
     def layouts(self) -> list[tuple[str, int, Offload]]:
         """The (engine, ZeRO stage, offload) that are allowed, fastest first."""
         fixed = (self.engine, self.zero_stage, self.offload)

@@ -54,7 +54,7 @@ class Group:
             torch.cuda.set_device(self.device)
         if self.size > 1 and not dist.is_initialized():
             self._connect(timeout_s)
-        self.store = dist.distributed_c10d._get_default_store() if self.size > 1 else dist.HashStore()
+        self.store: Any = dist.distributed_c10d._get_default_store() if self.size > 1 else dist.HashStore()
         self.watchdog = Watchdog(dist.PrefixStore(self._key(), self.store), self.rank, self.size, timeout_s)
         self.hosts = self.gather(socket.gethostname())
         self.local_size = self.hosts.count(self.hosts[self.rank])

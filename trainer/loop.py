@@ -84,7 +84,7 @@ def means(run: Run, sums: Counter[str], terms: float, prefix: str) -> dict[str, 
     """Every rank's sums, added up and divided by the count of loss terms."""
     total: Counter[str] = Counter()
     for part in run.group.gather({name: float(value) for name, value in sums.items()}):
-        total.update(part)  # type: ignore[arg-type]
+        total.update(part)
     return {f"{prefix}/{name}": value / max(terms, 1) for name, value in total.items()}
 
 

@@ -59,6 +59,12 @@ def train(recipe, *overrides):
     return outcome
 
 
+def peer(settings, python):
+    """Measures tests/benchmarks/peers.py, and reads back its steps' seconds and losses."""
+    outcome = measure([*python, "-m", "tests.benchmarks.peers", json.dumps(settings)])
+    return outcome, json.loads(re.search(r"RESULT (\{.*?\})", outcome.output)[1])
+
+
 def row(*cells):
     print("|", " | ".join(map(str, cells)), "|", flush=True)
 

@@ -4,7 +4,6 @@ python -m tests.benchmarks.speed [TABLE ...] [--data ROWS] [--steps N] [--repeat
 """
 
 import argparse
-import json
 import re
 import sys
 import time
@@ -17,7 +16,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import torch
 
-from tests.benchmarks.outside import HAS_BF16, header, measure, row, train
+from tests.benchmarks.outside import HAS_BF16, header, peer, row, train
 from tests.support.models import write_jsonl
 from tests.support.processes import torchrun
 from trainer.cpu_linear import product
@@ -34,16 +33,17 @@ TABLES = {
     "zero2": ("EleutherAI/pythia-160m", "fp32", 2),
 }
 GROUPED, TUNED_TRL = {"train_sampling_strategy": "group_by_length"}, {"peer": "trl", "gradient_checkpointing": False}
+# TRL always uses its chunked, memory-saving loss, and checkpoints unless it is told not to.
 PEERS = {
     "HF Trainer, defaults": {},
     "TRL, defaults": {"peer": "trl"},
     **{f"HF Trainer, batch {size}": {"micro_batch": size} for size in (1, 2, 4)},
     "HF Trainer, batch 1, checkpointing": {"micro_batch": 1, "gradient_checkpointing": True},
     **{f"HF Trainer, batch {size}, grouped by length": GROUPED | {"micro_batch": size} for size in (2, 4, 8)},
-    "TRL, batch 1, chunked loss": TUNED_TRL | {"micro_batch": 1, "loss_type": "chunked_nll"},
-    "TRL, batch 1, chunked loss, checkpointing": {"peer": "trl", "micro_batch": 1, "loss_type": "chunked_nll"},
+    "TRL, batch 1": TUNED_TRL | {"micro_batch": 1},
+    "TRL, batch 1, checkpointing": {"peer": "trl", "micro_batch": 1},
     **{
-        f"TRL, batch {size}, chunked loss, {name}": TUNED_TRL | {"micro_batch": size, "loss_type": "chunked_nll"} | way
+        f"TRL, batch {size}, {name}": TUNED_TRL | {"micro_batch": size} | way
         for size in (2, 4, 8)
         for name, way in (("padding-free", {"padding_free": True}), ("grouped by length", GROUPED))
     },
@@ -70,11 +70,10 @@ def ours(*overrides):
     return Sample(seconds, outcome.peak_gib, np.mean([line["train/loss"] for line in outcome.metrics]))
 
 
-def peer(settings):
+def theirs(settings):
     processes = settings.get("processes", 1)
     start = torchrun(f"--nproc-per-node={processes}") if processes > 1 else [sys.executable]
-    outcome = measure([*start, "-m", "tests.benchmarks.peers", json.dumps(settings)])
-    result = json.loads(re.search(r"RESULT (\{.*?\})", outcome.output)[1])
+    outcome, result = peer(settings, start)
     return Sample(sum(result["seconds"]), outcome.peak_gib, np.mean(result["losses"]))
 
 
@@ -82,7 +81,9 @@ def typical_rows(task, count):
     """Rows at evenly spaced quantiles of the whole source's lengths, shuffled."""
     corpus = task.dataset("train")
     by_length = np.argsort(task.row_sizes(corpus), kind="stable")
-    chosen = np.random.default_rng(0).permutation(by_length[((np.arange(count) + 0.5) / count * len(corpus)).astype(int)])
+    chosen = np.random.default_rng(0).permutation(
+        by_length[((np.arange(count) + 0.5) / count * len(corpus)).astype(int)]
+    )
     return [{name: ids.tolist() for name, ids in corpus[index].items()} for index in chosen]
 
 
@@ -136,7 +137,7 @@ def language_table(options, folder, model, precision, processes):
         work |= {"processes": processes, "deepspeed": ZERO_2, "ddp_backend": "gloo"}
         recipe += ["plan.zero_stage=2", "plan.offload=optimizer"]
 
-    runs = {name: partial(peer, work | own) for name, own in PEERS.items() if re.search(options.only, name)}
+    runs = {name: partial(theirs, work | own) for name, own in PEERS.items() if re.search(options.only, name)}
     samples = {name: [sample(name, run)] for name, run in runs.items()}
     fastest = min(samples, key=lambda name: samples[name][0].seconds)
     leanest = min(samples, key=lambda name: samples[name][0].peak_gib)
@@ -159,7 +160,7 @@ def image_table(options):
     work = {"size": "base", "image_size": 224, "batch_size": 8, "steps": steps, "micro_batch": 8}
     recipe = ["cnn_transformer", "data={train: synthetic, augment: false, flip: false, classes: 10}"]
     runs = {
-        "plain torch": partial(peer, work),
+        "plain torch": partial(theirs, work),
         "lean-trainer": partial(ours, *recipe, "train.batch_size=8", f"train.max_steps={steps}"),
     }
     turns = [[sample(name, run) for name, run in runs.items()] for _ in range(options.repeats)]

@@ -7,7 +7,7 @@ from typing import Any
 
 from trainer import files
 from trainer.doctor.findings import Finding
-from trainer.engines.deepspeed_config import RECIPE_OWNS
+from trainer.engines.deepspeed_config import RECIPE_OWNS, without_auto
 from trainer.errors import BadInput, nearest
 
 ZERO = "zero_optimization"
@@ -32,8 +32,7 @@ def check_for_recipe(config: dict[str, Any]) -> list[str]:
 
 
 def _settings(config: dict[str, Any]) -> Iterator[Finding]:
-    # An "auto" is filled in by the trainer before DeepSpeed sees it.
-    config = {key: value for key, value in _without_auto(config).items() if key not in BATCH_KEYS}
+    config = {key: value for key, value in without_auto(config).items() if key not in BATCH_KEYS}
     yield from _schema(config)
     flat = files.flatten(config)
     yield from _idle(flat)
@@ -144,17 +143,9 @@ def _costly(flat: dict[str, Any]) -> Iterator[Finding]:
         yield Finding(
             "warning",
             f"{ZERO}.offload_optimizer.pin_memory",
-            "Pinning, which is on unless turned off, rounds each block up to a power of two, and a large block can fail.",
+            "Pinning, which is on by default, rounds each block up to a power of two, and a large block can fail.",
             "Set it to false if host RAM is tight.",
         )
     if stage == 3 and flat.get(f"{ZERO}.offload_param.device") == "cpu":
         message = "DeepSpeed pins offloaded parameters whatever this says. This trainer follows plan.pin_memory."
         yield Finding("note", f"{ZERO}.offload_param.pin_memory", message, "Allow for it in host RAM.")
-
-
-def _without_auto(config: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: _without_auto(value) if isinstance(value, dict) else value
-        for key, value in config.items()
-        if value != "auto"
-    }

@@ -94,12 +94,11 @@ def fix_wishes(wishes: Wishes, own: dict[str, Any]) -> Wishes:
     pins = [flat[key] for part in offloaded if (key := f"zero_optimization.offload_{part}.pin_memory") in flat]
     halves = [name for name in ("bf16", "fp16") if flat.get(f"{name}.enabled")]
     both_off = flat.get("bf16.enabled") is flat.get("fp16.enabled") is False
+    offload = ("none", "optimizer", "all")[len(offloaded)]
     fixed = {
         "engine": "deepspeed",
         "zero_stage": stage,
-        "offload": ("none", "optimizer", "all")[len(offloaded)]
-        if offloaded or (stage and not wishes.offload)
-        else None,
+        "offload": offload if offloaded or (stage and not wishes.offload) else None,
         "pin_memory": any(pins) if pins else None,
         "precision": halves[0] if halves else "fp32" if both_off else None,
     }
@@ -122,13 +121,16 @@ def overruled(own: dict[str, Any], train: Train) -> list[str]:
     ]
 
 
+def without_auto(config: dict[str, Any]) -> dict[str, Any]:
+    """A trainer fills in the "auto" values before DeepSpeed sees them."""
+    kept = {key: value for key, value in config.items() if value not in ("auto", None)}
+    return {key: without_auto(value) if isinstance(value, dict) else value for key, value in kept.items()}
+
+
 def _decided(own: dict[str, Any]) -> dict[str, Any]:
-    """Without the "auto" values, which the plan fills in, and the keys that the recipe owns."""
-    return {
-        "bf16" if key == "bfloat16" else key: _decided(value) if isinstance(value, dict) else value
-        for key, value in own.items()
-        if value not in ("auto", None) and key not in RECIPE_OWNS
-    }
+    """Without what the plan fills in, and the keys that the recipe owns."""
+    kept = {key: value for key, value in without_auto(own).items() if key not in RECIPE_OWNS}
+    return {"bf16" if key == "bfloat16" else key: value for key, value in kept.items()}
 
 
 def _whole_numbers(value: Any) -> Any:

@@ -167,11 +167,13 @@ def _shortfall(plan: Plan) -> tuple[float, float]:
 def _suggest(planner: Planner) -> Iterator[list[str]]:
     """Overrides with which a fresh plan fits, those that keep the result first."""
     config, machine = planner.config, planner.machine
-    fixed = config.plan.model_dump(exclude={"compile", "force"}, exclude_none=True)
-    freed = {f"plan.{key}": "auto" for key in fixed} | ({"deepspeed": {}} if config.deepspeed else {})
+    fixed = config.plan.fixed()
+    freed: dict[str, Any] = {f"plan.{key}": "auto" for key in fixed}
+    if config.deepspeed:
+        freed["deepspeed"] = {}
     lighter = planner.profile.task.lighter_settings() if config.task else []
     found: list[dict[str, Any]] = []
-    changes = [freed, {"train.keep": 1}, {"train.save_every": 0}, *lighter]
+    changes: list[dict[str, Any]] = [freed, {"train.keep": 1}, {"train.save_every": 0}, *lighter]
     for change in changes + [freed | each for each in lighter if freed and each]:
         if not change or any(earlier.items() <= change.items() for earlier in found):
             continue

@@ -60,4 +60,5 @@ class Plan(Settings):
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Plan":
-        return cls(**values | {name: Memory(**values[name]) for name in ("device", "host", "disk")})
+        memories: dict[str, Any] = {name: Memory(**values[name]) for name in ("device", "host", "disk")}
+        return cls(**values | memories)

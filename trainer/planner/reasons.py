@@ -14,7 +14,7 @@ def give_reasons(
     plan: Plan, wishes: Wishes, profile: Profile, machine: Machine, passed_over: list[Plan], rows: int
 ) -> list[str]:
     """`rows` is a device's share of a step."""
-    fixed = wishes.model_dump(exclude={"compile", "force"}, exclude_none=True)
+    fixed = wishes.fixed()
     reasons = [
         fixed and f"Kept as you set them: {', '.join(f'{key}={value}'.lower() for key, value in fixed.items())}.",
         not wishes.precision and _precision(plan, machine),

@@ -42,17 +42,15 @@ def show(plan: Plan) -> None:
 
 def refusal(plan: Plan) -> str:
     lines = [
-        f"The run does not fit: {memory.name} is short by {memory.short_gib:.2f} GiB. It needs {memory.peak_gib:.2f} GiB "
-        f"and a margin of {memory.margin:.0%}, and has {memory.limit_gib:.2f}."
+        f"The run does not fit: {memory.name} is short by {memory.short_gib:.2f} GiB. It needs "
+        f"{memory.peak_gib:.2f} GiB and a margin of {memory.margin:.0%}, and has {memory.limit_gib:.2f}."
         for memory in (plan.device, plan.host, plan.disk)
         if memory.short_gib
     ]
-    lines.append(
-        "It fits with any of these:"
-        if plan.suggestions
-        else "No override that was tried fits; it needs a larger machine."
-    )
-    lines += [f"  {shlex.join(overrides)}" for overrides in plan.suggestions]
+    if plan.suggestions:
+        lines += ["It fits with any of these:", *(f"  {shlex.join(overrides)}" for overrides in plan.suggestions)]
+    else:
+        lines.append("No override that was tried fits; it needs a larger machine.")
     return "\n".join([*lines, "To run it anyway, add plan.force=true."])
 
 

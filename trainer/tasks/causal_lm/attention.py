@@ -61,9 +61,11 @@ def packed_attention(
     if not (dropout or softcap) and _has_flash(query, value):
         from torch.nn.attention.varlen import varlen_attn
 
-        parts = (part[0].transpose(0, 1) for part in (query, key, value))
+        q, k, v = (part[0].transpose(0, 1) for part in (query, key, value))
         longest, window = max(row_lengths), (sliding_window - 1 if sliding_window else -1, 0)
-        attended: Any = varlen_attn(*parts, row_starts, row_starts, longest, longest, scale=scaling, window_size=window)
+        attended: Any = varlen_attn(
+            q, k, v, row_starts, row_starts, longest, longest, scale=scaling, window_size=window
+        )
         return attended[None], None
     rows = zip(*(part.split(row_lengths, dim=2) for part in (query, key, value)), strict=True)
     each = [_attend(q, k, v, dropout, scaling, sliding_window, softcap).transpose(1, 2) for q, k, v in rows]

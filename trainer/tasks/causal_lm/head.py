@@ -83,7 +83,7 @@ class _ChunkedLoss(torch.autograd.Function):
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
         hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
-        wanted = zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
+        wanted: Any = zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         d_hidden, d_weight, d_bias = (torch.zeros_like(part) if learning and need else None for part, need in wanted)
         # Sums over many tokens are held scaled down, since no loss scale can save these from fp16's overflow.
         ctx.shrink = min(1.0, 256 / max(len(targets), 1)) if dtype == torch.float16 else 1.0

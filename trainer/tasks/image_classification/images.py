@@ -85,10 +85,8 @@ def load_images(key: str, source: str, side: int, classes: int, rows: int) -> Im
         for path in paths:
             _check_header(path)
         table = datasets.Dataset.from_dict({"image": paths})
-        names, labels = (
-            list(by_class),
-            np.repeat(np.arange(len(by_class)), [len(paths) for paths in by_class.values()]),
-        )
+        names = list(by_class)
+        labels = np.repeat(np.arange(len(names)), [len(paths) for paths in by_class.values()])
     else:
         table, names, labels = _from_hub(key, source)
     terminal.say(f"{key}: {len(table):,} images in {len(names)} classes.")

@@ -118,9 +118,7 @@ class ImageClassification(Task):
         from transformers import AutoModelForImageClassification
 
         config = copy.deepcopy(self.config)
-        config.id2label, config.label2id = (
-            dict(enumerate(classes)),
-            {name: i for i, name in enumerate(classes)},
-        )
+        config.id2label = dict(enumerate(classes))
+        config.label2id = {name: label for label, name in enumerate(classes)}
         name, kind = self.settings.name, AutoModelForImageClassification
         return hub.load_model(kind, name, config, self.settings, weights, ignore_mismatched_sizes=True)
