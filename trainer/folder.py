@@ -21,11 +21,7 @@ MAY_CHANGE = {"epochs", "max_steps", "eval_every", "save_every", "keep"}  # of t
 
 def identify(config: Config, splits: Splits) -> dict[str, Any]:
     """Everything that decides a run's result, by key. Data counts by its content, wherever it lies."""
-    sections = {
-        "model": config.model,
-        "data": config.data,
-        "train": config.train.model_dump(exclude=MAY_CHANGE),
-    }
+    sections = {"model": config.model, "data": config.data, "train": config.train.model_dump(exclude=MAY_CHANGE)}
     keys = files.flatten({name: section for name, section in sections.items() if section})
     identity = {"task": type(splits.task).__name__, **files.redact(keys), **splits.fingerprints}
     return json.loads(json.dumps(identity, default=repr))

@@ -75,15 +75,8 @@ def _run(count: int, arguments: list[str]) -> None:
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     store = TCPStore("127.0.0.1", port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
-    defaults = {
-        "GLOO_SOCKET_IFNAME": "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
-        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "10",
-    }
-    with (
-        TemporaryDirectory(prefix="lean-trainer-") as folder,
-        mock.patch.dict(os.environ, defaults | dict(os.environ)),
-    ):
+    defaults = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "10"}
+    with TemporaryDirectory(prefix="lean-trainer-") as folder, mock.patch.dict(os.environ, defaults | dict(os.environ)):
         os.environ |= {reports.FOLDER: folder, "TRAINER_LAUNCHER": str(os.getpid())}
         settings = LaunchConfig(
             min_nodes=1,

@@ -14,15 +14,7 @@ from trainer.tasks.settings import BUILT_IN, is_hub_id
 Recipe = str | os.PathLike[str] | Mapping[str, Any] | Config
 
 # Keys that may name a file. Like TEXT_KEYS, they stay text on the command line: `output=007` is a folder.
-INPUT_KEYS = {
-    "task",
-    "model.name",
-    "model.tokenizer",
-    "data.train",
-    "data.eval",
-    "hardware.card",
-    "deepspeed",
-}
+INPUT_KEYS = {"task", "model.name", "model.tokenizer", "data.train", "data.eval", "hardware.card", "deepspeed"}
 TEXT_KEYS = {"output", "wandb.project", "wandb.entity", "wandb.name", "model.name", "data.train"}
 
 

@@ -41,11 +41,7 @@ def quiet_libraries() -> None:
         os.environ.setdefault(name, "error")
     os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
     warnings.filterwarnings("ignore", module=r"(torch|deepspeed|accelerate|peft|transformers)\b")
-    for name in (
-        "DeepSpeed",
-        "torch._subclasses.fake_tensor",
-        "torch.distributed.elastic.multiprocessing.api",
-    ):
+    for name in ("DeepSpeed", "torch._subclasses.fake_tensor", "torch.distributed.elastic.multiprocessing.api"):
         logging.getLogger(name).disabled = True
 
 

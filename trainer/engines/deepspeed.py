@@ -33,10 +33,7 @@ class DeepSpeedEngine(Engine):
             self._patches.enter_context(patch)
         if not dist.is_initialized():  # DeepSpeed needs a process group even for one rank
             dist.init_process_group(
-                dist.get_default_backend_for_device(group.device),
-                store=dist.HashStore(),
-                rank=0,
-                world_size=1,
+                dist.get_default_backend_for_device(group.device), store=dist.HashStore(), rank=0, world_size=1
             )
         config = copy.deepcopy(plan.deepspeed)
         # DeepSpeed makes its masters from the 16-bit weights, which would round away a loaded fp32 weight.

@@ -192,10 +192,7 @@ def free_disk_gib(output: Path) -> float:
 
 def _installed_card(known: list[Card]) -> Card:
     properties = torch.cuda.get_device_properties(0)
-    facts = {
-        "capability": float(f"{properties.major}.{properties.minor}"),
-        "memory_gib": properties.total_memory / GIB,
-    }
+    facts = {"capability": float(f"{properties.major}.{properties.minor}"), "memory_gib": properties.total_memory / GIB}
     for card in known:
         if card.matches and re.search(card.matches, properties.name) and abs(card.memory_gib - facts["memory_gib"]) < 4:
             return card.model_copy(update=facts)

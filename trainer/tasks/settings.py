@@ -97,9 +97,5 @@ class ImageData(Data):
 # task -> (its class, its `model` keys, its `data` keys)
 BUILT_IN: dict[str, tuple[str, type[Section], type[Data]]] = {
     "causal_lm": ("trainer.tasks.causal_lm.task:CausalLM", LanguageModel, LanguageData),
-    "image_classification": (
-        "trainer.tasks.image_classification.task:ImageClassification",
-        ImageModel,
-        ImageData,
-    ),
+    "image_classification": ("trainer.tasks.image_classification.task:ImageClassification", ImageModel, ImageData),
 }

@@ -79,11 +79,7 @@ def _describe(tokenizer: Any) -> Any:
     if isinstance(tokenizer, BadInput):
         return None
     backend = getattr(tokenizer, "backend_tokenizer", None)
-    return (
-        backend.to_str() if backend else tokenizer.get_vocab(),
-        tokenizer.chat_template,
-        tokenizer.eos_token_id,
-    )
+    return (backend.to_str() if backend else tokenizer.get_vocab(), tokenizer.chat_template, tokenizer.eos_token_id)
 
 
 def _record(ids: list[int], labels: list[int], max_length: int, vocabulary: int) -> dict[str, Any]:
@@ -93,11 +89,4 @@ def _record(ids: list[int], labels: list[int], max_length: int, vocabulary: int)
             raise BadRow(f"the token id {token} is outside the model's vocabulary of {vocabulary}")
     terms = sum(label != IGNORED for label in labels[1:])  # nothing predicts the first token
     crc = zlib.crc32(np.array(ids + labels[1:], dtype=np.int32).tobytes())
-    return {
-        "input_ids": ids,
-        "labels": labels,
-        "length": len(ids),
-        "terms": terms,
-        "cut": int(cut),
-        "crc": crc,
-    }
+    return {"input_ids": ids, "labels": labels, "length": len(ids), "terms": terms, "cut": int(cut), "crc": crc}

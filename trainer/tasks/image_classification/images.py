@@ -15,20 +15,7 @@ from trainer.errors import BadInput, first_line
 from trainer.tasks.hub import load_hub_split
 from trainer.tasks.settings import SYNTHETIC, find_source
 
-PHOTO_SUFFIXES = {
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".bmp",
-    ".gif",
-    ".webp",
-    ".avif",
-    ".tif",
-    ".tiff",
-    ".ppm",
-    ".pgm",
-}
+PHOTO_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif", ".tif", ".tiff", ".ppm", ".pgm"}
 
 
 @dataclass(frozen=True)
@@ -130,11 +117,7 @@ def _from_hub(key: str, source: str) -> tuple[Any, list[str], np.ndarray]:
             f"{key}: {source} needs a column of images and one of class labels. It has {table.column_names}."
         )
     images = table.select_columns([image])
-    return (
-        images if image == "image" else images.rename_column(image, "image"),
-        table.features[label].names,
-        labels,
-    )
+    return (images if image == "image" else images.rename_column(image, "image"), table.features[label].names, labels)
 
 
 def _check_header(path: str) -> None:
