@@ -8,7 +8,7 @@ import pytest
 
 import trainer
 from tests.support import reference
-from tests.support.processes import QUIET, ROOT, launch
+from tests.support.processes import QUIET, ROOT, Job, launch
 from tests.support.tasks import Faulty, named
 from trainer import checkpoint
 
@@ -69,8 +69,9 @@ def test_a_long_run_of_skipped_steps_stops_with_advice(recipe, stage, monkeypatc
 @pytest.mark.parametrize(("number", "ranks"), [(signal.SIGTERM, 2), (signal.SIGINT, 1)])
 def test_a_signal_saves_at_the_end_of_the_step(recipe, number, ranks):
     endless = ["train.max_steps=9999", "train.save_every=5000", f"hardware.count={ranks}"]
-    job = launch(recipe, *QUIET, *endless, env={"PAUSE": "0.1"})
+    job = Job(["nohup", ROOT / "launch.sh", recipe, *QUIET, *endless], env={"PAUSE": "0.1"})
     job.until(lambda: steps_logged(recipe))
+    job.process.send_signal(signal.SIGHUP)  # which nohup has it ignore
     listening = {c.laddr.ip for member in job.members() for c in member.net_connections() if c.status == "LISTEN"}
     with pytest.raises(trainer.BadInput, match="in use by another run"):
         trainer.fit(recipe)

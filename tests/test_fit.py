@@ -1,7 +1,10 @@
 """`trainer.fit` from a user's own code."""
 
+import signal
+
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 import trainer
@@ -38,6 +41,33 @@ def test_a_loss_that_is_not_a_sum_is_refused(tmp_path, reduction, message):
     with pytest.raises(trainer.BadInput, match=message):
         fit(tmp_path, Wrong())
     assert fit(tmp_path, Normed()).steps == 4, "the refused run left the folder usable"
+
+
+@pytest.mark.parametrize("stage", [0, 2])
+def test_batch_norm_on_flat_rows_gets_whole_steps_and_survives_a_lone_row(tmp_path, stage):
+    class Flat(Normed):
+        def build_model(self):
+            return nn.Sequential(nn.Flatten(), nn.Linear(32, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
+
+    result = fit(tmp_path, Flat(), train={"batch_size": 11}, plan={"zero_stage": stage})
+    assert (result.plan.micro_batch, result.metrics["train/rows"]) == (11, 1)
+    assert load_file(tmp_path / "model/model.safetensors")["2.num_batches_tracked"] == 1
+
+
+def test_a_second_ctrl_c_does_not_wait_for_the_step(tmp_path):
+    class Impatient(Nested):
+        def augment(self, row, rng):
+            signal.raise_signal(signal.SIGINT)
+            return row
+
+    with pytest.raises(KeyboardInterrupt):
+        fit(tmp_path, Impatient())
+    assert not reference.metrics(tmp_path)
+
+
+def test_compiled_blocks_give_the_same_result(tmp_path):
+    fit(tmp_path, Nested(), plan={"compile": True, "checkpointing": True})
+    reference.assert_follows(reference.train_task(Nested()), tmp_path, load_file(tmp_path / "model/model.safetensors"))
 
 
 def test_the_digits_recipe_reaches_97_percent_on_both_engines(tmp_path):

@@ -99,6 +99,15 @@ def test_inputs_are_relative_to_the_recipe_and_overrides_to_the_working_director
     assert (config.data["eval"], config.output) == (str(Path.cwd() / "held.csv"), "007")
 
 
+def test_a_tasks_own_mappings_arrive_as_they_were_written():
+    own = {"weights": {0: 1.0, 1: 5.0}, "Freeze": {"enc.L1": True}}
+    assert recipe.load({"data": own}, ["data.more.a.b=1"]).data == own | {"more": {"a": {"b": 1}}}
+
+
+def test_null_drops_a_deepspeed_config():
+    assert recipe.load({"deepspeed": {"bf16": {"enabled": True}}}, ["deepspeed=null"]).deepspeed == {}
+
+
 def test_secrets_are_not_resolved():
     data = {"api_key": "abc", "url": "https://me:pass@host/x", "note": "hf_" + "a" * 34, "pad_token": "<pad>"}
     stored = recipe.resolved(recipe.load({"data": data}))["data"]

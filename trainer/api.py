@@ -44,9 +44,8 @@ def fit(recipe: Recipe, task: Task | None = None, overrides: Sequence[str] = ())
     """
     terminal.quiet_libraries()
     config = load(recipe, overrides)
-    card = hardware.find_card(config.hardware)
+    card = hardware.prepare_environment(config.hardware)
     hardware.require_devices(card, 1)
-    hardware.prepare_environment(card)
     group = Group("cuda" if card.is_gpu else "cpu", config.hardware.timeout_s)
     try:
         return _fit(config, _task(config, task), group)

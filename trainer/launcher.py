@@ -25,12 +25,11 @@ _PR_SET_PDEATHSIG = 1
 
 
 def launch(config: Config, arguments: list[str]) -> int:
-    card = hardware.find_card(config.hardware)
+    card = hardware.prepare_environment(config.hardware)
     count = hardware.count_devices(config.hardware, card)
     if (config.hardware.machines or 1) > 1:
         raise BadInput("hardware.machines is above 1. Start such a run with torchrun or srun: docs/machines.md.")
     hardware.require_devices(card, count)
-    hardware.prepare_environment(card)
     start_ranks(count, ["-m", "trainer", *arguments])
     return 0
 
@@ -88,7 +87,7 @@ def _run(count: int, arguments: list[str]) -> None:
             rdzv_configs={"rank": 0},
             max_restarts=0,
             logs_specs=DefaultLogsSpecs(folder),
-            signals_to_handle="SIGHUP,SIGQUIT",
+            signals_to_handle="SIGQUIT",  # a handler for SIGHUP would undo nohup
         )
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, forward)

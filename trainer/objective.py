@@ -38,10 +38,11 @@ class Objective(nn.Module):
         self.task, self.model, self.settings, self.device = task, model, settings, device
         self.compute_dtype = DTYPES[settings.precision]
         self.weight_dtype = weight_dtype(settings)
-        if self.weight_dtype != torch.float32:
-            for module in model.modules():
-                if isinstance(module, NORMS):
-                    _apply_weights_in_fp32(module)
+        for module in model.modules():
+            if isinstance(module, NORMS) and self.weight_dtype != torch.float32:
+                _apply_weights_in_fp32(module)
+            if isinstance(module, nn.modules.batchnorm._BatchNorm):
+                _accept_one_value(module)
         if device.type == "cpu" and settings.precision == "fp32":
             cpu_linear.speed_up(model)
         for block in task.checkpoint_blocks(model):
@@ -91,6 +92,21 @@ def _as_sums(result: Any) -> dict[str, Tensor]:
                 "Sum it over the batch, with .sum()."
             )
     return {name: (v if name == "loss" else v.detach()).float().reshape(()) for name, v in tensors.items()}
+
+
+def _accept_one_value(norm: nn.Module) -> None:
+    """A micro-batch of one row can leave one value a channel, which has no variance. The running one serves."""
+    forward = norm.forward
+
+    def accepting(inputs: Tensor) -> Tensor:
+        training = norm.training
+        norm.training = training and inputs.numel() > inputs.shape[1]
+        try:
+            return forward(inputs)
+        finally:
+            norm.training = training
+
+    norm.forward = accepting
 
 
 def _apply_weights_in_fp32(norm: nn.Module) -> None:

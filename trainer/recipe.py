@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -65,12 +66,16 @@ def _tidy(values: Mapping[Any, Any], folder: Path, prefix: str = "") -> dict[str
     """Lower-cases keys, nests dotted ones, and makes inputs relative to `folder`."""
     tidy: dict[str, Any] = {}
     for typed, value in values.items():
-        key, dot, rest = str(typed).strip().partition(".")
+        key = typed
+        if not re.match(r"(model|data)\..", prefix):  # deeper than that, a mapping is a task's own value
+            key, *inner = str(typed).strip().split(".")
+            for name in reversed(inner):
+                value = {name: value}
         # The keys below `deepspeed`, and a user's own task's, are not ours to respell.
-        if not prefix or prefix[:-1] in ("train", "hardware", "plan", "wandb"):
+        if prefix in ("", "train.", "hardware.", "plan.", "wandb."):
             key = key.lower()
-        if dot:
-            value = {rest: value}
+        if value is None and f"{prefix}{key}" == "deepspeed":
+            value = {}
         if isinstance(value, Mapping):
             value = _tidy(value, folder, f"{prefix}{key}.")
         elif isinstance(value, str | os.PathLike):

@@ -4,9 +4,10 @@ import signal
 import threading
 from contextlib import ExitStack
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
-from trainer import checkpoint, terminal
+from trainer import checkpoint, reports, terminal
 from trainer.batching import Feed, count_steps
 from trainer.config import Config
 from trainer.engines.start import start_engine
@@ -119,7 +120,12 @@ class Run:
         self.cleanup.push(lambda kind, *_: self.logbook.close(failed=kind is not None))
 
     def _catch_signals(self) -> None:
+        def note(number: int, _: FrameType | None) -> None:
+            # The launcher counts Ctrl-Cs itself.
+            if self.signal == number == signal.SIGINT and not reports.supervised():
+                raise KeyboardInterrupt
+            self.signal = number
+
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGTERM, signal.SIGINT):
-                previous = signal.signal(number, lambda number, _: setattr(self, "signal", number))
-                self.cleanup.callback(signal.signal, number, previous)
+                self.cleanup.callback(signal.signal, number, signal.signal(number, note))

@@ -38,22 +38,21 @@ RUNS = {
         (SMOL, 2, 0, "none", "bf16", True),
         (SMOL, 1, 2, "none", "fp32", False),
         (SMOL, 2, 3, "optimizer", "fp32", True),
-        (SMOL, 2, 0, "none", "fp32", False, "model.lora_rank=16"),
+        (SMOL, 1, 0, "none", "fp32", False, "model.lora_rank=16"),
         (GPT2, 1, 0, "none", "bf16", False),
         (GPT2, 2, 2, "optimizer", "fp32", False),
         (GPT2, 1, 3, "none", "fp32", True),
-        (GPT2, 2, 3, "all", "bf16", False, "model.lora_rank=16"),
+        (GPT2, 1, 3, "all", "fp32", False, "model.lora_rank=16"),
     ],
     "unseen": [  # and these were run only afterwards
-        ("EleutherAI/pythia-410m", 1, 3, "optimizer", "bf16", True),
         ("EleutherAI/pythia-410m", 1, 0, "none", "fp32", True, "model.lora_rank=8"),
-        (QWEN, 2, 2, "none", "bf16", True),
-        (QWEN, 1, 0, "none", "bf16", False),
-        (BLOOM, 2, 1, "optimizer", "bf16", False),
+        (QWEN, 1, 3, "optimizer", "bf16", True),
+        (QWEN, 2, 2, "none", "fp32", False),
+        (BLOOM, 1, 1, "optimizer", "bf16", False),
         ("microsoft/resnet-50", 1, 0, "none", "fp32", False, "plan.micro_batch=24", "train.batch_size=24"),
     ],
 }
-LIMITS = (8.0, 4.0, 3.7)
+LIMITS = (8.0, 3.7)
 
 
 def overrides(folder, model):

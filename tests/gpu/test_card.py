@@ -64,11 +64,12 @@ def full_rows(count):
 
 
 def peaks(outcome):
+    free, total = (0, 0) if REHEARSAL else torch.cuda.mem_get_info()  # a run's figure includes this process's context
     return {
         "plan": {key: outcome.plan[key] for key in ("zero_stage", "offload", "checkpointing", "micro_batch")},
         "device": {
             "predicted": outcome.plan["device"]["peak_gib"],
-            "measured": max(line["memory/device_gib"] for line in outcome.metrics),
+            "measured": max(line["memory/device_gib"] for line in outcome.metrics) - (total - free) / 2**30,
         },
         "host": {"predicted": outcome.plan["host"]["peak_gib"], "measured": outcome.peak_gib},
     }
@@ -96,8 +97,10 @@ def test_half_precision_follows_plain_torch(
 
 @pytest.mark.parametrize("plan", few(["zero_stage: 0", "zero_stage: 2, checkpointing: true", "offload: all"]))
 def test_memory_is_as_predicted(plan, saved, tmp_path, report):
-    settings = [f"plan={{{plan}, micro_batch: {2 * LENGTH}}}", "train.batch_size=4"]
-    report[f"memory, {plan}"] = found = peaks(run(tmp_path, saved(MEDIUM), full_rows(8), *settings))
+    settings = [f"plan={{{plan}, micro_batch: {2 * LENGTH}}}", "train.batch_size=8", "train.save_every=2"]
+    count = 1 if REHEARSAL else min(2, torch.cuda.device_count())
+    outcome = run(tmp_path, saved(MEDIUM), full_rows(16), *settings, f"hardware.count={count}")
+    report[f"memory on {count}, {plan}"] = found = peaks(outcome)
     memory, error = (found["host"], 0.25) if REHEARSAL else (found["device"], 0.05)  # a tiny run is all runtime
     assert memory["predicted"] == pytest.approx(memory["measured"], rel=error)
 

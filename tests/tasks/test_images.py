@@ -60,6 +60,16 @@ def test_a_transformers_classifier_gets_a_new_head(kind, shape, stage, digits, t
     assert (model(torch.zeros(1, 3, 64, 64)).logits.shape, model.config.id2label[0]) == ((1, 10), "eight")
 
 
+def test_a_head_of_the_same_size_is_kept_only_for_the_same_classes(digits, tmp_path):
+    for names, kept in ((sorted(NAMES), True), (list("abcdefghij"), False)):
+        config = AutoConfig.for_model("resnet", hidden_sizes=[8], depths=[1], id2label=dict(enumerate(names)))
+        base = AutoModelForImageClassification.from_config(config)
+        base.save_pretrained(tmp_path / names[0])
+        model = ImageClassification({"name": str(tmp_path / names[0])}, {"train": str(digits)}).build_model()
+        assert torch.equal(model.classifier[1].weight, base.classifier[1].weight) == kept
+        torch.testing.assert_close(model.resnet.state_dict(), base.resnet.state_dict())
+
+
 def test_photos_as_people_have_them(tmp_path):
     (tmp_path / "a").mkdir()
     (tmp_path / "b").mkdir()
@@ -84,7 +94,7 @@ def test_photos_as_people_have_them(tmp_path):
 
     (tmp_path / "b/phone.jpeg").write_bytes((tmp_path / "b/phone.jpeg").read_bytes()[:-40])
     with pytest.raises(trainer.BadInput, match=r"phone\.jpeg is a broken image"):
-        task_on(tmp_path).dataset("train")[4]
+        task_on(tmp_path).dataset("train")
     (tmp_path / "a/text.png").write_text("text")
     with pytest.raises(trainer.BadInput, match=r"text\.png is a broken image"):
         task_on(tmp_path).dataset("train")

@@ -62,12 +62,28 @@ def test_it_reads_like_a_clean_file(tmp_path, name, content):
     assert read(save(tmp_path / name, content)) == TEXTS
 
 
-def test_parquet_text_folders_and_globs(tmp_path):
+def test_parquet_text_folders_and_globs(tmp_path, capsys):
     datasets.Dataset.from_list(ROWS).to_parquet(tmp_path / "a.parquet")
     save(tmp_path / "b.txt", "one\r\n\r\ntwo")
     save(tmp_path / ".hidden.txt", "three")
+    save(tmp_path / "c.jsonl.gz", "")
     assert read(tmp_path) == [*TEXTS, "<s>one</s>", "<s>two</s>"]
+    printed = capsys.readouterr()
+    assert "a.parquet, b.txt" in printed.out and "c.jsonl.gz" in printed.err
     assert read(tmp_path / "*.parquet") == TEXTS
+
+
+def test_a_tool_calls_numbers_stay_numbers(tmp_path):
+    tokenizer = models.tokenizer()
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.content }}{{ m.tool_calls | default('') | tojson }}{% endfor %}"
+    )
+    path = save(
+        tmp_path / "a.jsonl", '{"messages": [{"role": "assistant", "content": 1.50, "tool_calls": [{"n": 5}]}]}'
+    )
+    assert (
+        tokenizer.decode(load_corpus("data.train", str(path), tokenizer, 99, 261)[0]["input_ids"]) == '1.50[{"n": 5}]'
+    )
 
 
 def test_a_changed_file_is_read_again(tmp_path):

@@ -108,8 +108,7 @@ def _disk() -> Iterator[Finding]:
 
 
 def _all_reduce() -> Iterator[Finding]:
-    card = hardware.find_card(Hardware())
-    hardware.prepare_environment(card)
+    hardware.prepare_environment(Hardware())
     on_gpus = torch.cuda.device_count() > 1
     count, setting = torch.cuda.device_count() if on_gpus else 2, os.environ.get("NCCL_P2P_DISABLE")
     try:

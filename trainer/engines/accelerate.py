@@ -93,6 +93,7 @@ def _norm(gradients: list[Tensor]) -> float:
 def _accelerator(group: Group) -> Accelerator:
     """An Accelerator that follows the plan, whatever `accelerate launch` was configured with."""
     own = {key: value for key, value in os.environ.items() if not key.startswith("ACCELERATE_")}
+    own |= {"NCCL_P2P_DISABLE": "1", "NCCL_IB_DISABLE": "1"}  # it insists on RTX 4090s; NCCL has already started
     own["OMP_NUM_THREADS"] = str(torch.get_num_threads())  # or it shares out the threads again
     own["LOCAL_RANK"] = str(group.device.index or 0) if group.size > 1 else "-1"
     own |= {"RANK": str(group.rank), "WORLD_SIZE": str(group.size), "LOCAL_WORLD_SIZE": str(group.local_size)}

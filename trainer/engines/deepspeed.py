@@ -41,13 +41,17 @@ class DeepSpeedEngine(Engine):
         if plan.zero_stage == 3:
             for parameter in self.model.parameters():
                 parameter._ds_zero_init_dtype = held_as(parameter, plan)  # type: ignore[attr-defined]
-            deepspeed.zero.Init(module=objective, config_dict_or_path=config)
+            # The optimizer copies the shards into pinned buffers, and torch would keep pinned originals cached.
+            with mock.patch.object(deepspeed.get_accelerator(), "pin_memory", lambda tensor: tensor):
+                deepspeed.zero.Init(module=objective, config_dict_or_path=config)
         else:
             self._convert_parameters()
         group_elements = config["zero_optimization"]["sub_group_size"] * group.size
         self.adamw = optimizer.build_optimizer(self.trainable, train, group_elements)
         self.module, self.zero, _, _ = deepspeed.initialize(model=objective, optimizer=self.adamw, config=config)
         self.zero.loss_scaler.raise_error_at_min_scale = False  # the loop gives up itself, with advice
+        if plan.zero_stage == 3:  # its own test copies all the gradients, and their norm shows an overflow too
+            self.zero.check_overflow = lambda: None
         while loaded:
             name, weight = loaded.popitem()
             self.write(name, "weight", weight)

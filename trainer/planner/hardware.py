@@ -90,17 +90,19 @@ def require_devices(card: Card, count: int) -> None:
         )
 
 
-def prepare_environment(card: Card) -> None:
-    """What the libraries read as they start. A value that the user set is kept."""
-    os.environ.setdefault("DS_ACCELERATOR", "cuda" if card.is_gpu else "cpu")  # or it takes any card that it finds
+def prepare_environment(hardware: Hardware) -> Card:
+    """Finds the card to run on, and sets what the libraries read as they start. A value that the user set is kept."""
+    if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:  # before finding the card starts CUDA
+        # Micro-batches differ in size, and fixed segments would fragment.
+        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     # oneDNN keeps a compiled kernel for each shape that it has met, and every pack has a shape of its own.
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
     os.environ.setdefault("LRU_CACHE_CAPACITY", "32")
-    if card.is_gpu and "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
-        # Micro-batches differ in size, and fixed segments would fragment.
-        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+    card = find_card(hardware)
+    os.environ.setdefault("DS_ACCELERATOR", "cuda" if card.is_gpu else "cpu")  # or it takes any card that it finds
     if not card.peer_to_peer:
         os.environ.setdefault("NCCL_P2P_DISABLE", "1")
+    return card
 
 
 def configure_device(config: Config, plan: Plan) -> None:

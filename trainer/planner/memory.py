@@ -139,7 +139,7 @@ class MemoryModel:
         device.add("forward", "backward", buffers=bucket * bool(zero["overlap_comm"]))
         device.add("backward", buffers=exchange)
         if offload:
-            host.add_pinnable("gradients", [width * size * own / self.trainable for size in self.profile.trainable])
+            host.add_pinnable("gradients", [width * share for share in shares])  # the micro-batches' running sums
         else:  # each micro-batch's gradients are collected apart, then added to the earlier ones
             device.add("backward", "norm", "optimizer", gradients=width * own)
             device.add("forward", "backward", gradients=width * own * self.accumulates)

@@ -1,5 +1,6 @@
-"""What the built-in tasks share: transformers' configs, `datasets` on the hub, and held-out rows."""
+"""What the built-in tasks share: transformers' configs, the hub, `datasets`' cache and held-out rows."""
 
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +67,17 @@ def load_hub_split(key: str, source: str) -> Any:
         if candidate in splits:
             return splits[candidate]
     raise BadInput(f"{key}: {name} has the splits {', '.join(splits)}. Name one, as in {name}:{next(iter(splits))}.")
+
+
+def cached_table(generate: Callable[[], Iterator[dict[str, Any]]], inputs: Any, features: Any) -> Any:
+    """The rows of `generate`, mapped from `datasets`' cache. They are made again only if `inputs` change."""
+    import datasets
+
+    fingerprint = datasets.fingerprint.Hasher.hash(repr(inputs))
+    try:
+        return datasets.Dataset.from_generator(generate, features, fingerprint=fingerprint, writer_batch_size=256)
+    except datasets.exceptions.DatasetGenerationError as error:
+        raise error.__cause__ or error from None
 
 
 def hold_out(rows: np.ndarray, count: int | str | None, split: str) -> np.ndarray:

@@ -11,6 +11,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 TILE = 1024
+SCRATCH = [torch.empty(TILE * TILE) for _ in range(3)]
 library = torch.library.Library("aten", "IMPL")
 
 
@@ -26,11 +27,20 @@ def replace(name, function):
         library.impl(name, kernel, "CPU", with_keyset=True)
 
 
+def widened(tile, scratch):
+    """`tile` in fp32 and in its own layout. Fresh memory for each would cost more than the product."""
+    if tile.stride(0) < tile.stride(1):
+        return widened(tile.T, scratch).T
+    return scratch[: tile.numel()].view(tile.shape).copy_(tile)
+
+
 def addmm_(out, left, right, beta=1, alpha=1):
     rows, inner, columns = ([slice(at, at + TILE) for at in range(0, n, TILE)] for n in (*left.shape, right.shape[1]))
     for i, j in itertools.product(rows, columns):
-        product = sum(left[i, k].float() @ right[k, j].float() for k in inner)
-        out[i, j] = alpha * product + beta * out[i, j]
+        total = widened(out[i, j], SCRATCH[0]).mul_(beta)
+        for k in inner:
+            total.addmm_(widened(left[i, k], SCRATCH[1]), widened(right[k, j], SCRATCH[2]), alpha=alpha)
+        out[i, j] = total
     return out
 
 

@@ -9,14 +9,12 @@ from typing import Any
 
 import datasets
 import numpy as np
-from datasets.exceptions import DatasetGenerationError
-from datasets.fingerprint import Hasher
 
 from trainer import shards, terminal
 from trainer.errors import BadInput
 from trainer.tasks.causal_lm import encode, rows
 from trainer.tasks.causal_lm.encode import IGNORED, BadRow, Encoder
-from trainer.tasks.hub import load_hub_split
+from trainer.tasks.hub import cached_table, load_hub_split
 
 _IDS, _COUNT = datasets.List(datasets.Value("int32")), datasets.Value("int64")
 FEATURES = datasets.Features(input_ids=_IDS, labels=_IDS, length=_COUNT, terms=_COUNT, cut=_COUNT, crc=_COUNT)
@@ -57,11 +55,7 @@ def load_corpus(key: str, source: str, tokenizer: Any, max_length: int, vocabula
 
     content = [(path.suffix, shards.checksum(path)) for path in files] or hub._fingerprint  # type: ignore[union-attr]
     code = [shards.checksum(Path(file)) for file in (__file__, encode.__file__, rows.__file__)]
-    fingerprint = Hasher.hash([content, code, _describe(tokenizer), max_length, vocabulary])
-    try:
-        table = datasets.Dataset.from_generator(generate, FEATURES, fingerprint=fingerprint, writer_batch_size=256)
-    except DatasetGenerationError as error:
-        raise error.__cause__ or error from None
+    table = cached_table(generate, [content, code, _describe(tokenizer), max_length, vocabulary], FEATURES)
     everything = Corpus(table, np.arange(len(table)))
     corpus = Corpus(table, np.flatnonzero(everything.column("terms")))
     counts = (
@@ -79,7 +73,11 @@ def _describe(tokenizer: Any) -> Any:
     if isinstance(tokenizer, BadInput):
         return None
     backend = getattr(tokenizer, "backend_tokenizer", None)
-    return (backend.to_str() if backend else tokenizer.get_vocab(), tokenizer.chat_template, tokenizer.eos_token_id)
+    return (
+        backend.to_str() if backend else sorted(tokenizer.get_vocab().items()),
+        tokenizer.chat_template,
+        tokenizer.eos_token_id,
+    )
 
 
 def _record(ids: list[int], labels: list[int], max_length: int, vocabulary: int) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from os.path import commonprefix
 from typing import Any
 
 from jinja2 import TemplateError
+from torch.utils._pytree import tree_map_only
 
 IGNORED = -100
 FORMATS = (
@@ -22,6 +23,10 @@ _MARK = "\ue000turn\ue000"  # stands in for a turn, to find where the template p
 
 class BadRow(ValueError):
     """The reader adds the file and the line."""
+
+
+class Numeral(str):
+    """A number in JSON, as it was typed: the answer 1.50 must not become 1.5."""
 
 
 class Encoder:
@@ -155,7 +160,8 @@ def _messages(turns: Any) -> list[dict[str, Any]]:
         if message["role"] not in KNOWN_ROLES:
             raise BadRow(f"a turn's role is {role}, but should be system, user, assistant or tool")
         message.setdefault("content", message.pop("value", "" if "tool_calls" in message else None))
-        messages.append(message | {"content": _text(message, "content")})
+        with_numbers = tree_map_only(Numeral, json.loads, message)  # as a tool call's arguments have them
+        messages.append(with_numbers | {"content": _text(message, "content")})
     if not messages:
         raise BadRow("its messages are empty")
     return messages

@@ -9,26 +9,32 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TextIO
 
+from trainer import terminal
 from trainer.errors import BadInput, first_line
+from trainer.tasks.causal_lm.encode import Numeral
 from trainer.tasks.settings import TEXT_SUFFIXES, find_source
 
 MAX_ROW_CHARACTERS = 16 * 2**20
 Placed = Iterator[tuple[str, Any]]
 
-# Numbers stay text: 1.50 must not become 1.5.
 _JSON = json.JSONDecoder(
-    parse_int=str, parse_float=str, parse_constant=str, object_pairs_hook=lambda pairs: _unique(pairs)
+    parse_int=Numeral, parse_float=Numeral, parse_constant=Numeral, object_pairs_hook=lambda pairs: _unique(pairs)
 )
 
 
 def list_files(key: str, source: str) -> list[Path]:
-    """The data files of `source`; none for a hub id."""
-    files = []
+    """The data files of `source`, but for hidden ones; none for a hub id."""
+    every = []
     for path in (found := find_source(key, source)):
         inside = (file for file in sorted(path.rglob("*")) if not re.search(r"(^|/)\.", str(file.relative_to(path))))
-        files += [file for file in inside if file.suffix.lower() in TEXT_SUFFIXES] if path.is_dir() else [path]
-    if found and not (files and all(file.suffix.lower() in TEXT_SUFFIXES for file in files)):
+        every += filter(Path.is_file, inside) if path.is_dir() else [path]
+    files = [file for file in every if file.suffix.lower() in TEXT_SUFFIXES]
+    if found and not files:
         raise BadInput(f"{key}: {source} should be, or hold, files that end in {', '.join(sorted(TEXT_SUFFIXES))}.")
+    if others := sorted(set(every) - set(files)):
+        terminal.warn(f"{key}: {len(others)} files are of no kind that is read, and are left out: {others[0]}, ...")
+    if len(files) > 1:
+        terminal.say(f"{key}: reading {len(files)} files: {', '.join(file.name for file in files):.500}")
     return files
 
 

@@ -3,6 +3,8 @@
 import hashlib
 import io
 import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,7 @@ from PIL import Image, ImageOps
 
 from trainer import terminal
 from trainer.errors import BadInput, first_line
-from trainer.tasks.hub import load_hub_split
+from trainer.tasks.hub import cached_table, load_hub_split
 from trainer.tasks.settings import SYNTHETIC, find_source
 
 PHOTO_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif", ".tif", ".tiff", ".ppm", ".pgm"}
@@ -34,7 +36,9 @@ class Images:
     def __getitem__(self, index: int) -> tuple[Image.Image, int]:
         row = int(self.kept[index])
         label = int(self.labels[row])
-        image = _generate(row, label, len(self.classes)) if self.table is None else self._decode(row)
+        image = (
+            _generate(row, label, len(self.classes)) if self.table is None else _decode(*self._bytes(row), self.side)
+        )
         return ImageOps.fit(image, (self.side, self.side), Image.Resampling.BILINEAR), label
 
     def fingerprint(self) -> str:
@@ -48,15 +52,6 @@ class Images:
         stored = self.table[row]["image"]
         return stored["path"] or f"row {row + 1}", stored["bytes"] or Path(stored["path"]).read_bytes()
 
-    def _decode(self, row: int) -> Image.Image:
-        name, content = self._bytes(row)
-        try:
-            image = Image.open(io.BytesIO(content))
-            image.draft("RGB", (self.side, self.side))  # a JPEG can be decoded small, which is much faster
-            return _to_rgb(ImageOps.exif_transpose(image))
-        except Exception as error:  # each of pillow's decoders raises its own
-            raise _broken(name, error) from None
-
 
 def load_images(key: str, source: str, side: int, classes: int, rows: int) -> Images:
     """`classes` and `rows` are those of a synthetic source."""
@@ -67,11 +62,11 @@ def load_images(key: str, source: str, side: int, classes: int, rows: int) -> Im
     import datasets
 
     if folders := find_source(key, source):
-        by_class = list_classes(key, folders)
-        paths = [str(path) for paths in by_class.values() for path in paths]
-        for path in paths:
-            _check_header(path)
-        table = datasets.Dataset.from_dict({"image": paths})
+        by_class, strays = list_classes(key, folders)
+        paths = [path for paths in by_class.values() for path in paths]
+        if strays:
+            terminal.warn(f"{key}: {len(strays)} files are not images of a class, and are left out: {strays[0]}, ...")
+        table = _sound_images(paths)
         names = list(by_class)
         labels = np.repeat(np.arange(len(names)), [len(paths) for paths in by_class.values()])
     else:
@@ -80,8 +75,8 @@ def load_images(key: str, source: str, side: int, classes: int, rows: int) -> Im
     return Images(table.cast_column("image", datasets.Image(decode=False)), labels, names, np.arange(len(table)), side)
 
 
-def list_classes(key: str, folders: list[Path]) -> dict[str, list[Path]]:
-    """Each class's images. Hidden files, such as .DS_Store, are passed over, and other strays are counted."""
+def list_classes(key: str, folders: list[Path]) -> tuple[dict[str, list[Path]], list[Path]]:
+    """Each class's images, and the stray files. Hidden ones, such as .DS_Store, are passed over."""
     by_class: dict[str, list[Path]] = {}
     strays = []
     for folder in folders:
@@ -97,11 +92,7 @@ def list_classes(key: str, folders: list[Path]) -> dict[str, list[Path]]:
                     by_class.setdefault(parts[0], []).append(path)
     if len(by_class) < (2 if key == "data.train" else 1):
         raise BadInput(f"{key}: {folders[0]} should hold one subfolder of images per class, for two classes or more.")
-    if strays:
-        terminal.warn(
-            f"{key}: {len(strays)} files are not images in a class folder, and are left out, such as {strays[0]}."
-        )
-    return dict(sorted(by_class.items()))
+    return dict(sorted(by_class.items())), strays
 
 
 def _from_hub(key: str, source: str) -> tuple[Any, list[str], np.ndarray]:
@@ -120,15 +111,29 @@ def _from_hub(key: str, source: str) -> tuple[Any, list[str], np.ndarray]:
     return (images if image == "image" else images.rename_column(image, "image"), table.features[label].names, labels)
 
 
-def _check_header(path: str) -> None:
+def _sound_images(paths: list[Path]) -> Any:
+    """A table of `paths`, once each has been decoded. `datasets` caches it, so that is done only once."""
+    import datasets
+
+    def check(path: Path) -> dict[str, str]:
+        _decode(str(path), path.read_bytes(), side=1)
+        return {"image": str(path)}
+
+    def generate() -> Iterator[dict[str, str]]:
+        with ThreadPoolExecutor() as pool:
+            yield from pool.map(check, paths)
+
+    stamps = [(str(path), (stat := path.stat()).st_size, stat.st_mtime_ns) for path in paths]
+    return cached_table(generate, stamps, datasets.Features(image=datasets.Value("string")))
+
+
+def _decode(name: str, content: bytes, side: int) -> Image.Image:
     try:
-        Image.open(path).close()
-    except Exception as error:
-        raise _broken(path, error) from None
-
-
-def _broken(name: str, error: Exception) -> BadInput:
-    return BadInput(f"{name} is a broken image ({first_line(error)}). Replace or remove it.")
+        image = Image.open(io.BytesIO(content))
+        image.draft("RGB", (side, side))  # a JPEG can be decoded small, which is much faster
+        return _to_rgb(ImageOps.exif_transpose(image))
+    except Exception as error:  # each of pillow's decoders raises its own
+        raise BadInput(f"{name} is a broken image ({first_line(error)}). Replace or remove it.") from None
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

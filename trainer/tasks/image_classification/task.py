@@ -17,9 +17,9 @@ from torch.nn import functional as F
 from trainer.errors import BadInput
 from trainer.tasks import hub
 from trainer.tasks.base import Task
-from trainer.tasks.image_classification.images import Images, load_images
+from trainer.tasks.image_classification.images import Images, list_classes, load_images
 from trainer.tasks.image_classification.model import CNNTransformer
-from trainer.tasks.settings import SYNTHETIC, ImageData, ImageModel, is_hub_id
+from trainer.tasks.settings import SYNTHETIC, ImageData, ImageModel, find_source
 
 IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
 
@@ -78,11 +78,12 @@ class ImageClassification(Task):
         return images.contiguous() if self.settings.name else images, torch.tensor([label for _, label in rows])
 
     def build_skeleton(self) -> nn.Module:
-        # A plan downloads no data set, so it allows for as many classes as ImageNet's unless it is told.
-        remote = self.data.train != SYNTHETIC and is_hub_id(self.data.train)
-        classes = list(map(str, range(self.data.classes or 1000))) if remote else self._train_source.classes
+        # A plan reads no image, so for a hub data set it allows for ImageNet's classes unless it is told.
+        count = self.data.classes or (10 if self.data.train == SYNTHETIC else 1000)
+        if folders := find_source("data.train", self.data.train):
+            count = len(list_classes("data.train", folders)[0])
         with torch.device("meta"):
-            return self._build(classes, weights=False)
+            return self._build(list(map(str, range(count))), weights=False)
 
     def largest_row(self) -> tuple[Any, int]:
         return (Image.new("RGB", (self.side, self.side)), 0), 1
@@ -121,4 +122,11 @@ class ImageClassification(Task):
         config.id2label = dict(enumerate(classes))
         config.label2id = {name: label for label, name in enumerate(classes)}
         name, kind = self.settings.name, AutoModelForImageClassification
-        return hub.load_model(kind, name, config, self.settings, weights, ignore_mismatched_sizes=True)
+        model = hub.load_model(kind, name, config, self.settings, weights, ignore_mismatched_sizes=True)
+        if len(classes) == self.config.num_labels and config.id2label != self.config.id2label:
+            # The old head was loaded because it has the same size, but it is for other classes.
+            body = set(model.base_model.modules())
+            for layer in model.modules():
+                if isinstance(layer, nn.Linear) and layer not in body:
+                    layer.reset_parameters()
+        return model
