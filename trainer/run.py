@@ -77,7 +77,6 @@ class Run:
         position = {"epoch": epoch, "row": steps * self.config.train.batch_size}
         with self.memory.phase("saving"):
             checkpoint.save(self.engine, self.output / "checkpoints", step, position)
-        self.group.on_first_rank(lambda: self.logbook.plot())
 
     def finish(self) -> None:
         with self.memory.phase("export"):

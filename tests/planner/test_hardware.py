@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from trainer import recipe
+from trainer.config import Hardware
 from trainer.doctor.machine import has_kernels
 from trainer.planner import hardware
 
@@ -44,9 +45,9 @@ def test_what_other_programs_hold_is_not_free(monkeypatch):
 
 @pytest.mark.parametrize(("before", "after"), [({}, "1"), ({"NCCL_P2P_DISABLE": "0"}, "0")])
 def test_a_4090_starts_without_peer_to_peer_unless_the_user_chose(monkeypatch, before, after):
-    card = install(monkeypatch, "NVIDIA GeForce RTX 4090 D", (8, 9), 23.6).card
+    install(monkeypatch, "NVIDIA GeForce RTX 4090 D", (8, 9), 23.6)
     monkeypatch.setattr(os, "environ", dict(before))
-    hardware.prepare_environment(card)
+    hardware.prepare_environment(Hardware())
     assert os.environ["NCCL_P2P_DISABLE"] == after
 
 

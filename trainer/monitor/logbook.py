@@ -2,6 +2,7 @@
 
 import json
 import math
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +13,7 @@ from trainer.folder import RunFolder
 from trainer.monitor.progress import Progress
 from trainer.monitor.wandb import Wandb
 
+PLOT_SECONDS = 600
 PARTING = 1.1  # measured over predicted memory, from which there is a warning
 
 
@@ -21,6 +23,7 @@ class Logbook:
         self.wandb = Wandb(config, folder.record["wandb_id"], folder.record["logged"])
         self.progress = Progress(done, steps, unit)
         self._warned: set[str] = set()
+        self._plotted = time.monotonic()
 
     def record(self, metrics: dict[str, Any]) -> None:
         path = self.folder.path / "metrics.jsonl"
@@ -35,6 +38,8 @@ class Logbook:
             ) from None
         self.wandb.log(metrics)
         self.progress.show(metrics)
+        if time.monotonic() - self._plotted > PLOT_SECONDS:
+            self._plot()
         for name in {"device", "host"} - self._warned:
             measured, predicted = metrics[f"memory/{name}_gib"], metrics[f"memory/predicted_{name}_gib"]
             if measured > PARTING * predicted:
@@ -44,14 +49,15 @@ class Logbook:
                     f"If the run gets near its limit, lower hardware.{name}_gib to get a leaner plan."
                 )
 
-    def plot(self) -> None:
+    def _plot(self) -> None:
         from trainer.monitor.plot import plot
 
+        self._plotted = time.monotonic()
         if history := self.folder.history():
             with suppress(OSError):  # a full disk is reported by what matters more
                 plot(history, self.folder.path / "memory.png")
 
     def close(self, failed: bool) -> None:
         self.progress.close()
-        self.plot()
+        self._plot()
         self.wandb.close(failed)

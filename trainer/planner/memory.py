@@ -109,7 +109,8 @@ class MemoryModel:
         else:
             self._whole_weights(zero, groups, shares, bucket)
         # The gradient norm is taken in fp64, a parameter's share at a time.
-        self.device.add("norm", buffers=8 * min(self.largest, max(shares)))
+        as_they_arrive = offload and self.settings.zero_stage == 2
+        self.device.add("backward" if as_they_arrive else "norm", buffers=8 * min(self.largest, max(shares)))
         self.host.add("loading", weights=self.profile.built_bytes)
         home.add("loading", buffers=4 * max(shares))
         self.host.add(runtime=DEEPSPEED_GIB * GIB)
