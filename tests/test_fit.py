@@ -1,5 +1,6 @@
 """`trainer.fit` from a user's own code."""
 
+import shutil
 import signal
 
 import pytest
@@ -65,6 +66,7 @@ def test_a_second_ctrl_c_does_not_wait_for_the_step(tmp_path):
     assert not reference.metrics(tmp_path)
 
 
+@pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a C++ compiler")
 def test_compiled_blocks_give_the_same_result(tmp_path):
     fit(tmp_path, Nested(), plan={"compile": True, "checkpointing": True})
     reference.assert_follows(reference.train_task(Nested()), tmp_path, load_file(tmp_path / "model/model.safetensors"))

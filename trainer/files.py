@@ -7,6 +7,7 @@ from typing import Any
 
 import hjson
 from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
 from trainer.errors import BadInput
@@ -37,9 +38,11 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def parse_yaml(text: str, origin: str) -> Any:
     try:
-        _count(YAML(typ="safe", pure=True).compose(text), origin)
-        return YAML(typ="safe", pure=True).load(text)
-    except RecursionError:
+        reader = YAML(typ="safe", pure=True)
+        reader.max_depth = MAX_DEPTH + 1
+        _count(reader.compose(text), origin)
+        return reader.load(text)
+    except (RecursionError, MaxDepthExceededError):
         raise BadInput(f"{origin} is nested more than {MAX_DEPTH} levels deep.") from None
     except (YAMLError, ValueError, TypeError) as error:  # the last two for a date or a key that cannot be built
         mark = getattr(error, "problem_mark", None)

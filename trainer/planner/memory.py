@@ -95,7 +95,8 @@ class MemoryModel:
         shares = [sum(group) / self.ranks for group in groups]
         offload = self.settings.offload != "none"
         home = self.host if offload else self.device
-        home.add_pinnable("optimizer", [4 * share for share in shares])  # the master weights
+        if offload or self.width == 2 or self.settings.zero_stage < 3:  # ZeRO-3's fp32 weights are their own masters
+            home.add_pinnable("optimizer", [4 * share for share in shares])
         home.add(optimizer=4 * len(MOMENTS) * sum(shares))
         if offload:
             home.add_pinnable("gradients", [4 * share for share in shares])
@@ -154,8 +155,9 @@ class MemoryModel:
         home.add_pinnable("gradients", [width * sum(shares)])
         kept = min(zero["stage3_max_live_parameters"], zero["stage3_max_reuse_distance"])
         gathered = self.profile.largest_module + zero["stage3_prefetch_bucket_size"] + kept
-        device.add("forward", "backward", buffers=width * min(gathered, self.trainable + self.frozen))
-        device.add("backward", buffers=width * self.largest)
+        if self.ranks > 1 or self.settings.offload == "all":  # otherwise a shard is the whole weight, in its place
+            device.add("forward", "backward", buffers=width * min(gathered, self.trainable + self.frozen))
+            device.add("backward", buffers=width * self.largest)
         device.add(buffers=bucket)
 
     def _shards(self, largest_width: int) -> None:
