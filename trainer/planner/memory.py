@@ -19,8 +19,9 @@ from trainer.shards import SHARD_BYTES
 PARTS = "weights gradients optimizer activations buffers pinned pinned_rounding data runtime checkpoints model".split()  # noqa: SIM905
 HOST_MARGIN, DEVICE_MARGIN, DISK_MARGIN = 0.05, 0.08, 0.02
 
-# Host GiB that do not depend on the model. The first three are measured on CPU; the last is an estimate.
-RANK_GIB = 0.45  # Python, torch, the libraries and their caches, in each rank
+# Host GiB that do not depend on the model. The first four are measured on CPU; the fifth is an estimate.
+RANK_GIB = 0.35  # Python, torch, the libraries and their caches, in each rank
+TRANSFORMERS_GIB = 0.1  # more for a model of that library
 DEEPSPEED_GIB = 0.03  # more for DeepSpeed's
 MACHINE_GIB = 0.2  # the launcher and wandb's service
 CUDA_RANK_GIB = 1.0  # the CUDA driver and NCCL, in each rank
@@ -170,6 +171,7 @@ class MemoryModel:
         batch = profile.row_bytes * max(1, self.settings.micro_batch // profile.row_size)
         self.host.add(data=profile.data_bytes + batch * (1 + BATCHES_AHEAD / 2 * bool(profile.task.loader_threads)))
         self.host.add(runtime=(RANK_GIB + MACHINE_GIB / self.machine.ranks_per_machine) * GIB)
+        self.host.add(runtime=TRANSFORMERS_GIB * GIB * profile.from_transformers)
         if self.on_gpu:
             self.host.add(runtime=CUDA_RANK_GIB * GIB)
             self.device.add(runtime=(self.machine.card.runtime_gib + NCCL_DEVICE_GIB * (self.ranks > 1)) * GIB)

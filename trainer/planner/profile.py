@@ -45,6 +45,7 @@ class Profile:
         self.buffer_bytes = sum(buffer.nbytes for buffer in model.buffers())
         self.built_bytes = 0 if self.task.maps_weights else sum(p.nbytes for p in model.parameters())
         self.has_batch_norm = any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in model.modules())
+        self.from_transformers = any(type(m).__module__.startswith("transformers") for m in model.modules())
         self.largest_module = max(sum(p.numel() for p in m.parameters(recurse=False)) for m in model.modules())
         blocks = self.task.checkpoint_blocks(model)
         self.blocks = Counter(type(block).__name__ for block in blocks)
