@@ -12,7 +12,7 @@ GROUPED = {"intermediate_size": 50, "num_key_value_heads": 2}
 ARCHITECTURES = {
     "llama": GROUPED | {"tie_word_embeddings": True},
     "gpt_neox": {"intermediate_size": 64},
-    "qwen2": GROUPED,
+    "qwen2": GROUPED | {"num_hidden_layers": 6},
     "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
     "gemma2": GROUPED | {"head_dim": 8, "final_logit_softcapping": 2.0, "attn_logit_softcapping": 1.0},
     "mistral": GROUPED | {"sliding_window": 5},

@@ -30,7 +30,7 @@ def show(plan: Plan) -> None:
             rows.add_row(memory.name, _bar(memory))
             large = {name: gib for name, gib in memory.parts.items() if gib >= 0.005}
             parts = (f"{name} {gib:.2f}".replace(" ", "\N{NO-BREAK SPACE}") for name, gib in large.items())
-            rows.add_row("", Text(", ".join(parts), "dim"))
+            rows.add_row("", Text(f"{memory.phase} phase: {', '.join(parts)}", "dim"))
     terminal.console.print(rows)
     terminal.say("")
     for reason in plan.reasons:

@@ -110,10 +110,14 @@ class CausalLM(Task):
         with torch.device("meta"):
             model = self._load(weights=False)
         self.vocabulary = model.get_input_embeddings().weight.shape[0]
+        if packable := attention.can_pack(model):  # its layers are alike, so a few show what all would
+            depth = self.config.get_text_config().num_hidden_layers
+            for layers in [m for m in model.modules() if isinstance(m, nn.ModuleList) and len(m) == depth]:
+                del layers[4:]
         with FakeTensorMode(allow_non_fake_inputs=True):
             model = twin(model, lambda t: torch.empty(t.shape, dtype=torch.bfloat16 if t.ndim > 1 else t.dtype))
         own_attention = model.config._attn_implementation
-        for packed in (True, False) if attention.can_pack(model) else (False,):
+        for packed in (True, False) if packable else (False,):
             self.pads_rows = not packed
             model.set_attn_implementation(attention.NAME if packed else own_attention)
             # A model that needs real values takes the way that always works.
