@@ -44,6 +44,11 @@ def test_a_plan_that_does_not_fit_is_json_alone_and_status_3():
     assert "host RAM is short by" in job.stderr and "Traceback" not in job.stderr
 
 
+def test_a_plan_prints_in_a_locale_with_no_bars():
+    job = launch("plan", "digits", "hardware.card=cpu", env={"PYTHONIOENCODING": "ascii"}).succeed()
+    assert "GiB predicted" in job.stdout
+
+
 def test_the_doctor_checks_this_machine():
     findings = json.loads(launch("doctor", "--json").succeed().stdout)["findings"]
     assert {"cards", "compiler", "CUDA_HOME", "ram", "pinning", "disk", "all_reduce", "wandb"} <= {

@@ -26,6 +26,7 @@ lean-trainer RECIPE [key=value ...]                 plan, train, evaluate, expor
 def main() -> NoReturn:
     # Huge pages make fresh memory cheaper to touch. torch reads this at its first allocation.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # for a locale that lacks a character
     terminal.quiet_libraries()
     try:
         status = _dispatch(sys.argv[1:])

@@ -54,6 +54,7 @@ def save(path, content):
         ("tabs.csv", "\n" + table("\t") + "\n\n"),
         ("tabs.tsv", table("\t")),
         ("quoted.csv", table(quoting=csv.QUOTE_ALL)),
+        ("typed.csv", table(quoting=csv.QUOTE_ALL).replace('","', '", "')),
         ("case.csv", table(header=("Instruction ", " CONTEXT", " Response"))),
     ],
     ids=lambda value: value[:14],

@@ -131,7 +131,8 @@ def _csv(file: TextIO, path: Path) -> Iterator[tuple[int, Any]]:
     delimiter = "\t" if path.suffix.lower() == ".tsv" else ","
     with suppress(csv.Error):  # a single column has no delimiter to find
         delimiter = csv.Sniffer().sniff(first, ",;\t|").delimiter
-    reader = csv.reader(_lines(file, path), delimiter=delimiter, strict=True)
+    spaced = 0 < first.count(delimiter) == first.count(f"{delimiter} ")  # typed as "a, b, c"
+    reader = csv.reader(_lines(file, path), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     header: list[str] = []
     line = 1
     try:
