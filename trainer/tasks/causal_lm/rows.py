@@ -24,7 +24,7 @@ _JSON = json.JSONDecoder(
 
 def list_files(key: str, source: str) -> list[Path]:
     """The data files of `source`, but for hidden ones; none for a hub id."""
-    every = []
+    every: list[Path] = []
     for path in (found := find_source(key, source)):
         inside = (file for file in sorted(path.rglob("*")) if not re.search(r"(^|/)\.", str(file.relative_to(path))))
         every += filter(Path.is_file, inside) if path.is_dir() else [path]
