@@ -6,7 +6,8 @@ from torch import nn
 from trainer import cpu_linear
 
 
-def test_outputs_and_gradients_are_those_of_torch():
+def test_outputs_and_gradients_are_those_of_torch(monkeypatch):
+    monkeypatch.setattr(cpu_linear, "PAYS", True)
     torch.manual_seed(0)
     theirs = nn.Sequential(nn.Linear(64, 96), nn.ReLU(inplace=True), nn.Linear(96, 80, bias=False), nn.Linear(80, 64))
     theirs[2].requires_grad_(False)
