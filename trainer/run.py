@@ -15,7 +15,6 @@ from trainer.errors import BadInput, DoesNotFit
 from trainer.export import export
 from trainer.folder import RunFolder, identify
 from trainer.group import Group
-from trainer.monitor import host
 from trainer.monitor.logbook import Logbook
 from trainer.monitor.memory import MemoryMonitor
 from trainer.objective import Objective
@@ -44,7 +43,6 @@ class Run:
         """Plans, reads the data, and only then loads the model."""
         config, group = self.config, self.group
         self.plan = plan = group.on_first_rank(self._make_plan)
-        host.return_freed_memory()
         hardware.configure_device(config, plan)
         with group.one_first():
             rows, held_out = self.splits.train, self.splits.eval

@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from tests.benchmarks.outside import header, row, train
+from tests.benchmarks.outside import header, no_reuse, row, train
 from tests.support.models import write_jsonl, write_shape
 
 PYTHIA, SMOL, GPT2 = "EleutherAI/pythia-160m", "HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"
@@ -72,6 +72,7 @@ def figures(outcome):
     return f"{predicted:.2f}", f"{outcome.peak_gib:.2f}", f"{predicted / outcome.peak_gib - 1:+.1%}"
 
 
+@no_reuse()
 def accuracy(folder, runs):
     header("model", "processes", "ZeRO", "offload", "precision", "checkpointing", "predicted", "measured", "error")
     for model, count, stage, offload, precision, checkpointing, *more in runs:

@@ -6,10 +6,11 @@ import re
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
+from unittest import mock
 
 import psutil
 import torch
@@ -63,6 +64,13 @@ def peer(settings, python):
     """Measures tests/benchmarks/peers.py, and reads back its steps' seconds and losses."""
     outcome = measure([*python, "-m", "tests.benchmarks.peers", json.dumps(settings)])
     return outcome, json.loads(re.search(r"RESULT (\{.*?\})", outcome.output)[1])
+
+
+@contextmanager
+def no_reuse():
+    """A run keeps freed memory up to its predicted peak, which would flatter the prediction. In here it keeps none."""
+    with mock.patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_=str(2**18), MALLOC_TRIM_THRESHOLD_=str(2**25)):
+        yield
 
 
 def row(*cells):

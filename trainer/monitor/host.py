@@ -11,6 +11,7 @@ import psutil
 from trainer import reports
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+TRIM_STEP_BYTES = 2**24
 
 
 def resident() -> int:
@@ -32,15 +33,28 @@ def held_by_run() -> int:
     return sum(_proportional(process.pid) for process in (top, *top.children(recursive=True)))
 
 
-def return_freed_memory() -> None:
-    """Makes malloc give large blocks back when they are freed.
+class Heap:
+    """Lets malloc reuse freed memory, which saves a quarter of a step on the CPU, but only within a budget.
 
-    Left alone, it keeps blocks of up to 32 MB, and what a run holds then depends on chance, not on its plan.
+    Left alone, it keeps or returns blocks by chance, and what a run holds would not follow its plan.
     """
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_THRESHOLD, 2**18)
-    libc.mallopt(_M_TRIM_THRESHOLD, 2**25)
-    libc.malloc_trim(0)
+
+    def __init__(self) -> None:
+        self._libc, self._floor = ctypes.CDLL(None), 0
+        if "MALLOC_MMAP_THRESHOLD_" not in os.environ:
+            self._libc.mallopt(_M_MMAP_THRESHOLD, 2**25)  # the largest that it allows
+            self._libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
+        self.trim()
+
+    def hold_to(self, budget: float, now: int) -> None:
+        # If the last trim left it above the budget, that much is in use, and another would gain nothing.
+        self._floor = min(self._floor, now)
+        if now > max(budget, self._floor + TRIM_STEP_BYTES):
+            self.trim()
+
+    def trim(self) -> None:
+        self._libc.malloc_trim(0)
+        self._floor = resident()
 
 
 def _proportional(pid: int) -> int:
