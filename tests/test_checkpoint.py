@@ -2,12 +2,14 @@
 
 import json
 import shutil
+from dataclasses import make_dataclass
 
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 from torch import nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, BatchEncoding
 
 import trainer
 from tests.support import models, reference
@@ -68,6 +70,19 @@ def test_dropout_and_batch_norm_go_on_as_they_would_have(tmp_path):
     for output, steps in (("unbroken", 5), ("resumed", 3), ("resumed", 5)):
         fit(tmp_path / output, steps, task=Dropping())
     assert_same_run(tmp_path / "resumed", tmp_path / "unbroken", 5, tolerance=1e-7)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        lambda value: BatchEncoding({"input_ids": [1, value]}),
+        lambda value: make_dataclass("Row", ["x"])(torch.tensor(value)),
+        lambda value: (Image.new("L", (2, 2), value), 0),
+    ],
+)
+def test_the_fingerprint_sees_into_any_row(row):
+    same, again, other = (Nested().data_fingerprint([row(value)]) for value in (1, 1, 2))
+    assert same == again != other
 
 
 def test_the_loss_scale_goes_from_engine_to_engine(tmp_path):

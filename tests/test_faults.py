@@ -10,7 +10,7 @@ import trainer
 from tests.support import reference
 from tests.support.processes import QUIET, ROOT, Job, launch
 from tests.support.tasks import Faulty, named
-from trainer import checkpoint
+from trainer.storage import checkpoint
 
 # It stands in for a card whose peer-to-peer is broken: only the ranks import it.
 BROKEN_LINK = """

@@ -44,6 +44,16 @@ def test_a_loss_that_is_not_a_sum_is_refused(tmp_path, reduction, message):
     assert fit(tmp_path, Normed()).steps == 4, "the refused run left the folder usable"
 
 
+def test_held_out_rows_that_the_model_cannot_take_fail_before_the_first_step(tmp_path):
+    class Narrow(Normed):
+        def dataset(self, split):
+            return [(row if split == "train" else row[:3], target) for row, target in super().dataset(split)]
+
+    with pytest.raises(RuntimeError, match="channels"):
+        fit(tmp_path, Narrow())
+    assert not reference.metrics(tmp_path)
+
+
 @pytest.mark.parametrize("stage", [0, 2])
 def test_batch_norm_on_flat_rows_gets_whole_steps_and_survives_a_lone_row(tmp_path, stage):
     class Flat(Normed):

@@ -47,3 +47,8 @@ def test_fit_joins_the_group(start, tmp_path):
     for output in (tmp_path / "0", tmp_path / "3"):
         assert json.loads((output / "plan.json").read_text())["count"] == 2
         reference.assert_follows(expected, output, load_file(output / "model/model.safetensors"))
+
+
+def test_under_srun_a_mistake_in_the_recipe_is_shown_once():
+    jobs = [job.wait(30) for job in srun(["-m", "trainer", "quickstart", "train.lrr=1"])]
+    assert [(job.status, job.stderr.count("train.lrr is not a key")) for job in jobs] == [(2, 1), (2, 0)]

@@ -7,12 +7,12 @@ from trainer.errors import BadInput, DoesNotFit, Stopped, TrainerError
 
 if TYPE_CHECKING:
     from trainer.api import Result, fit, plan
-    from trainer.planner.plan import Plan
+    from trainer.plans import Plan
     from trainer.tasks.base import Task
 
 __all__ = ["BadInput", "DoesNotFit", "Plan", "Result", "Stopped", "Task", "TrainerError", "fit", "plan"]
 
-_HOMES = {"fit": "api", "plan": "api", "Result": "api", "Plan": "planner.plan", "Task": "tasks.base"}
+_HOMES = {"fit": "api", "plan": "api", "Result": "api", "Plan": "plans", "Task": "tasks.base"}
 
 
 def __getattr__(name: str) -> Any:

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from trainer import loop, terminal
 from trainer.config import Config
-from trainer.group import Group
-from trainer.planner import hardware
+from trainer.hardware import cards, limits, setup
 from trainer.planner.choice import make_plan
-from trainer.planner.plan import Plan
+from trainer.plans import Plan
+from trainer.ranks.group import Group
 from trainer.recipe import Recipe, load
 from trainer.run import Run
 from trainer.tasks.base import Task
@@ -33,7 +35,7 @@ def plan(recipe: Recipe, task: Task | None = None, overrides: Sequence[str] = ()
     """The settings and the memory that `fit` would use. It loads no weights."""
     terminal.quiet_libraries()
     config = load(recipe, overrides)
-    machine = hardware.describe_machine(config)
+    machine = limits.describe_machine(config)
     return make_plan(config, Splits(_task(config, task), config.train.seed), machine)
 
 
@@ -44,14 +46,16 @@ def fit(recipe: Recipe, task: Task | None = None, overrides: Sequence[str] = ())
     """
     terminal.quiet_libraries()
     config = load(recipe, overrides)
-    card = hardware.prepare_environment(config.hardware)
-    hardware.require_devices(card, 1)
+    card = setup.prepare_environment(config.hardware)
+    cards.require_devices(card, 1)
     group = Group("cuda" if card.is_gpu else "cpu", config.hardware.timeout_s)
     try:
         return _fit(config, _task(config, task), group)
     finally:
         group.watchdog.stop()
         gc.collect()  # an engine is full of cycles, and the next run needs its memory
+        if card.is_gpu:
+            torch._C._host_emptyCache()  # and its pinned blocks, which torch would keep
 
 
 def _fit(config: Config, task: Task, group: Group) -> Result:
@@ -66,7 +70,7 @@ def _fit(config: Config, task: Task, group: Group) -> Result:
         result = group.on_first_rank(lambda: _result(run))
     group.gather(None)  # the first rank has let go of the folder
     if not run.finished:
-        terminal.say(f"Done: {result.steps} steps. The model is in {run.output / 'model'}.")
+        terminal.say(f"Done: {terminal.counted(result.steps, 'steps')}. The model is in {run.output / 'model'}.")
     return result
 
 

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from trainer.config import Train
-from trainer.group import Group
+from trainer.hardware.pinning import pinned
 from trainer.objective import map_tensors
-from trainer.pinning import pinned
-from trainer.planner.plan import Settings
+from trainer.plans import Settings
+from trainer.ranks.group import Group
 from trainer.tasks.base import Rows, Task
 
 BATCHES_AHEAD = 2
@@ -120,7 +120,8 @@ class Feed:
                     waiting.append((share, [pool.submit(self._fetch, epoch, row) for row in share.rows]))
                 if not waiting:
                     return
-                yield waiting[0][0], self._collate([row.result() for row in waiting.popleft()[1]])
+                share, rows = waiting.popleft()
+                yield share, self._collate([row.result() for row in rows])
 
     def _fetch(self, epoch: int | None, index: int) -> Any:
         row = self.dataset[index]

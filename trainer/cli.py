@@ -12,9 +12,10 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import NoReturn
 
-from trainer import files, recipe, reports, terminal
+from trainer import files, recipe, terminal
 from trainer.errors import BadInput, DoesNotFit, TrainerError
-from trainer.tasks.settings import BUILT_IN
+from trainer.ranks import reports
+from trainer.tasks.settings import BUILT_IN, require_task
 
 USAGE = """\
 lean-trainer RECIPE [key=value ...]                 plan, train, evaluate, export; run again, it resumes
@@ -32,7 +33,7 @@ def main() -> NoReturn:
         status = _dispatch(sys.argv[1:])
     except TrainerError as error:
         # Under another launcher, every rank finds a mistake in the recipe, and the first one says so.
-        echo = isinstance(error, BadInput) and os.environ.get("RANK", "0") != "0"
+        echo = isinstance(error, BadInput) and not terminal.first_rank()
         if reports.supervised() or not (error.relayed or echo):
             reports.post_failure(reports.Failure(str(error), error.status))
         status = error.status
@@ -71,12 +72,11 @@ def _dispatch(arguments: list[str]) -> int:
 
 def _train(name: str, overrides: list[str]) -> int:
     config = recipe.load(name, overrides)
-    if config.task is None:
-        raise BadInput(f"task is missing from {name}. Set it to {', '.join(BUILT_IN)} or file.py:Class.")
-    if config.task in BUILT_IN:
-        BUILT_IN[config.task][2].parse(config.data).check_sources()
+    if built_in := BUILT_IN.get(require_task(config)):
+        built_in.data.parse(config.data).check_sources()
     gc.disable()  # collections would take a quarter of the time that the imports take
-    from trainer import group, launcher
+    from trainer import launcher
+    from trainer.ranks import group
 
     if not group.started_as_rank():
         return launcher.launch(config, [name, *overrides])
@@ -84,8 +84,8 @@ def _train(name: str, overrides: list[str]) -> int:
     from trainer.api import fit
     from trainer.tasks.loading import find_task
 
-    if config.task in BUILT_IN:
-        find_task(config)
+    if built_in:
+        find_task(config)  # which imports it
     gc.freeze()  # what has been imported is never garbage
     gc.enable()
     fit(config)

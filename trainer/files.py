@@ -1,7 +1,8 @@
 """Reads the YAML and JSON that users write, within limits, and finds the files that ship with the package."""
 
-import re
-from collections.abc import Iterable
+import hashlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
-from trainer.errors import BadInput
+from trainer.errors import BadInput, first_line
 
 MAX_BYTES = 64 * 1024
 MAX_DEPTH = 20
@@ -31,7 +32,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 def read_json(path: Path) -> dict[str, Any]:
     """Reads a DeepSpeed JSON as DeepSpeed does: with hjson, which allows comments and trailing commas."""
     try:
-        return _mapping(hjson.loads(_read(path), object_pairs_hook=_unique_keys), path)
+        return _mapping(hjson.loads(_read(path), object_pairs_hook=unique_keys), path)
     except (ValueError, IndexError, RecursionError) as error:
         raise BadInput(f"{path} cannot be read as JSON: {error}") from None
 
@@ -51,66 +52,47 @@ def parse_yaml(text: str, origin: str) -> Any:
         raise BadInput(f"{place} is not valid YAML: {problem}.") from None
 
 
-def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """{"a": {"b": 1}} as {"a.b": 1}."""
-    flat = {}
-    for key, value in tree.items():
-        nested = isinstance(value, dict) and value
-        flat.update(flatten(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value})
-    return flat
+class RepeatedKey(ValueError):
+    pass
 
 
-def merge(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
-    """`over` laid over `base`, section by section. An empty section clears the one below it."""
-    merged = dict(base)
-    for key, value in over.items():
-        both = value and isinstance(value, dict) and isinstance(base.get(key), dict)
-        merged[key] = merge(base[key], value) if both else value
-    return merged
+def unique_keys(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    mapping = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise RepeatedKey(f"{key} stands twice")
+        mapping[key] = value
+    return mapping
 
 
-def redact(value: Any) -> Any:
-    """`value` without tokens, keys and passwords, for whatever is stored or sent."""
-    if isinstance(value, dict):
-        return {key: "***" if _is_secret(key, item) else redact(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [redact(item) for item in value]
-    if isinstance(value, str):
-        return re.sub(r"\bhf_\w{30,}|(?<=://)[^/@\s]+(?=@)|(?<=token=)[^&\s]+", "***", value)
-    return value
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Explains why a user's file could not be read."""
+    try:
+        yield
+    except OSError as error:
+        raise BadInput(f"{path} cannot be read: {error.strerror or first_line(error)}.") from None
+    except UnicodeDecodeError:
+        raise BadInput(f"{path} is not in the UTF-8 encoding. Save it as UTF-8.") from None
 
 
-def _is_secret(key: Any, value: Any) -> bool:
-    names = r"(.*_)?((hf|hub|api|auth|access)_?(token|key)|secret(_key)?|password)|token"
-    return isinstance(value, str) and bool(re.fullmatch(names, str(key), re.IGNORECASE))
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _read(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
+    with reading(path), path.open("rb") as file:
+        raw = file.read(MAX_BYTES + 1)
         if len(raw) > MAX_BYTES:
             raise BadInput(f"{path} is larger than {MAX_BYTES // 1024} KiB, the limit for a file of settings.")
         return raw.decode("utf-8-sig")
-    except OSError as error:
-        raise BadInput(f"{path} cannot be read: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise BadInput(f"{path} is not in the UTF-8 encoding. Save it as UTF-8.") from None
 
 
 def _mapping(value: Any, path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise BadInput(f"{path} should hold keys with their values, as in `key: value`.")
     return value
-
-
-def _unique_keys(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    mapping = {}
-    for key, value in pairs:
-        if key in mapping:
-            raise ValueError(f"the key {key} stands twice")
-        mapping[key] = value
-    return mapping
 
 
 def _count(node: Node, origin: str, depth: int = 0) -> int:

@@ -16,20 +16,21 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalEx
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-from trainer import reports, terminal
+from trainer import terminal
 from trainer.config import Config
 from trainer.errors import BadInput, RanksCannotTalk, Stopped, TrainerError
-from trainer.planner import hardware
+from trainer.hardware import cards, setup
+from trainer.ranks import reports
 
 _PR_SET_PDEATHSIG = 1
 
 
 def launch(config: Config, arguments: list[str]) -> int:
-    card = hardware.prepare_environment(config.hardware)
-    count = hardware.count_devices(config.hardware, card)
+    card = setup.prepare_environment(config.hardware)
+    count = cards.count_devices(config.hardware, card)
     if (config.hardware.machines or 1) > 1:
         raise BadInput("hardware.machines is above 1. Start such a run with torchrun or srun: docs/machines.md.")
-    hardware.require_devices(card, count)
+    cards.require_devices(card, count)
     start_ranks(count, ["-m", "trainer", *arguments])
     return 0
 

@@ -1,29 +1,24 @@
 """The one loop. It names no engine and no task."""
 
-import math
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
-import torch
-from torch import nn
-
+from trainer import guards
 from trainer.batching import Step
 from trainer.engines.base import Update
-from trainer.errors import BadInput, Stopped, TrainerError
+from trainer.errors import Stopped
+from trainer.objective import evaluating
 from trainer.optimizer import learning_rate
 from trainer.recompute import statistics_kept
 from trainer.run import Run
 from trainer.tasks.splits import seed_everything
 
-MAX_SKIPPED = 20  # fp16 steps in a row; by then the loss scale is as low as it usefully goes
-
 
 def train(run: Run) -> None:
     recipe, engine, group, memory = run.config.train, run.engine, run.group, run.memory
-    require_summed_loss(run)
+    guards.rehearse(run)
     skipped_in_a_row = 0
     started = time.perf_counter()
 
@@ -49,7 +44,7 @@ def train(run: Run) -> None:
         metrics = {"step": number, **means(run, sums, step.terms, "train")}
         metrics |= describe(run, number, step, update, lr, time.perf_counter() - started)
         skipped_in_a_row = skipped_in_a_row + 1 if update.skipped else 0
-        require_finite(run, metrics, skipped_in_a_row)
+        guards.require_finite(run, metrics, skipped_in_a_row)
 
         last = number == run.steps
         if last or (recipe.eval_every and number % recipe.eval_every == 0):
@@ -101,38 +96,3 @@ def describe(run: Run, number: int, step: Step, update: Update, lr: float, secon
     if scale := run.engine.loss_scale():
         metrics |= {"train/loss_scale": scale.value, "train/skipped_steps": number - run.engine.updates}
     return metrics
-
-
-def require_finite(run: Run, metrics: dict[str, Any], skipped_in_a_row: int) -> None:
-    fp16 = run.plan.precision == "fp16"
-    if not math.isfinite(metrics["train/loss"]):
-        fault = f"The loss is not finite ({metrics['train/loss']})"
-    elif skipped_in_a_row >= (MAX_SKIPPED if fp16 else 1):
-        fault = "The gradients are not finite" + f", and {skipped_in_a_row} fp16 steps in a row were skipped" * fp16
-    else:
-        return
-    advice = ", or set plan.precision to bf16 or fp32, which have more range" * fp16
-    raise TrainerError(
-        f"{fault} at step {metrics['step']}. The run stops, and its checkpoints stay as they were. Look for a "
-        f"bad row, or start a new run with a lower train.lr or more train.warmup_steps{advice}."
-    )
-
-
-def require_summed_loss(run: Run) -> None:
-    """A mean would weight rows by their micro-batch's size, and the plan would change the result."""
-    row = run.train_feed.dataset[int(run.train_feed.sizes.argmin())]
-    with evaluating(run.engine.model), run.memory.phase("evaluation"):
-        once, twice = (float(run.engine.module(run.task.collate([row] * count))["loss"]) for count in (1, 2))
-    if any(run.group.gather(twice != 0 and math.isclose(once, twice, rel_tol=0.02))):
-        raise BadInput(
-            f"Task.loss is a mean, where a sum is due: it is {once:.4g} for one row and {twice:.4g} for that "
-            'row twice. Sum it over the batch, as with reduction="sum"; the loop divides by the whole step\'s count.'
-        )
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    model.eval()
-    with torch.no_grad():
-        yield
-    model.train()

@@ -2,15 +2,16 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from trainer import cpu_linear
 from trainer.errors import BadInput
-from trainer.planner.plan import Settings
+from trainer.hardware import cpu_linear
+from trainer.plans import Settings
 from trainer.recompute import recompute
 from trainer.tasks.base import Task
 
@@ -62,6 +63,14 @@ class Objective(nn.Module):
     def _place(self, tensor: Tensor) -> Tensor:
         dtype = self.weight_dtype if tensor.is_floating_point() else None
         return tensor.to(self.device, dtype, non_blocking=True)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    model.eval()
+    with torch.no_grad():
+        yield
+    model.train()
 
 
 def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from trainer import files
+from trainer import files, nested
 from trainer.config import Config
 from trainer.errors import BadInput, nearest
 from trainer.tasks.settings import BUILT_IN, is_hub_id
@@ -29,7 +29,7 @@ def load(recipe: Recipe, overrides: Sequence[str] = ()) -> Config:
         path = _find(recipe)
         name, values = path.stem, _tidy(files.read_yaml(path), path.absolute().parent)
     for override in overrides:
-        values = files.merge(values, _tidy(_parse_override(override), Path.cwd()))
+        values = nested.merge(values, _tidy(_parse_override(override), Path.cwd()))
     if isinstance(values.get("deepspeed"), str):
         values["deepspeed"] = files.read_json(Path(values["deepspeed"]))
     config = Config.parse({"output": f"runs/{name}"} | values)
@@ -41,7 +41,7 @@ def resolved(config: Config) -> dict[str, Any]:
     values = config.model_dump()
     for section in ("hardware", "plan"):
         values[section] = {key: "auto" if value is None else value for key, value in values[section].items()}
-    return files.redact(values)
+    return nested.redact(values)
 
 
 def _find(recipe: str | os.PathLike[str]) -> Path:
@@ -82,9 +82,9 @@ def _tidy(values: Mapping[Any, Any], folder: Path, prefix: str = "") -> dict[str
             value = _locate(f"{prefix}{key}".lower(), str(value), folder)
         elif value is None and not prefix:
             continue  # a section with every line commented out
-        if twice := files.flatten(tidy).keys() & files.flatten({key: value}).keys():
+        if twice := nested.flatten(tidy).keys() & nested.flatten({key: value}).keys():
             raise BadInput(f"{prefix}{min(twice)} is set twice. Keep one.")
-        tidy = files.merge(tidy, {key: value})
+        tidy = nested.merge(tidy, {key: value})
     return tidy
 
 
@@ -116,7 +116,7 @@ def _task_keys(config: Config) -> dict[str, Any]:
             f"It can be {', '.join(BUILT_IN)}, file.py:Class or package.module:Class."
         )
     keys: dict[str, Any] = {"task": name}
-    for section, schema in zip(("model", "data"), BUILT_IN[name][1:], strict=True):
+    for section, schema in (("model", BUILT_IN[name].model), ("data", BUILT_IN[name].data)):
         values = {key.lower(): value for key, value in getattr(config, section).items()}
         keys[section] = schema.parse(values, section).model_dump()
     return keys

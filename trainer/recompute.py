@@ -32,8 +32,9 @@ def recompute(block: nn.Module) -> None:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
         return checkpoint(
-            lambda *inputs: forward(*inputs, **kwargs),
+            lambda *inputs: forward(*inputs[:-1], **inputs[-1]),
             *args,
+            kwargs,  # torch looks among these for the devices whose dropout it must repeat
             use_reentrant=False,
             context_fn=lambda: (nullcontext(), statistics_kept(block)),
             determinism_check="none",  # it compares shapes, and ZeRO-3 empties a weight between its uses

@@ -7,20 +7,23 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from trainer import checkpoint, reports, terminal
+from trainer import terminal
 from trainer.batching import Feed, count_steps
 from trainer.config import Config
 from trainer.engines.start import start_engine
 from trainer.errors import BadInput, DoesNotFit
-from trainer.export import export
-from trainer.folder import RunFolder, identify
-from trainer.group import Group
+from trainer.hardware import limits, setup
 from trainer.monitor.logbook import Logbook
 from trainer.monitor.memory import MemoryMonitor
 from trainer.objective import Objective
-from trainer.planner import hardware, table
+from trainer.planner import table
 from trainer.planner.choice import make_plan
-from trainer.planner.plan import Plan
+from trainer.plans import Plan
+from trainer.ranks import reports
+from trainer.ranks.group import Group
+from trainer.storage import checkpoint
+from trainer.storage.export import export
+from trainer.storage.folder import RunFolder, identify
 from trainer.tasks.base import Task
 from trainer.tasks.splits import Splits, seed_everything
 
@@ -43,7 +46,8 @@ class Run:
         """Plans, reads the data, and only then loads the model."""
         config, group = self.config, self.group
         self.plan = plan = group.on_first_rank(self._make_plan)
-        hardware.configure_device(config, plan)
+        if group.device.type == "cuda":
+            self.cleanup.enter_context(setup.device_as_planned(config, plan))
         with group.one_first():
             rows, held_out = self.splits.train, self.splits.eval
         self.steps = count_steps(config.train, len(rows))
@@ -75,10 +79,10 @@ class Run:
         position = {"epoch": epoch, "row": steps * self.config.train.batch_size}
         with self.memory.phase("saving"):
             checkpoint.save(self.engine, self.output / "checkpoints", step, position)
+        self.group.on_first_rank(lambda: None)  # the others wait here, where a slow disk meets no time limit
 
     def finish(self) -> None:
         with self.memory.phase("export"):
-            self.engine.share_buffers()
             export(self.engine, self.output / "model")
         self.group.on_first_rank(lambda: self.folder.note(finished=self.steps))
 
@@ -103,7 +107,7 @@ class Run:
         return done, False, path
 
     def _make_plan(self) -> Plan:
-        machine = hardware.running_machine(self.config, self.group.size, len(set(self.group.hosts)))
+        machine = limits.running_machine(self.config, self.group.size, len(set(self.group.hosts)))
         plan = make_plan(self.config, self.splits, machine)
         table.show(plan)
         if not plan.fits and not self.config.plan.force:
@@ -125,4 +129,5 @@ class Run:
 
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGTERM, signal.SIGINT):
-                self.cleanup.callback(signal.signal, number, signal.signal(number, note))
+                previous = signal.signal(number, note)
+                self.cleanup.callback(signal.signal, number, previous)

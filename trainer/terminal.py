@@ -18,14 +18,18 @@ def plain(text: str, style: str = "") -> Text:
     return Text(_CONTROL.sub(lambda match: repr(match[0])[1:-1], text), style)
 
 
+def counted(count: int, plural: str) -> str:
+    return f"{count:,} {plural.removesuffix('s') if count == 1 else plural}"
+
+
 def say(text: str | Text) -> None:
     """Prints on the first rank alone."""
-    if _first_rank():
+    if first_rank():
         console.print(plain(text) if isinstance(text, str) else text, soft_wrap=True)
 
 
 def warn(text: str, every_rank: bool = False) -> None:
-    if every_rank or _first_rank():
+    if every_rank or first_rank():
         _errors.print(plain("warning: ", "yellow") + plain(text), soft_wrap=True)
 
 
@@ -45,5 +49,5 @@ def quiet_libraries() -> None:
         logging.getLogger(name).disabled = True
 
 
-def _first_rank() -> bool:
-    return os.environ.get("RANK", "0") == "0"
+def first_rank() -> bool:
+    return os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"

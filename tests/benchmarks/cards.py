@@ -10,6 +10,7 @@ import trainer
 from tests.benchmarks.outside import header, row
 from tests.support import models
 from trainer import files
+from trainer.terminal import counted
 
 # (card, count, GiB of RAM)
 MACHINES = [
@@ -27,8 +28,9 @@ def describe(plan):
     if not plan.fits:
         return "does not fit"
     engine = f"ZeRO-{plan.zero_stage}" if plan.zero_stage else "Accelerate"
-    extras = {"offload": plan.offload != "none", "pinned": plan.pin_memory, "checkpointing": plan.checkpointing}
-    return ", ".join([engine, plan.precision, *filter(extras.get, extras), f"{plan.micro_batch} {plan.size_unit}"])
+    offload = plan.offload != "none"
+    extras = {"offload": offload, "pinned": offload and plan.pin_memory, "checkpointing": plan.checkpointing}
+    return ", ".join([engine, plan.precision, *filter(extras.get, extras), counted(plan.micro_batch, plan.size_unit)])
 
 
 if __name__ == "__main__":

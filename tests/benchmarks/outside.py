@@ -15,7 +15,9 @@ from unittest import mock
 import psutil
 import torch
 
-ROOT = Path(__file__).parents[2]
+from tests.support.processes import ROOT
+from tests.support.reference import metrics
+
 HAS_BF16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
@@ -32,7 +34,7 @@ def measure(command):
     """The peak of resident anonymous and shared memory, over the command's processes, sampled every 10 ms."""
     started, peak, pids, listed = time.monotonic(), 0, [], 0.0
     env = os.environ | {"TRAINER_PYTHON": sys.executable, "PYTHONPATH": str(ROOT), "WANDB_ERROR_REPORTING": "false"}
-    if "plan.precision=bf16" in command and not HAS_BF16:
+    if re.search(r"precision\W+bf16", str(command)) and not (HAS_BF16 or torch.cuda.is_available()):
         env["PYTHONPATH"] += f":{ROOT / 'tests/benchmarks/emulation'}"
     with TemporaryFile("w+") as log:
         process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, env=env)
@@ -51,12 +53,15 @@ def measure(command):
 
 
 def train(recipe, *overrides):
-    """Measures `./launch.sh` on this machine's CPU, and reads back its plan and metrics."""
+    """Measures a run on this machine's CPU."""
     with TemporaryDirectory() as folder:
-        fixed = ["hardware.card=cpu", "wandb.mode=offline", f"output={folder}"]
-        outcome = measure([ROOT / "launch.sh", recipe, *fixed, *overrides])
-        outcome.plan = json.loads(Path(folder, "plan.json").read_text())
-        outcome.metrics = list(map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines()))
+        return train_into(Path(folder), recipe, "hardware.card=cpu", "wandb.mode=offline", *overrides)
+
+
+def train_into(output, recipe, *overrides):
+    """Measures `./launch.sh`, and reads back its plan and metrics."""
+    outcome = measure([ROOT / "launch.sh", recipe, f"output={output}", *overrides])
+    outcome.plan, outcome.metrics = json.loads((output / "plan.json").read_text()), metrics(output)
     return outcome
 
 

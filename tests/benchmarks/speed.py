@@ -19,7 +19,7 @@ import torch
 from tests.benchmarks.outside import HAS_BF16, header, peer, row, train
 from tests.support.models import write_jsonl
 from tests.support.processes import torchrun
-from trainer.cpu_linear import product
+from trainer.hardware.cpu_linear import product
 from trainer.tasks.causal_lm.task import CausalLM
 
 ROWS_A_STEP = 32
@@ -99,7 +99,7 @@ def needed_flops(task, rows):
 
 def bare_flops_per_second(precision):
     """The best that a large matrix product reaches here, through torch's own library or oneDNN."""
-    matrix = torch.randn(2048, 2048, dtype=torch.bfloat16 if precision == "bf16" else torch.float32)
+    matrix = torch.randn(2048, 2048, dtype=torch.bfloat16 if precision == "bf16" and HAS_BF16 else torch.float32)
     times = []
     for multiply in [torch.mm, product] * 5:
         started = time.perf_counter()
@@ -152,6 +152,8 @@ def language_table(options, folder, model, precision, processes):
                 samples[name].append(sample(name, run))
     tokens, bare = sum(len(each["input_ids"]) for each in rows), bare_flops_per_second(precision)
     print(f"\n{model}, {precision}, {processes} processes: {tokens:,} tokens; a bare product: {bare / 1e9:.0f} GFLOP/s")
+    if precision == "bf16" and not HAS_BF16:
+        print("This CPU has no bf16 arithmetic. Every trainer used the stand-in of tests/benchmarks/emulation.")
     report(samples, "tokens", tokens, needed_flops(task, rows) / bare)
 
 
@@ -179,7 +181,5 @@ if __name__ == "__main__":
         for table in chosen.tables:
             if table == "images":
                 image_table(chosen)
-            elif table == "bf16" and not HAS_BF16:
-                print("\nbf16 is skipped: this CPU has no bf16 arithmetic.")
             else:
                 language_table(chosen, Path(scratch), *TABLES[table])

@@ -6,7 +6,7 @@ from tests.support.processes import ROOT
 from trainer.config import LAYOUTS, Train
 from trainer.doctor.deepspeed_json import check_file
 from trainer.engines.deepspeed_config import generate
-from trainer.planner.plan import Settings
+from trainer.plans import Settings
 
 ZERO = "zero_optimization"
 

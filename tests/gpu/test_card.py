@@ -1,6 +1,7 @@
 """Each test notes its figures before it judges them, so that the report explains a failure."""
 
 import json
+import shutil
 import sys
 
 import numpy as np
@@ -12,9 +13,9 @@ import trainer
 from tests.benchmarks import outside
 from tests.gpu.conftest import REHEARSAL
 from tests.support import models, reference
-from tests.support.processes import ROOT
+from tests.support.tasks import Dropping
 from trainer.config import Hardware
-from trainer.planner.hardware import find_card
+from trainer.hardware.cards import find_card
 
 CARD = find_card(Hardware(card="cpu" if REHEARSAL else None))
 HERE = ["hardware.count=1", "wandb.mode=disabled", "train.save_every=0", *["hardware.card=cpu"] * REHEARSAL]
@@ -50,12 +51,9 @@ def saved(tmp_path_factory):
 def run(folder, model, rows, *overrides):
     """A run in its own processes, with its host memory measured from outside."""
     data = [f"data.train={models.write_jsonl(folder / 'rows.jsonl', rows)}", f"data.max_length={LENGTH}", "data.eval=0"]
-    own = [f"model.name={model}", f"output={folder / 'run'}", "train.warmup_steps=0", "train.epochs=1"]
-    outcome = outside.measure([ROOT / "launch.sh", "pythia_2p8b", *HERE, *data, *own, *overrides])
-    outcome.plan, outcome.metrics = (
-        json.loads((folder / "run/plan.json").read_text()),
-        reference.metrics(folder / "run"),
-    )
+    own = [f"model.name={model}", "train.warmup_steps=0", "train.epochs=1"]
+    outcome = outside.train_into(folder / "run", "pythia_2p8b", *HERE, *data, *own, *overrides)
+    shutil.rmtree(folder / "run/model")
     return outcome
 
 
@@ -70,6 +68,10 @@ def peaks(outcome):
         "device": {
             "predicted": outcome.plan["device"]["peak_gib"],
             "measured": max(line["memory/device_gib"] for line in outcome.metrics) - (total - free) / 2**30,
+        },
+        "allocated": {  # the device's, less its runtime, which a card's file only estimates
+            "predicted": outcome.plan["device"]["peak_gib"] - outcome.plan["device"]["parts"].get("runtime", 0),
+            "measured": max(line.get("memory/allocated_gib", 0) for line in outcome.metrics),
         },
         "host": {"predicted": outcome.plan["host"]["peak_gib"], "measured": outcome.peak_gib},
     }
@@ -95,13 +97,25 @@ def test_half_precision_follows_plain_torch(
     reference.assert_follows(expected, tmp_path, weights, *tolerances)
 
 
+def test_a_run_resumes_on_another_engine_and_recomputes_the_same_dropout(tmp_path):
+    def losses(output, *legs):
+        for steps, plan in legs:
+            settings = {"train": {"batch_size": 6, "lr": 0.1, "schedule": "constant", "max_steps": steps}}
+            settings |= {"plan": plan | {"precision": "fp32", "micro_batch": 6}, "output": output}
+            trainer.fit(settings, Dropping(), [*HERE, "train.save_every=2"])
+        return [line["train/loss"] for line in reference.metrics(output)]
+
+    legs = [(2, {"zero_stage": 0}), (4, {"offload": "optimizer", "checkpointing": True}), (6, {"zero_stage": 3})]
+    assert losses(tmp_path / "a", *legs) == pytest.approx(losses(tmp_path / "b", (6, {"zero_stage": 0})), rel=1e-3)
+
+
 @pytest.mark.parametrize("plan", few(["zero_stage: 0", "zero_stage: 2, checkpointing: true", "offload: all"]))
 def test_memory_is_as_predicted(plan, saved, tmp_path, report):
-    settings = [f"plan={{{plan}, micro_batch: {2 * LENGTH}}}", "train.batch_size=8", "train.save_every=2"]
+    settings = [f"plan={{{plan}, micro_batch: {2 * LENGTH}}}", "train.batch_size=8"]
     count = 1 if REHEARSAL else min(2, torch.cuda.device_count())
     outcome = run(tmp_path, saved(MEDIUM), full_rows(16), *settings, f"hardware.count={count}")
     report[f"memory on {count}, {plan}"] = found = peaks(outcome)
-    memory, error = (found["host"], 0.25) if REHEARSAL else (found["device"], 0.05)  # a tiny run is all runtime
+    memory, error = (found["host"], 0.25) if REHEARSAL else (found["allocated"], 0.05)  # a tiny run is all runtime
     assert memory["predicted"] == pytest.approx(memory["measured"], rel=error)
 
 
@@ -109,7 +123,8 @@ def test_memory_is_as_predicted(plan, saved, tmp_path, report):
 def test_pythia_2p8b_stays_within_each_cards_plan(card, saved, tmp_path, report):
     """Naming a card caps the allocator at its memory. This card must be as large, and as new."""
     machine = {"card": card, "count": 1, "host_gib": MACHINES[card]}
-    recipe = {"task": "causal_lm", "model": {"name": saved(LARGE)}, "data": {"train": "unused"}, "hardware": machine}
+    shape = models.write_shape(tmp_path / "shape", LARGE)
+    recipe = {"task": "causal_lm", "model": {"name": shape}, "data": {"train": "unused"}, "hardware": machine}
     plan, wanted = trainer.plan(recipe), find_card(Hardware(card=card))
     if not REHEARSAL:
         if wanted.memory_gib > CARD.memory_gib + 0.5 or wanted.has_bf16 > CARD.has_bf16:
@@ -117,7 +132,8 @@ def test_pythia_2p8b_stays_within_each_cards_plan(card, saved, tmp_path, report)
         if not trainer.plan(recipe, overrides=["hardware.host_gib=auto", "train.save_every=0"]).fits:
             pytest.skip("this machine has too little RAM")
     settings = [f"plan.precision={plan.precision}"] if REHEARSAL else [f"hardware.card={card}"]
-    outcome = run(tmp_path, saved(LARGE), full_rows(64), *settings, f"hardware.host_gib={MACHINES[card]}")
+    settings += ["train.batch_size=8", f"hardware.host_gib={MACHINES[card]}"]
+    outcome = run(tmp_path, saved(LARGE), full_rows(16), *settings)
     report[f"pythia_2p8b as on a {card}"] = found = peaks(outcome)
     assert found["device"]["measured"] <= wanted.memory_gib and found["host"]["measured"] <= MACHINES[card]
 

@@ -66,6 +66,12 @@ def test_too_little_ram_is_named_and_every_suggestion_fits(plan):
     assert all(plan("pythia_2p8b", "v100_16gb", 1, 24, *overrides).fits for overrides in found.suggestions)
 
 
+def test_without_offload_batches_are_pinned_and_zero_3_passes_its_shards_through_the_host(plan):
+    found = plan("qwen_1p5b", "lovelace_46gb", 2, 64, "plan.zero_stage=3")
+    assert (found.offload, found.pin_memory, found.host.phase) == ("none", True, "loading")
+    assert found.host.parts["buffers"] == pytest.approx(2 * found.parameters / GIB, rel=0.01)
+
+
 def test_pinned_memory_is_itemised_and_off_means_off(plan):
     assert plan("qwen_1p5b", "rtx4090d", 1, 64).host.parts["pinned"] > 8 * 1.777e9 / GIB
     unpinned = plan("qwen_1p5b", "rtx4090d", 1, 64, "plan.pin_memory=false")

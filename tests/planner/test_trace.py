@@ -4,8 +4,8 @@ from torch.profiler import profile
 
 from tests.support import models
 from trainer.objective import Objective
-from trainer.planner.plan import Settings
 from trainer.planner.profile import Profile
+from trainer.plans import Settings
 from trainer.tasks.causal_lm.task import CausalLM
 from trainer.tasks.splits import Splits
 

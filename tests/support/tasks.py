@@ -79,6 +79,16 @@ class Normed(trainer.Task):
         return F.mse_loss(model(batch[0])[:, 0], batch[1], reduction="sum")
 
 
+class Dropping(Normed):
+    """Dropout inside blocks that are called by keyword."""
+
+    def build_model(self):
+        return nn.ModuleList(nn.Sequential(nn.Dropout(0.5), nn.Linear(8, 8)) for _ in "ab")
+
+    def loss(self, model, batch):
+        return (model[1](input=model[0](input=batch[0])).mean((1, 2)) - batch[1]).square().sum()
+
+
 class Faulty(Nested):
     """At the third micro-batch of the last rank, it does what the variable FAULT says."""
 

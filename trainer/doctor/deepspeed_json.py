@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from trainer import files
+from trainer import files, nested
 from trainer.doctor.findings import Finding
 from trainer.engines.deepspeed_config import RECIPE_OWNS, without_auto
 from trainer.errors import BadInput, nearest
@@ -34,7 +34,7 @@ def check_for_recipe(config: dict[str, Any]) -> list[str]:
 def _settings(config: dict[str, Any]) -> Iterator[Finding]:
     config = {key: value for key, value in without_auto(config).items() if key not in BATCH_KEYS}
     yield from _schema(config)
-    flat = files.flatten(config)
+    flat = nested.flatten(config)
     yield from _idle(flat)
     yield from _costly(flat)
 
@@ -84,7 +84,7 @@ def _batch(config: dict[str, Any]) -> Iterator[Finding]:
 
 
 def _precision(config: dict[str, Any]) -> Iterator[Finding]:
-    flat = files.flatten(config)
+    flat = nested.flatten(config)
     if not any(flat.get(f"{name}.enabled") for name in ("fp16", "bf16", "bfloat16", "torch_autocast", "amp")):
         yield Finding(
             "warning",

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,14 +9,15 @@ from pathlib import Path
 import torch
 from torch.utils.cpp_extension import CUDA_HOME
 
-from trainer import launcher, reports
+from trainer import launcher
 from trainer.config import Hardware
 from trainer.doctor.findings import Finding
 from trainer.errors import TrainerError, first_line
-from trainer.group import Group
+from trainer.hardware import cards, limits, setup
 from trainer.monitor.wandb import logged_in
-from trainer.planner import hardware
-from trainer.planner.plan import GIB
+from trainer.plans import GIB
+from trainer.ranks import reports
+from trainer.ranks.group import Group
 
 
 def check_machine() -> list[Finding]:
@@ -32,7 +32,7 @@ def has_kernels(architectures: list[str], capability: tuple[int, int]) -> bool:
 
 
 def _cards() -> Iterator[Finding]:
-    driver = _driver()
+    driver = cards.ask_driver("driver_version")
     reinstall = "Run `TRAINER_TORCH=cu126 ./launch.sh doctor`, which installs torch's CUDA 12.6 build."
     if driver:
         yield Finding("note", "driver", f"NVIDIA driver {driver}.")
@@ -46,9 +46,9 @@ def _cards() -> Iterator[Finding]:
             fix = "If this machine has one, check the driver, CUDA_VISIBLE_DEVICES and any `module load`."
             yield Finding("note", "cards", f"torch {torch.__version__} sees no GPU, so runs use the CPU.", fix)
         return
-    card = hardware.find_card(Hardware())
+    card = cards.find_card(Hardware())
     count = torch.cuda.device_count()
-    free = hardware.free_device_gib(card, count)
+    free = limits.free_device_gib(card, count)
     yield Finding(
         "note", "cards", f"{count} x {card.name}, {free:.1f} of {card.memory_gib:.1f} GiB free, {card.precision}."
     )
@@ -56,14 +56,6 @@ def _cards() -> Iterator[Finding]:
         if not has_kernels(torch.cuda.get_arch_list(), capability):
             message = f"torch {torch.__version__} has no kernels for capability {capability[0]}.{capability[1]}."
             yield Finding("error", "kernels", message, reinstall)
-
-
-def _driver() -> str | None:
-    try:
-        query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
-        return subprocess.run(query, capture_output=True, text=True, check=True, timeout=30).stdout.split("\n")[0]
-    except (OSError, subprocess.SubprocessError):
-        return None
 
 
 def _toolchain() -> Iterator[Finding]:
@@ -77,12 +69,12 @@ def _toolchain() -> Iterator[Finding]:
 
 
 def _memory() -> Iterator[Finding]:
-    limits = hardware.host_limits()
-    room = min(limits.values())
+    by_source = limits.host_limits()
+    room = min(by_source.values())
     yield Finding(
         "warning" if room < 4 else "note",
         "ram",
-        f"{'; '.join(f'{name} {gib:.1f} GiB' for name, gib in limits.items())}. At about 20 bytes a parameter, "
+        f"{'; '.join(f'{name} {gib:.1f} GiB' for name, gib in by_source.items())}. At about 20 bytes a parameter, "
         f"that is enough to offload {room * GIB / 20e9:.1f}B parameters.",
         "For larger models, ask for more RAM or set model.lora_rank.",
     )
@@ -108,7 +100,7 @@ def _disk() -> Iterator[Finding]:
 
 
 def _all_reduce() -> Iterator[Finding]:
-    hardware.prepare_environment(Hardware())
+    setup.prepare_environment(Hardware())
     on_gpus = torch.cuda.device_count() > 1
     count, setting = torch.cuda.device_count() if on_gpus else 2, os.environ.get("NCCL_P2P_DISABLE")
     try:

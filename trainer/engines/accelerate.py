@@ -14,9 +14,9 @@ from torch import Tensor
 from trainer import optimizer
 from trainer.config import Train
 from trainer.engines.base import Engine, LossScale, Slot, Update
-from trainer.group import Group
 from trainer.objective import Objective
-from trainer.planner.plan import Plan
+from trainer.plans import Plan
+from trainer.ranks.group import Group
 
 
 class AccelerateEngine(Engine):

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from trainer.config import Train
-from trainer.group import Group
 from trainer.objective import Objective, held_as
 from trainer.optimizer import decays
-from trainer.planner.plan import Plan
+from trainer.plans import Plan
+from trainer.ranks.group import Group
 
 Slot = Literal["weight", "exp_avg", "exp_avg_sq"]
 
@@ -66,6 +66,10 @@ class Engine(ABC):
         if slot == "exp_avg_sq" and name in self._unreached and value.any():
             self._unreached.remove(name)
         self.write(name, slot, value)
+
+    def saved_parameters(self) -> dict[str, torch.nn.Parameter]:
+        """Those that checkpoints and the export hold."""
+        return dict(self.model.named_parameters()) if self.objective.task.saves_frozen else self.trainable
 
     def share_buffers(self) -> None:
         """Gives every rank the first one's buffers, such as BatchNorm's statistics."""

@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from trainer import optimizer
 from trainer.config import Train
 from trainer.engines.base import Engine, LossScale, Slot, Update
-from trainer.group import Group
+from trainer.hardware.pinning import pinned
 from trainer.objective import Objective, held_as
-from trainer.pinning import pinned
-from trainer.planner.plan import Plan
+from trainer.plans import Plan
+from trainer.ranks.group import Group
 
 
 class DeepSpeedEngine(Engine):

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from trainer import files
+from trainer import nested
 from trainer.config import Train, Wishes
 from trainer.errors import BadInput
 from trainer.optimizer import INITIAL_SCALE_POWER, SCALE_WINDOW
-from trainer.planner.plan import Settings
+from trainer.plans import Settings
 
 # The recipe's `train` decides these, whatever a JSON says.
 RECIPE_OWNS = {
@@ -70,14 +70,14 @@ def generate(settings: Settings, train: Train, count: int, parameters: int, own:
             "loss_scale_window": SCALE_WINDOW,
             "hysteresis": 1,
         }
-    return files.merge(generated, _whole_numbers(_decided(own)))
+    return nested.merge(generated, _whole_numbers(_decided(own)))
 
 
 def fix_wishes(wishes: Wishes, own: dict[str, Any]) -> Wishes:
     """`wishes` with what the user's JSON decides."""
     if not own:
         return wishes
-    flat = files.flatten(_decided(own))
+    flat = nested.flatten(_decided(own))
     for key, value in flat.items():
         if (value and key.startswith(UNSUPPORTED)) or (key.endswith(".device") and value == "nvme"):
             raise BadInput(f"deepspeed: {key}={value} is not supported here. Remove it.")

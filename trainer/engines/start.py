@@ -2,9 +2,9 @@
 
 from trainer.config import Train
 from trainer.engines.base import Engine
-from trainer.group import Group
 from trainer.objective import Objective
-from trainer.planner.plan import Plan
+from trainer.plans import Plan
+from trainer.ranks.group import Group
 
 
 def start_engine(objective: Objective, plan: Plan, train: Train, group: Group) -> Engine:

@@ -9,9 +9,9 @@ from typing import Any
 from trainer import terminal
 from trainer.config import Config
 from trainer.errors import TrainerError
-from trainer.folder import RunFolder
 from trainer.monitor.progress import Progress
 from trainer.monitor.wandb import Wandb
+from trainer.storage.folder import RunFolder
 
 PLOT_SECONDS = 600
 PARTING = 1.1  # measured over predicted memory, from which there is a warning

@@ -3,20 +3,30 @@
 import math
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 
-from trainer import reports
 from trainer.errors import DoesNotFit
-from trainer.group import Group
-from trainer.monitor import host
-from trainer.planner.plan import GIB, Memory, Plan
+from trainer.hardware import host
+from trainer.plans import GIB, Memory, Plan
+from trainer.ranks import reports
+from trainer.ranks.group import Group
 
 SAMPLE_SECONDS = 0.01
 SLOW_SAMPLE_SECONDS = 1.0
 STEP_PHASES = ("forward", "backward", "optimizer")
+
+
+class Peak(NamedTuple):
+    """One rank's bytes in one phase."""
+
+    allocated: int = 0  # on the device; blocks that are merely cached are given back under pressure, and do not count
+    outside: int = 0  # on the device, beside torch's allocator
+    host: int = 0
 
 
 class MemoryMonitor:
@@ -47,37 +57,42 @@ class MemoryMonitor:
             yield
         except (MemoryError, RuntimeError) as error:
             if isinstance(error, torch.OutOfMemoryError) and self._on_gpu:
-                raise DoesNotFit(self._explain(self.plan.device, self._device_peak(), "ran out")) from None
+                raise DoesNotFit(
+                    self._explain(self.plan.device, torch.cuda.max_memory_allocated(), "ran out")
+                ) from None
             if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
                 raise DoesNotFit(self._explain(self.plan.host, self._machine_peak(), "ran out")) from None
             raise
         self._sample()
         if self._on_gpu:
-            self._device[name] = max(self._device.get(name, 0), self._device_peak())
+            self._device[name] = max(self._device.get(name, 0), torch.cuda.max_memory_allocated())
 
-    def take_peaks(self) -> dict[str, tuple[int, int]]:
-        """This rank's (device, host) bytes in each phase since the last call."""
-        device, own, self._device, self._host = self._device, self._host, {}, {}
+    def take_peaks(self) -> dict[str, Peak]:
+        """This rank's peak in each phase since the last call."""
+        allocated, own, self._device, self._host = self._device, self._host.copy(), {}, {}
         outside = _outside_allocator(self.plan) if self._on_gpu else 0
-        return {name: (device.get(name, 0) + outside, peak + self._helpers) for name, peak in own.copy().items()}
+        return {name: Peak(allocated.get(name, 0), outside, peak + self._helpers) for name, peak in own.items()}
 
-    def summarise(self, ranks: list[dict[str, tuple[int, int]]]) -> dict[str, float]:
+    def summarise(self, ranks: list[dict[str, Peak]]) -> dict[str, float]:
         """The metrics for every rank's `take_peaks`: the fullest device, and the fullest machine's sum."""
         device, machine = {}, {}
-        for name in {name for peaks in ranks for name in peaks}:
-            pairs = [peaks.get(name, (0, 0)) for peaks in ranks]
-            device[name] = max(pair[0] for pair in pairs) / GIB
-            machine[name] = max(
-                sum(pair[1] for pair, at in zip(pairs, self.group.hosts, strict=True) if at == where) / GIB
-                for where in set(self.group.hosts)
-            )
-        return {
+        for name in set().union(*ranks):
+            peaks = [rank.get(name, Peak()) for rank in ranks]
+            by_machine: Counter[str] = Counter()
+            for peak, hostname in zip(peaks, self.group.hosts, strict=True):
+                by_machine[hostname] += peak.host
+            device[name] = max(peak.allocated + peak.outside for peak in peaks) / GIB
+            machine[name] = max(by_machine.values()) / GIB
+        metrics = {
             "memory/device_gib": max(device.values()),
             "memory/host_gib": max(machine.values()),
             "memory/predicted_device_gib": self.plan.device.peak_gib,
             "memory/predicted_host_gib": self.plan.host.peak_gib,
             **{f"memory/{name}_gib": (device if self._on_gpu else machine)[name] for name in STEP_PHASES},
         }
+        if self._on_gpu:
+            metrics["memory/allocated_gib"] = max(peak.allocated for rank in ranks for peak in rank.values()) / GIB
+        return metrics
 
     def close(self) -> None:
         self._stopped.set()
@@ -99,10 +114,6 @@ class MemoryMonitor:
                 self._leave_last_words()
                 due = time.monotonic() + SLOW_SAMPLE_SECONDS
 
-    def _device_peak(self) -> int:
-        # Blocks that the allocator has merely cached are given back under pressure, so they do not count.
-        return torch.cuda.max_memory_allocated()
-
     def _machine_peak(self) -> int:
         return self._highest * self.group.local_size + self._helpers
 
@@ -113,8 +124,10 @@ class MemoryMonitor:
     def _explain(self, memory: Memory, measured: int, fate: str) -> str:
         plan, cures = self.plan, []
         if self._phase in ("forward", "backward", "evaluation"):
-            cures += [f"plan.micro_batch={plan.micro_batch // 2}"] * (plan.micro_batch > 1)
-            cures += ["plan.checkpointing=true"] * (not plan.checkpointing)
+            if plan.micro_batch > 1:
+                cures.append(f"plan.micro_batch={plan.micro_batch // 2}")
+            if not plan.checkpointing:
+                cures.append("plan.checkpointing=true")
         lower = 0.85 * min(memory.limit_gib or memory.peak_gib, max(memory.peak_gib, measured / GIB))
         cures.append(f"hardware.{'host' if memory is plan.host else 'device'}_gib={lower:.1f}")
         return (
@@ -127,4 +140,4 @@ class MemoryMonitor:
 def _outside_allocator(plan: Plan) -> int:
     """The CUDA context and NCCL's buffers. The driver's figure includes other programs', hence the bound."""
     free, total = torch.cuda.mem_get_info()
-    return int(min(total - free - torch.cuda.memory_reserved(), 2 * plan.device.parts["runtime"] * GIB))
+    return int(min(total - free - torch.cuda.memory_reserved(), 2 * plan.device.parts.get("runtime", 0) * GIB))

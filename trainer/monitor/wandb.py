@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlparse
 
-from trainer import files, recipe, terminal
+from trainer import nested, recipe, terminal
 from trainer.config import Config
 from trainer.errors import first_line
 
@@ -89,4 +89,4 @@ class Wandb:
 
     def _give_up(self, error: Exception) -> None:
         self.run = None
-        terminal.warn(f"wandb failed: {files.redact(first_line(error))}. Training goes on, into metrics.jsonl.")
+        terminal.warn(f"wandb failed: {nested.redact(first_line(error))}. Training goes on, into metrics.jsonl.")

@@ -6,22 +6,24 @@ from dataclasses import replace
 from itertools import groupby, product
 from typing import Any
 
-from trainer import cpu_linear, recipe
+from trainer import recipe
 from trainer.config import Config, Precision, Wishes
 from trainer.doctor.deepspeed_json import check_for_recipe
 from trainer.engines import deepspeed_config
 from trainer.errors import BadInput
+from trainer.hardware import cpu_linear
+from trainer.hardware.cards import Card
+from trainer.hardware.limits import Machine
 from trainer.planner import memory
-from trainer.planner.hardware import Card, Machine
-from trainer.planner.plan import Plan, Settings
 from trainer.planner.profile import Profile
 from trainer.planner.reasons import give_reasons
 from trainer.planner.speed import step_seconds
 from trainer.planner.trace import Cost
+from trainer.plans import Plan, Settings
 from trainer.tasks.loading import load_task
 from trainer.tasks.splits import Splits
 
-GOOD_ENOUGH = 1.05  # a larger micro-batch must gain more than this to be worth its memory
+WORTHWHILE = 1.025  # twice the micro-batch must be this much faster to be worth its memory
 
 
 def make_plan(config: Config, splits: Splits, machine: Machine) -> Plan:
@@ -35,7 +37,7 @@ def make_plan(config: Config, splits: Splits, machine: Machine) -> Plan:
         warnings.append(f"This CPU has no {plan.precision} arithmetic, so it can be 100 times slower than fp32.")
     return replace(
         plan,
-        reasons=give_reasons(plan, planner.wishes, profile, machine, planner.passed_over, planner.rows),
+        reasons=list(give_reasons(plan, planner.wishes, profile, machine, planner.passed_over, planner.rows)),
         warnings=warnings,
         suggestions=[] if plan.fits else list(_suggest(planner)),
     )
@@ -47,6 +49,8 @@ class Planner:
         self.wishes = deepspeed_config.fix_wishes(config.plan, config.deepspeed)
         self.precision = _precision(self.wishes, machine.card)
         self.rows = math.ceil(config.train.batch_size / machine.count)  # a device's share of a step
+        self.largest = self.rows * profile.row_size  # the micro-batch that holds all of them
+        self.smallest = self.wishes.micro_batch or profile.row_size
         self.passed_over: list[Plan] = []  # the leanest plan of each faster tier, without its activations
 
     def best(self) -> Plan:
@@ -65,24 +69,25 @@ class Planner:
     def _tiers(self) -> Iterator[list[Plan]]:
         """No sharding, ZeRO, the optimizer offloaded, everything offloaded; each without its activations."""
         for _, tier in groupby(self.wishes.layouts(), key=lambda layout: (layout[0], layout[2])):
-            yield [self._assess(settings, traced=False) for layout in tier for settings in self._smallest(*layout)]
+            yield [self._assess(settings, traced=False) for layout in tier for settings in self._options(*layout)]
 
     def _fitting(self, tier: list[Plan]) -> Iterator[Plan]:
         # A trace takes a moment, so settings whose model states alone overflow get none.
-        return filter(_in_memory, map(self._assess, filter(_in_memory, tier)))
+        traced = (self._assess(plan) for plan in tier if plan.in_memory)
+        return (plan for plan in traced if plan.in_memory)
 
-    def _smallest(self, engine: str, stage: int, offload: Any) -> Iterator[Settings]:
+    def _options(self, engine: str, stage: int, offload: Any) -> Iterator[Settings]:
         """Each open choice of checkpointing and pinning, at the smallest micro-batch."""
-        wishes, profile = self.wishes, self.profile
-        recompute = [False, True] if profile.blocks else [False]
-        pin = [True, False] if self.machine.card.is_gpu and offload != "none" else [False]
+        wishes = self.wishes
+        recompute = [False, True] if self.profile.blocks else [False]
+        on_gpu = self.machine.card.is_gpu
+        pin = [True, False] if on_gpu and offload != "none" else [on_gpu]  # batches alone take too little to matter
         for checkpointing, pin_memory in product(
             recompute if wishes.checkpointing is None else [wishes.checkpointing],
             pin if wishes.pin_memory is None else [wishes.pin_memory],
         ):
-            micro_batch = wishes.micro_batch or profile.row_size
             yield Settings(
-                engine, stage, offload, pin_memory, self.precision, checkpointing, micro_batch, wishes.compile
+                engine, stage, offload, pin_memory, self.precision, checkpointing, self.smallest, wishes.compile
             )
 
     def _fastest(self, plans: list[Plan]) -> Plan:
@@ -95,12 +100,13 @@ class Planner:
 
     def _sizes(self, plan: Plan) -> list[int]:
         """The micro-batch, doubled for as long as that pays. BatchNorm's statistics always gain by it."""
-        sizes, most = [plan.micro_batch], self.rows * self.profile.row_size
-        while sizes[-1] < most and not self.wishes.micro_batch and self.profile.method != "unknown":
-            gain = self._seconds(plan, sizes[-1]) / self._seconds(plan, most)
-            if gain < GOOD_ENOUGH and not self.profile.has_batch_norm:
+        sizes = [plan.micro_batch]
+        while sizes[-1] < self.largest and not self.wishes.micro_batch and self.profile.method != "unknown":
+            doubled = min(2 * sizes[-1], self.largest)
+            gain = self._seconds(plan, sizes[-1]) / self._seconds(plan, doubled)
+            if gain < WORTHWHILE and not self.profile.has_batch_norm:
                 break
-            sizes.append(min(2 * sizes[-1], most))
+            sizes.append(doubled)
         return sizes
 
     def _grow(self, plan: Plan) -> Plan:
@@ -108,19 +114,17 @@ class Planner:
         sizes = self._sizes(plan)[1:]
         while sizes:
             middle = len(sizes) // 2
-            if _in_memory(larger := self._assess(replace(plan, micro_batch=sizes[middle]))):
+            larger = self._assess(replace(plan, micro_batch=sizes[middle]))
+            if larger.in_memory:
                 plan, sizes = larger, sizes[middle + 1 :]
             else:
                 sizes = sizes[:middle]
         return plan
 
     def _seconds(self, plan: Plan, micro_batch: int | None = None) -> float:
-        size, profile = micro_batch or plan.micro_batch, self.profile
-        cost = profile.cost(replace(plan, micro_batch=self.wishes.micro_batch or profile.row_size))
-        traced = max(self.wishes.micro_batch or 0, profile.row_size)
-        return step_seconds(
-            plan, self.machine.card, cost.flops / traced, cost.kernels, size, self.rows * profile.row_size
-        )
+        cost = self.profile.cost(replace(plan, micro_batch=self.smallest))
+        flops = cost.flops / max(self.smallest, self.profile.row_size)
+        return step_seconds(plan, self.machine.card, flops, cost.kernels, micro_batch or plan.micro_batch, self.largest)
 
     def _assess(self, chosen: Settings, traced: bool = True) -> Plan:
         profile, machine, config = self.profile, self.machine, self.config
@@ -129,7 +133,7 @@ class Planner:
         if settings.engine == "deepspeed":
             deepspeed = deepspeed_config.generate(settings, config.train, machine.count, trainable, config.deepspeed)
         cost = profile.cost(settings) if traced else Cost()
-        accumulates = settings.micro_batch < self.rows * profile.row_size
+        accumulates = settings.micro_batch < self.largest
         device, host = memory.MemoryModel(profile, machine, settings, accumulates).predict(cost, deepspeed)
         disk = memory.predict_disk(profile, machine, settings, config.train)
         return Plan(
@@ -154,10 +158,6 @@ def _precision(wishes: Wishes, card: Card) -> Precision:
             "8.0: torch would emulate it, slowly. Set plan.precision=fp16, which trains with loss scaling."
         )
     return wishes.precision or card.precision
-
-
-def _in_memory(plan: Plan) -> bool:
-    return not any(_shortfall(plan))
 
 
 def _shortfall(plan: Plan) -> tuple[float, float]:

@@ -6,26 +6,28 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from trainer.batching import BATCHES_AHEAD
 from trainer.config import Train
+from trainer.hardware.limits import Machine
 from trainer.objective import DTYPES
 from trainer.optimizer import MOMENTS, split_into_groups
-from trainer.planner.hardware import Machine
-from trainer.planner.plan import GIB, Memory, Settings
 from trainer.planner.profile import Profile
 from trainer.planner.trace import Cost
-from trainer.shards import SHARD_BYTES
+from trainer.plans import GIB, Memory, Settings
+from trainer.storage.shards import SHARD_BYTES
 
 PARTS = "weights gradients optimizer activations buffers pinned pinned_rounding data runtime checkpoints model".split()  # noqa: SIM905
 HOST_MARGIN, DEVICE_MARGIN, DISK_MARGIN = 0.05, 0.08, 0.02
 
-# Host GiB that do not depend on the model. The first four are measured on CPU; the fifth is an estimate.
+# Host GiB that do not depend on the model. All but the last, an estimate, are measured on CPU.
 RANK_GIB = 0.35  # Python, torch, the libraries and their caches, in each rank
 TRANSFORMERS_GIB = 0.1  # more for a model of that library
 DEEPSPEED_GIB = 0.03  # more for DeepSpeed's
+CUDA_BUILD_GIB = 0.1  # more for a CUDA build of torch, even with no card
 MACHINE_GIB = 0.2  # the launcher and wandb's service
 CUDA_RANK_GIB = 1.0  # the CUDA driver and NCCL, in each rank
-NCCL_DEVICE_GIB = 0.4  # an estimate too
 
 
 @dataclass
@@ -36,16 +38,19 @@ class Footprint:
     held: Counter[str] = field(default_factory=Counter)
     phases: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
 
-    def add(self, *phases: str, **parts: float) -> None:
-        for counter in [self.phases[phase] for phase in phases] or [self.held]:
-            counter.update({name: round(size) for name, size in parts.items()})
+    def hold(self, **parts: float) -> None:
+        self.held.update({name: round(size) for name, size in parts.items()})
 
-    def add_pinnable(self, part: str, blocks: Sequence[float]) -> None:
+    def during(self, *phases: str, **parts: float) -> None:
+        for phase in phases:
+            self.phases[phase].update({name: round(size) for name, size in parts.items()})
+
+    def hold_pinnable(self, part: str, blocks: Sequence[float]) -> None:
         if not self.pins:
-            self.add(**{part: sum(blocks)})
+            self.hold(**{part: sum(blocks)})
             return
         rounded = sum(2 ** math.ceil(math.log2(max(block, 1))) for block in blocks)  # as torch's allocator does
-        self.add(pinned=sum(blocks), pinned_rounding=rounded - sum(blocks))
+        self.hold(pinned=sum(blocks), pinned_rounding=rounded - sum(blocks))
 
     def peak(self, name: str, ranks: int, limit: float | None, margin: float) -> Memory:
         phase = max(self.phases, key=lambda phase: self.phases[phase].total(), default="forward")
@@ -67,9 +72,9 @@ class MemoryModel:
 
     def predict(self, cost: Cost, deepspeed: dict[str, Any] | None) -> tuple[Memory, Memory]:
         """The peaks of the fullest device and of a machine's RAM."""
-        self.device.add("forward", activations=cost.peak)
-        self.device.add("backward", activations=cost.late_peak)
-        self.device.add(weights=self.profile.buffer_bytes)
+        self.device.during("forward", activations=cost.peak)
+        self.device.during("backward", activations=cost.late_peak)
+        self.device.hold(weights=self.profile.buffer_bytes)
         if deepspeed:
             self._zero(deepspeed["zero_optimization"])
         else:
@@ -83,10 +88,10 @@ class MemoryModel:
 
     def _ddp(self) -> None:
         """Everything whole and in fp32. The gradients are DDP's buckets, and fused AdamW has no temporaries."""
-        self.device.add(weights=4 * self.trainable + self.width * self.frozen, gradients=4 * self.trainable)
-        self.device.add(optimizer=4 * len(MOMENTS) * self.trainable)
+        self.device.hold(weights=4 * self.trainable + self.width * self.frozen, gradients=4 * self.trainable)
+        self.device.hold(optimizer=4 * len(MOMENTS) * self.trainable)
         if self.on_gpu:
-            self.host.add("loading", weights=self.profile.built_bytes + 4 * self.largest)
+            self.host.during("loading", weights=self.profile.built_bytes + 4 * self.largest)
         if self.on_gpu or self.width == 2:  # otherwise the files are written straight from the weights
             self._shards(4 if self.on_gpu else 2)
 
@@ -97,12 +102,12 @@ class MemoryModel:
         offload = self.settings.offload != "none"
         home = self.host if offload else self.device
         if offload or self.width == 2 or self.settings.zero_stage < 3:  # ZeRO-3's fp32 weights are their own masters
-            home.add_pinnable("optimizer", [4 * share for share in shares])
-        home.add(optimizer=4 * len(MOMENTS) * sum(shares))
+            home.hold_pinnable("optimizer", [4 * share for share in shares])
+        home.hold(optimizer=4 * len(MOMENTS) * sum(shares))
         if offload:
-            home.add_pinnable("gradients", [4 * share for share in shares])
+            home.hold_pinnable("gradients", [4 * share for share in shares])
         else:  # a group's gradients are flattened and widened for its update
-            home.add("optimizer", buffers=(4 + self.width % 4) * max(shares))
+            home.during("optimizer", buffers=(4 if self.width == 4 else 4 + self.width) * max(shares))
         bucket = self.width * zero["reduce_bucket_size"]
         if not self.on_gpu:  # pages that are never written take no RAM
             bucket = min(bucket, self.width * self.trainable)
@@ -112,17 +117,17 @@ class MemoryModel:
             self._whole_weights(zero, groups, shares, bucket)
         # The gradient norm is taken in fp64, a parameter's share at a time.
         as_they_arrive = offload and self.settings.zero_stage == 2
-        self.device.add("backward" if as_they_arrive else "norm", buffers=8 * min(self.largest, max(shares)))
-        self.host.add("loading", weights=self.profile.built_bytes)
-        home.add("loading", buffers=4 * max(shares))
-        self.host.add(runtime=DEEPSPEED_GIB * GIB)
-        self.device.add("saving", buffers=4 * self.largest)  # a whole parameter, gathered
+        self.device.during("backward" if as_they_arrive else "norm", buffers=8 * min(self.largest, max(shares)))
+        self.host.during("loading", weights=self.profile.built_bytes)
+        home.during("loading", buffers=4 * max(shares))
+        self.host.hold(runtime=DEEPSPEED_GIB * GIB)
+        self.device.during("saving", buffers=4 * self.largest)  # a whole parameter, gathered
         self._shards(4 * self.on_gpu)
 
     def _whole_weights(self, zero: dict[str, Any], groups: list[list[int]], shares: list[float], bucket: int) -> None:
         """Stages 1 and 2."""
         device, host, width = self.device, self.host, self.width
-        device.add(weights=width * (self.trainable + self.frozen))
+        device.hold(weights=width * (self.trainable + self.frozen))
         # A rank keeps the whole gradient of any parameter that reaches into its share.
         own = sum(
             min(sum(group), share + max(group) * (1 - 1 / self.ranks))
@@ -131,50 +136,55 @@ class MemoryModel:
         exchange = 2 * bucket + width * self.largest * (self.ranks > 1)  # the bucket, and a flat copy of what is sent
         offload = self.settings.offload != "none"
         if offload:
-            host.add_pinnable("buffers", [width * share for share in shares])  # new weights, on their way back
-            device.add(buffers=width * self.largest / (1 if self.on_gpu else self.ranks))
-            host.add_pinnable("buffers", [width * self.largest * self.on_gpu])
+            host.hold_pinnable("buffers", [width * share for share in shares])  # new weights, on their way back
+            device.hold(buffers=width * self.largest / (1 if self.on_gpu else self.ranks))
+            host.hold_pinnable("buffers", [width * self.largest * self.on_gpu])
         if self.settings.zero_stage == 1:
-            device.add("backward", "exchange", *["forward"] * self.accumulates, gradients=width * self.trainable)
-            device.add("exchange", buffers=exchange)
-            device.add("norm", "optimizer", gradients=width * (self.trainable if offload else own))
+            device.during("backward", "exchange", gradients=width * self.trainable)
+            device.during("forward", gradients=width * self.trainable if self.accumulates else 0)
+            device.during("exchange", buffers=exchange)
+            device.during("norm", "optimizer", gradients=width * (self.trainable if offload else own))
             return
-        device.add("forward", "backward", buffers=bucket * bool(zero["overlap_comm"]))
-        device.add("backward", buffers=exchange)
+        device.during("forward", "backward", buffers=bucket * bool(zero["overlap_comm"]))
+        device.during("backward", buffers=exchange)
         if offload:
-            host.add_pinnable("gradients", [width * share for share in shares])  # the micro-batches' running sums
+            host.hold_pinnable("gradients", [width * share for share in shares])  # the micro-batches' running sums
         else:  # each micro-batch's gradients are collected apart, then added to the earlier ones
-            device.add("backward", "norm", "optimizer", gradients=width * own)
-            device.add("forward", "backward", gradients=width * own * self.accumulates)
+            device.during("backward", "norm", "optimizer", gradients=width * own)
+            device.during("forward", "backward", gradients=width * own * self.accumulates)
 
     def _sharded_weights(self, zero: dict[str, Any], shares: list[float], home: Footprint, bucket: int) -> None:
         """Stage 3."""
         device, width = self.device, self.width
         store = self.host if self.settings.offload == "all" else device
-        store.add_pinnable("weights", [width * share for share in shares])
-        store.add_pinnable("weights", [width * size / self.ranks for size in self.profile.frozen])
-        home.add_pinnable("gradients", [width * sum(shares)])
+        store.hold_pinnable("weights", [width * share for share in shares])
+        store.hold_pinnable("weights", [width * size / self.ranks for size in self.profile.frozen])
+        home.hold_pinnable("gradients", [width * sum(shares)])
         kept = min(zero["stage3_max_live_parameters"], zero["stage3_max_reuse_distance"])
         gathered = self.profile.largest_module + zero["stage3_prefetch_bucket_size"] + kept
         if self.ranks > 1 or self.settings.offload == "all":  # otherwise a shard is the whole weight, in its place
-            device.add("forward", "backward", buffers=width * min(gathered, self.trainable + self.frozen))
-            device.add("backward", buffers=width * self.largest)
-        device.add(buffers=bucket)
+            device.during("forward", "backward", buffers=width * min(gathered, self.trainable + self.frozen))
+            device.during("backward", buffers=width * self.largest)
+        device.hold(buffers=bucket)
+        if self.on_gpu and self.settings.offload == "none":  # the shards are made contiguous by way of the host
+            self.host.during("loading", buffers=width * sum(shares))
 
     def _shards(self, largest_width: int) -> None:
         """The first rank fills a file's worth of tensors before it writes them."""
         held = min(SHARD_BYTES, 4 * self.trainable) + largest_width * self.largest
-        self.host.add("saving", buffers=held / self.machine.ranks_per_machine)
+        self.host.during("saving", buffers=held / self.machine.ranks_per_machine)
 
     def _runtime(self) -> None:
         profile = self.profile
         batch = profile.row_bytes * max(1, self.settings.micro_batch // profile.row_size)
-        self.host.add(data=profile.data_bytes + batch * (1 + BATCHES_AHEAD / 2 * bool(profile.task.loader_threads)))
-        self.host.add(runtime=(RANK_GIB + MACHINE_GIB / self.machine.ranks_per_machine) * GIB)
-        self.host.add(runtime=TRANSFORMERS_GIB * GIB * profile.from_transformers)
+        self.host.hold(data=profile.data_bytes + batch * (1 + BATCHES_AHEAD / 2 * bool(profile.task.loader_threads)))
+        self.host.hold(runtime=(RANK_GIB + MACHINE_GIB / self.machine.ranks_per_machine) * GIB)
+        self.host.hold(runtime=TRANSFORMERS_GIB * GIB * profile.from_transformers)
         if self.on_gpu:
-            self.host.add(runtime=CUDA_RANK_GIB * GIB)
-            self.device.add(runtime=(self.machine.card.runtime_gib + NCCL_DEVICE_GIB * (self.ranks > 1)) * GIB)
+            self.host.hold(runtime=CUDA_RANK_GIB * GIB)
+            self.device.hold(runtime=self.machine.card.runtime_among(self.ranks) * GIB)
+        elif torch.version.cuda:
+            self.host.hold(runtime=CUDA_BUILD_GIB * GIB)
 
 
 def predict_disk(profile: Profile, machine: Machine, settings: Settings, train: Train) -> Memory:
@@ -184,6 +194,6 @@ def predict_disk(profile: Profile, machine: Machine, settings: Settings, train: 
     model = sum(profile.trainable) * DTYPES[settings.precision].itemsize + frozen
     saves = math.ceil(train.max_steps / train.save_every) if train.max_steps and train.save_every else math.inf
     disk = Footprint()
-    disk.add("saving", checkpoints=one * min(train.keep + 1, saves))
-    disk.add("export", checkpoints=one * min(train.keep, saves), model=2 * model)
+    disk.during("saving", checkpoints=one * min(train.keep + 1, saves))
+    disk.during("export", checkpoints=one * min(train.keep, saves), model=2 * model)
     return disk.peak("disk", 1, machine.disk_gib, DISK_MARGIN)

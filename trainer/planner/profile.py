@@ -3,6 +3,7 @@
 import copy
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import astuple, replace
 from functools import cached_property
 from typing import Any
@@ -11,14 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._pytree import tree_all, tree_leaves, tree_map
+from torch.utils._pytree import tree_all, tree_map
 
 from trainer.errors import BadInput, TrainerError, first_line
-from trainer.monitor import host
-from trainer.objective import Objective, held_as, map_tensors
-from trainer.planner import hardware
-from trainer.planner.plan import GIB, Settings
+from trainer.hardware import host, limits
+from trainer.nested import leaves
+from trainer.objective import Objective, held_as, map_tensors, weight_dtype
 from trainer.planner.trace import Cost, trace
+from trainer.plans import GIB, Settings
 from trainer.tasks.splits import Splits, seed_everything
 from trainer.twin import twin
 
@@ -35,7 +36,7 @@ class Profile:
         # A user's own data lies in this process, as may all that a notebook has made.
         self.data_bytes = 0 if known else max(0, host.resident() - IMPORTS_BYTES)
         self._one_row = self.task.collate([self.row])
-        self.row_bytes = sum(leaf.nbytes for leaf in tree_leaves(self._one_row) if isinstance(leaf, Tensor))
+        self.row_bytes = sum(leaf.nbytes for leaf in leaves(self._one_row) if isinstance(leaf, Tensor))
         seed_everything(self._seed)
         self.skeleton = model = self.task.build_skeleton()
         if not isinstance(model, nn.Module) or not any(p.requires_grad for p in model.parameters()):
@@ -47,25 +48,27 @@ class Profile:
         self.has_batch_norm = any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in model.modules())
         self.from_transformers = any(type(m).__module__.startswith("transformers") for m in model.modules())
         self.largest_module = max(sum(p.numel() for p in m.parameters(recurse=False)) for m in model.modules())
-        blocks = self.task.checkpoint_blocks(model)
-        self.blocks = Counter(type(block).__name__ for block in blocks)
-        self.block_elements = max((sum(p.numel() for p in block.parameters()) for block in blocks), default=0)
+        self.blocks = Counter(type(block).__name__ for block in self.task.checkpoint_blocks(model))
         # The ways to learn a cost, best first. One that fails is dropped.
-        self._ways = [self._trace_few_blocks, self._trace_all_blocks, self._measure]
+        self._ways: list[tuple[str, Callable[[Settings, int], Cost]]] = [
+            ("traced", self._trace_few_blocks),
+            ("traced", self._trace_all_blocks),
+            ("measured", self._measure),
+        ]
         self._costs: dict[Any, Cost] = {}
         self.obstacle = ""  # why the model cannot be traced
 
     @property
     def method(self) -> str:
-        return ("unknown", "measured", "traced", "traced")[len(self._ways)]
+        return self._ways[0][0] if self._ways else "unknown"
 
     def cost(self, settings: Settings) -> Cost:
         rows = math.ceil(settings.micro_batch / self.row_size)
-        half_weights = settings.zero_stage > 0 and settings.precision != "fp32"
-        key = (settings.precision, half_weights, settings.checkpointing, rows)
+        key = (settings.precision, weight_dtype(settings), settings.checkpointing, rows)
         while self._ways and key not in self._costs:
+            _, way = self._ways[0]
             try:
-                self._costs[key] = self._ways[0](replace(settings, compile=False), rows)
+                self._costs[key] = way(replace(settings, compile=False), rows)
             except TrainerError:
                 raise
             except Exception as error:  # the model's own code, which may do anything
@@ -95,7 +98,7 @@ class Profile:
 
     def _measure(self, settings: Settings, rows: int) -> Cost:
         """Runs up to three real rows on the CPU, and extends the line through their costs."""
-        if 12 * sum(self.trainable + self.frozen) / GIB > hardware.free_host_gib():
+        if 12 * sum(self.trainable + self.frozen) / GIB > limits.free_host_gib():
             raise MemoryError(f"{self.obstacle}; and it is too large to try here")
         costs = []
         for count in range(1, min(rows, 3) + 1)[-2:]:

@@ -1,31 +1,35 @@
 """Why each choice of a plan was made, in a sentence."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from trainer.config import Wishes
+from trainer.hardware.limits import Machine
 from trainer.objective import DTYPES
 from trainer.optimizer import MOMENTS
-from trainer.planner.hardware import Machine
-from trainer.planner.plan import GIB, Plan
 from trainer.planner.profile import Profile
+from trainer.plans import GIB, Plan
+from trainer.terminal import counted
 
 
 def give_reasons(
     plan: Plan, wishes: Wishes, profile: Profile, machine: Machine, passed_over: list[Plan], rows: int
-) -> list[str]:
+) -> Iterator[str]:
     """`rows` is a device's share of a step."""
-    fixed = wishes.fixed()
-    reasons = [
-        fixed and f"Kept as you set them: {', '.join(f'{key}={value}'.lower() for key, value in fixed.items())}.",
-        not wishes.precision and _precision(plan, machine),
-        len(wishes.layouts()) > 1 and _layout(plan, passed_over),
-        plan.offload != "none" and machine.card.is_gpu and wishes.pin_memory is None and _pinning(plan),
-        _checkpointing(plan, profile, chosen=wishes.checkpointing is None),
-        not wishes.micro_batch and _micro_batch(plan, profile),
-        _zero_saving(plan, profile, rows),
-        profile.method == "measured" and f"Activations are measured on real rows: a trace fails ({profile.obstacle}).",
-    ]
-    return [reason for reason in reasons if isinstance(reason, str)]
+    if fixed := wishes.fixed():
+        yield f"Kept as you set them: {', '.join(f'{key}={value}'.lower() for key, value in fixed.items())}."
+    if wishes.precision is None:
+        yield _precision(plan, machine)
+    if len(wishes.layouts()) > 1:
+        yield _layout(plan, passed_over)
+    if plan.offload != "none" and machine.card.is_gpu and wishes.pin_memory is None:
+        yield _pinning(plan)
+    yield _checkpointing(plan, profile, chosen=wishes.checkpointing is None)
+    if wishes.micro_batch is None:
+        yield _micro_batch(plan, profile)
+    yield _zero_saving(plan, profile, rows)
+    if profile.method == "measured":
+        yield f"Activations are measured on real rows: a trace fails ({profile.obstacle})."
 
 
 def _precision(plan: Plan, machine: Machine) -> str:
@@ -37,7 +41,7 @@ def _precision(plan: Plan, machine: Machine) -> str:
 
 
 def _layout(plan: Plan, passed_over: list[Plan]) -> str:
-    if plan.device.short_gib or plan.host.short_gib:
+    if not plan.in_memory:
         return "No engine, stage or offload fits; this one comes nearest."
     if plan.engine == "accelerate":
         return "Accelerate, because the model's states fit unsharded, which is fastest."
@@ -78,7 +82,7 @@ def _checkpointing(plan: Plan, profile: Profile, chosen: bool) -> str:
 
 def _micro_batch(plan: Plan, profile: Profile) -> str:
     why = "the most that fit, for BatchNorm's sake" if profile.has_batch_norm else "more would not fit, or gain little"
-    return f"Micro-batches of {plan.micro_batch:,} {plan.size_unit} a device: {why}."
+    return f"Micro-batches of {counted(plan.micro_batch, plan.size_unit)} a device: {why}."
 
 
 def _zero_saving(plan: Plan, profile: Profile, rows: int) -> str:

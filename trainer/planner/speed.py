@@ -1,8 +1,8 @@
 """A rough time for a step. It only ranks the settings within one tier, so round figures serve."""
 
+from trainer.hardware.cards import Card
 from trainer.objective import weight_dtype
-from trainer.planner.hardware import Card
-from trainer.planner.plan import Plan
+from trainer.plans import Plan
 
 SHARE_OF_PEAK = 0.5  # of a card's FLOP/s, that training reaches
 KERNEL_SECONDS = 1e-5  # to start one

@@ -6,7 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from trainer import terminal
-from trainer.planner.plan import Memory, Plan
+from trainer.plans import Memory, Plan
 
 BAR_WIDTH = 30
 
@@ -15,13 +15,13 @@ def show(plan: Plan) -> None:
     engine = "Accelerate" if plan.engine == "accelerate" else f"DeepSpeed ZeRO-{plan.zero_stage}"
     settings = [
         engine,
-        *([f"offload {plan.offload}", "pinned" if plan.pin_memory else "unpinned"] * (plan.offload != "none")),
+        *([f"offload {plan.offload}", "pinned" if plan.pin_memory else "unpinned"] if plan.offload != "none" else []),
         plan.precision,
         "checkpointing" if plan.checkpointing else "no checkpointing",
-        f"micro-batch {plan.micro_batch:,} {plan.size_unit}",
+        f"micro-batch {terminal.counted(plan.micro_batch, plan.size_unit)}",
     ]
     verdict = Text("Fits", "bold green") if plan.fits else Text("Does not fit", "bold red")
-    trained = f" ({plan.trainable:,} trained)" * (plan.trainable < plan.parameters)
+    trained = f" ({plan.trainable:,} trained)" if plan.trainable < plan.parameters else ""
     terminal.say(verdict + terminal.plain(f": {plan.parameters:,} parameters{trained} on {plan.count} x {plan.card}"))
     terminal.say(Text(", ".join(settings) + "\n", "bold"))
     rows = Table.grid(padding=(0, 2))

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 from torch.utils.data import default_collate
 
+from trainer.nested import leaves
 from trainer.recompute import find_blocks
 
 
@@ -87,10 +87,10 @@ class Task(ABC):
         """Changes when the data does, so that a resume can refuse. It reads up to 1,000 evenly spaced rows."""
         digest = hashlib.sha256(str(len(dataset)).encode())
         for index in np.unique(np.linspace(0, len(dataset) - 1, 1000, dtype=int)):
-            for leaf in tree_leaves(dataset[int(index)]):
+            for leaf in leaves(dataset[int(index)]):
                 if isinstance(leaf, Tensor):
                     digest.update(leaf.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
-                elif isinstance(leaf, np.ndarray | np.generic | str | bytes | int | float):
+                elif isinstance(leaf, str | bytes | int | float) or hasattr(leaf, "__array_interface__"):
                     digest.update(np.asarray(leaf).tobytes())
         return digest.hexdigest()
 

@@ -11,7 +11,7 @@ from typing import Any
 from trainer.config import Config
 from trainer.errors import BadInput, nearest
 from trainer.tasks.base import Task
-from trainer.tasks.settings import BUILT_IN
+from trainer.tasks.settings import BUILT_IN, require_task
 
 
 def load_task(config: Config) -> Task:
@@ -20,9 +20,8 @@ def load_task(config: Config) -> Task:
 
 
 def find_task(config: Config) -> type[Task]:
-    if config.task is None:
-        raise BadInput(f"task is missing. Set it to {', '.join(BUILT_IN)} or file.py:Class.")
-    place, _, name = (BUILT_IN[config.task][0] if config.task in BUILT_IN else config.task).rpartition(":")
+    task = require_task(config)
+    place, _, name = (BUILT_IN[task].place if task in BUILT_IN else task).rpartition(":")
     members = vars(_import(place))
     found = members.get(name)
     if not (inspect.isclass(found) and issubclass(found, Task)):

@@ -3,11 +3,11 @@
 import glob
 import re
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import AfterValidator, Field, model_validator
 
-from trainer.config import Amount, Count, Positive, Section, Word
+from trainer.config import Amount, Config, Count, Positive, Section, Word
 from trainer.errors import BadInput
 
 SYNTHETIC = "synthetic"
@@ -94,8 +94,21 @@ class ImageData(Data):
     synthetic_rows: Positive = 1024
 
 
-# task -> (its class, its `model` keys, its `data` keys)
-BUILT_IN: dict[str, tuple[str, type[Section], type[Data]]] = {
-    "causal_lm": ("trainer.tasks.causal_lm.task:CausalLM", LanguageModel, LanguageData),
-    "image_classification": ("trainer.tasks.image_classification.task:ImageClassification", ImageModel, ImageData),
+class BuiltIn(NamedTuple):
+    place: str  # of its class, which is imported only when it is needed
+    model: type[Section]
+    data: type[Data]
+
+
+BUILT_IN = {
+    "causal_lm": BuiltIn("trainer.tasks.causal_lm.task:CausalLM", LanguageModel, LanguageData),
+    "image_classification": BuiltIn(
+        "trainer.tasks.image_classification.task:ImageClassification", ImageModel, ImageData
+    ),
 }
+
+
+def require_task(config: Config) -> str:
+    if config.task is None:
+        raise BadInput(f"task is missing from the recipe. Set it to {', '.join(BUILT_IN)} or file.py:Class.")
+    return config.task

@@ -1,7 +1,7 @@
 """Stands in for bf16 arithmetic on a CPU that has none, where torch's own products run at 1 GFLOP/s.
 
 They are computed in fp32 a tile at a time and rounded once, as the hardware does. Tensors keep their sizes, so
-memory is as it would be. Speed is not, so no speed is measured with this.
+memory is as it would be. Speed is not: products take longer than in fp32, where the hardware's take less.
 """
 
 import itertools

@@ -10,11 +10,12 @@ from typing import Any
 import datasets
 import numpy as np
 
-from trainer import shards, terminal
+from trainer import terminal
 from trainer.errors import BadInput
+from trainer.files import checksum
 from trainer.tasks.causal_lm import encode, rows
 from trainer.tasks.causal_lm.encode import IGNORED, BadRow, Encoder
-from trainer.tasks.hub import cached_table, load_hub_split
+from trainer.tasks.sources import cached_table, load_hub_split
 
 _IDS, _COUNT = datasets.List(datasets.Value("int32")), datasets.Value("int64")
 FEATURES = datasets.Features(input_ids=_IDS, labels=_IDS, length=_COUNT, terms=_COUNT, cut=_COUNT, crc=_COUNT)
@@ -53,13 +54,14 @@ def load_corpus(key: str, source: str, tokenizer: Any, max_length: int, vocabula
         if place is None:
             raise BadInput(f"{key}: {source} has no rows.")
 
-    content = [(path.suffix, shards.checksum(path)) for path in files] or hub._fingerprint  # type: ignore[union-attr]
-    code = [shards.checksum(Path(file)) for file in (__file__, encode.__file__, rows.__file__)]
+    content = [(path.suffix, checksum(path)) for path in files] or hub._fingerprint  # type: ignore[union-attr]
+    code = [checksum(Path(file)) for file in (__file__, encode.__file__, rows.__file__)]
     table = cached_table(generate, [content, code, _describe(tokenizer), max_length, vocabulary], FEATURES)
     everything = Corpus(table, np.arange(len(table)))
     corpus = Corpus(table, np.flatnonzero(everything.column("terms")))
     counts = (
-        f"{len(table):,} rows; {everything.column('cut').sum():,} truncated to data.max_length={max_length}; "
+        f"{terminal.counted(len(table), 'rows')}; "
+        f"{everything.column('cut').sum():,} truncated to data.max_length={max_length}; "
         f"{len(table) - len(corpus):,} with nothing to learn, left out"
     )
     if not len(corpus):

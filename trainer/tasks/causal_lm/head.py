@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn import functional as F
 
-from trainer.cpu_linear import product
+from trainer.hardware.cpu_linear import product
 
 CHUNK_TOKENS = 512
 

@@ -11,28 +11,25 @@ from typing import Any, TextIO
 
 from trainer import terminal
 from trainer.errors import BadInput, first_line
+from trainer.files import RepeatedKey, reading, unique_keys
 from trainer.tasks.causal_lm.encode import Numeral
 from trainer.tasks.settings import TEXT_SUFFIXES, find_source
+from trainer.tasks.sources import files_below, warn_of_strays
 
 MAX_ROW_CHARACTERS = 16 * 2**20
 Placed = Iterator[tuple[str, Any]]
 
-_JSON = json.JSONDecoder(
-    parse_int=Numeral, parse_float=Numeral, parse_constant=Numeral, object_pairs_hook=lambda pairs: _unique(pairs)
-)
+_JSON = json.JSONDecoder(parse_int=Numeral, parse_float=Numeral, parse_constant=Numeral, object_pairs_hook=unique_keys)
 
 
 def list_files(key: str, source: str) -> list[Path]:
     """The data files of `source`, but for hidden ones; none for a hub id."""
-    every: list[Path] = []
-    for path in (found := find_source(key, source)):
-        inside = (file for file in sorted(path.rglob("*")) if not re.search(r"(^|/)\.", str(file.relative_to(path))))
-        every += filter(Path.is_file, inside) if path.is_dir() else [path]
+    found = find_source(key, source)
+    every = [file for path in found for file in (sorted(files_below(path)) if path.is_dir() else [path])]
     files = [file for file in every if file.suffix.lower() in TEXT_SUFFIXES]
     if found and not files:
         raise BadInput(f"{key}: {source} should be, or hold, files that end in {', '.join(sorted(TEXT_SUFFIXES))}.")
-    if others := sorted(set(every) - set(files)):
-        terminal.warn(f"{key}: {len(others)} files are of no kind that is read, and are left out: {others[0]}, ...")
+    warn_of_strays(key, sorted(set(every) - set(files)), "of a kind that is read")
     if len(files) > 1:
         terminal.say(f"{key}: reading {len(files)} files: {', '.join(file.name for file in files):.500}")
     return files
@@ -40,17 +37,12 @@ def list_files(key: str, source: str) -> list[Path]:
 
 def read_file(path: Path) -> Placed:
     suffix = path.suffix.lower()
-    try:
-        if suffix == ".parquet":
-            yield from _parquet(path)
-            return
-        with path.open(encoding="utf-8-sig") as file:
-            reader = {".csv": _csv, ".tsv": _csv, ".txt": _text}.get(suffix, _json)
-            yield from ((f"{path}, line {line}", row) for line, row in reader(file, path))
-    except UnicodeDecodeError:
-        raise BadInput(f"{path} is not in the UTF-8 encoding. Save it as UTF-8.") from None
-    except OSError as error:
-        raise BadInput(f"{path} cannot be read: {error.strerror or first_line(error)}.") from None
+    if suffix == ".parquet":
+        yield from _parquet(path)
+        return
+    reader = {".csv": _csv, ".tsv": _csv, ".txt": _text}.get(suffix, _json)
+    with reading(path), path.open(encoding="utf-8-sig") as file:
+        yield from ((f"{path}, line {line}", row) for line, row in reader(file, path))
 
 
 def read_dataset(dataset: Any, name: str) -> Placed:
@@ -141,7 +133,7 @@ def _csv(file: TextIO, path: Path) -> Iterator[tuple[int, Any]]:
                 pass
             elif not header:
                 header = cells
-                _unique([(name, None) for name in header if name.strip()])
+                unique_keys((name, None) for name in header if name.strip())
             elif len(cells) == len(header):
                 yield line, dict(zip(header, cells, strict=True))
             else:
@@ -150,19 +142,8 @@ def _csv(file: TextIO, path: Path) -> Iterator[tuple[int, Any]]:
                     f"Quote a cell that holds {delimiter!r}, and remove any title above the header"
                 )
             line = reader.line_num + 1
-    except (csv.Error, RepeatedColumn) as error:
+    except (csv.Error, RepeatedKey) as error:
         raise BadInput(f"{path}, line {line} is not valid CSV: {error}.") from None
-
-
-class RepeatedColumn(ValueError):
-    pass
-
-
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(row := dict(pairs)) < len(pairs):
-        names = [name for name, _ in pairs]
-        raise RepeatedColumn(f"{max(names, key=names.count)} stands twice")
-    return row
 
 
 def _require_small(characters: int, path: Path, line: int) -> None:

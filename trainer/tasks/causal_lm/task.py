@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from trainer import terminal
 from trainer.errors import BadInput, first_line
-from trainer.tasks import hub
+from trainer.tasks import pretrained, sources
 from trainer.tasks.base import Task
 from trainer.tasks.causal_lm import attention, head
 from trainer.tasks.causal_lm.encode import IGNORED
@@ -35,7 +35,7 @@ class CausalLM(Task):
 
     def __init__(self, model: dict[str, Any], data: dict[str, Any]) -> None:
         self.settings, self.data = LanguageModel.parse(model, "model"), LanguageData.parse(data, "data")
-        self.config = hub.load_config(self.settings.name, self.settings)
+        self.config = pretrained.load_config(self.settings.name, self.settings)
         positions = getattr(self.config.get_text_config(), "max_position_embeddings", None) or 0
         self.max_length = min(self.data.max_length, positions) if positions > 1 else self.data.max_length
         self.saves_frozen = not self.settings.lora_rank
@@ -49,7 +49,7 @@ class CausalLM(Task):
     def dataset(self, split: str) -> "Corpus":
         if split == "eval" and isinstance(self.data.eval, str):
             return self._read("data.eval", self.data.eval)
-        corpus = replace(self._train_source, kept=hub.hold_out(self._train_source.kept, self.data.eval, split))
+        corpus = replace(self._train_source, kept=sources.hold_out(self._train_source.kept, self.data.eval, split))
         if split == "train":
             self._show(corpus[0])
         return corpus
@@ -100,7 +100,7 @@ class CausalLM(Task):
         if self.settings.lora_rank:
             model.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
         else:
-            hub.save_model(model, state, folder)
+            pretrained.save_model(model, state, folder)
         if not isinstance(self._tokenizer, BadInput):
             self._tokenizer.save_pretrained(folder)
 
@@ -129,7 +129,7 @@ class CausalLM(Task):
         config = copy.deepcopy(self.config)
         if getattr(config, "attn_logit_softcapping", None):
             config._attn_implementation = "eager"  # SDPA cannot cap
-        model = hub.load_model(AutoModelForCausalLM, self.settings.name, config, self.settings, weights)
+        model = pretrained.load_model(AutoModelForCausalLM, self.settings.name, config, self.settings, weights)
         if not self.pads_rows:
             model.set_attn_implementation(attention.NAME)
         return model

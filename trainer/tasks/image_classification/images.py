@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -14,8 +13,8 @@ from PIL import Image, ImageOps
 
 from trainer import terminal
 from trainer.errors import BadInput, first_line
-from trainer.tasks.hub import cached_table, load_hub_split
 from trainer.tasks.settings import SYNTHETIC, find_source
+from trainer.tasks.sources import cached_table, files_below, load_hub_split, warn_of_strays
 
 PHOTO_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif", ".tif", ".tiff", ".ppm", ".pgm"}
 
@@ -64,8 +63,7 @@ def load_images(key: str, source: str, side: int, classes: int, rows: int) -> Im
     if folders := find_source(key, source):
         by_class, strays = list_classes(key, folders)
         paths = [path for paths in by_class.values() for path in paths]
-        if strays:
-            terminal.warn(f"{key}: {len(strays)} files are not images of a class, and are left out: {strays[0]}, ...")
+        warn_of_strays(key, strays, "an image of a class")
         table = _sound_images(paths)
         names = list(by_class)
         labels = np.repeat(np.arange(len(names)), [len(paths) for paths in by_class.values()])
@@ -76,20 +74,18 @@ def load_images(key: str, source: str, side: int, classes: int, rows: int) -> Im
 
 
 def list_classes(key: str, folders: list[Path]) -> tuple[dict[str, list[Path]], list[Path]]:
-    """Each class's images, and the stray files. Hidden ones, such as .DS_Store, are passed over."""
+    """Each class's images, and the stray files."""
     by_class: dict[str, list[Path]] = {}
     strays = []
     for folder in folders:
-        for root, inner, names in os.walk(folder, followlinks=True):
-            inner[:] = sorted(name for name in inner if not name.startswith((".", "__MACOSX")))
-            parts = Path(root).relative_to(folder).parts
-            for path in (Path(root, name) for name in sorted(names) if not name.startswith(".")):
-                if not parts or path.suffix.lower() not in PHOTO_SUFFIXES:
-                    strays.append(path)
-                elif parts[0].lower() == "train" and len(parts) > 1:
-                    raise BadInput(f"{key}: {folder} holds splits, not classes. Name {folder / parts[0]} instead.")
-                else:
-                    by_class.setdefault(parts[0], []).append(path)
+        for path in files_below(folder):
+            parts = path.parent.relative_to(folder).parts
+            if not parts or path.suffix.lower() not in PHOTO_SUFFIXES:
+                strays.append(path)
+            elif parts[0].lower() == "train" and len(parts) > 1:
+                raise BadInput(f"{key}: {folder} holds splits, not classes. Name {folder / parts[0]} instead.")
+            else:
+                by_class.setdefault(parts[0], []).append(path)
     if len(by_class) < (2 if key == "data.train" else 1):
         raise BadInput(f"{key}: {folders[0]} should hold one subfolder of images per class, for two classes or more.")
     return dict(sorted(by_class.items())), strays

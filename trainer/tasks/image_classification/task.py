@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from trainer.errors import BadInput
-from trainer.tasks import hub
+from trainer.tasks import pretrained, sources
 from trainer.tasks.base import Task
 from trainer.tasks.image_classification.images import Images, list_classes, load_images
 from trainer.tasks.image_classification.model import CNNTransformer
@@ -33,7 +33,7 @@ class ImageClassification(Task):
         if name := self.settings.name:
             from transformers import ImageProcessingMixin
 
-            self.config = hub.load_config(name, self.settings)
+            self.config = pretrained.load_config(name, self.settings)
             self.maps_weights = self.settings.init == "pretrained"
             with suppress(OSError):  # a model without a preprocessor's config
                 self.pixels = IMAGENET | ImageProcessingMixin.get_image_processor_dict(name)[0]
@@ -44,7 +44,7 @@ class ImageClassification(Task):
     def dataset(self, split: str) -> Images:
         train = self._train_source
         if split == "train" or not isinstance(self.data.eval, str):
-            return replace(train, kept=hub.hold_out(train.kept, self.data.eval, split))
+            return replace(train, kept=sources.hold_out(train.kept, self.data.eval, split))
         images = self._read("data.eval", self.data.eval)
         if unknown := sorted(set(images.classes) - set(train.classes)):
             raise BadInput(f"data.eval has classes that data.train lacks: {', '.join(unknown):.200}.")
@@ -97,7 +97,7 @@ class ImageClassification(Task):
     def export_model(self, model: Any, state: dict[str, Tensor], folder: Path) -> None:
         side = self.side
         if self.settings.name:
-            hub.save_model(model, state, folder)
+            pretrained.save_model(model, state, folder)
         else:
             super().export_model(model, state, folder)
             names = dict(enumerate(self._train_source.classes))
@@ -122,7 +122,7 @@ class ImageClassification(Task):
         config.id2label = dict(enumerate(classes))
         config.label2id = {name: label for label, name in enumerate(classes)}
         name, kind = self.settings.name, AutoModelForImageClassification
-        model = hub.load_model(kind, name, config, self.settings, weights, ignore_mismatched_sizes=True)
+        model = pretrained.load_model(kind, name, config, self.settings, weights, ignore_mismatched_sizes=True)
         if len(classes) == self.config.num_labels and config.id2label != self.config.id2label:
             # The old head was loaded because it has the same size, but it is for other classes.
             body = set(model.base_model.modules())

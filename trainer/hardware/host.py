@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from trainer import reports
+from trainer.ranks import reports
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 TRIM_STEP_BYTES = 2**24

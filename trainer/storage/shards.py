@@ -1,6 +1,5 @@
 """Tensors to and from numbered safetensors files, a piece at a time, so that no whole copy is ever held."""
 
-import hashlib
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -41,11 +40,6 @@ def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> list[Pa
 def map_shards(paths: Iterable[Path]) -> dict[str, Tensor]:
     """The tensors, mapped from their files: they take no memory that the kernel cannot take back."""
     return {key: tensor for path in paths for key, tensor in load_file(path).items()}
-
-
-def checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from tests.support.processes import Job
 
 # In a process of its own, since malloc's state is the whole process's.
 FREE_200_MIB = """
-from trainer.monitor import host
+from trainer.hardware import host
 heap, before = host.Heap(), host.resident()
 blocks = [b"x" * 2**22 for _ in range(50)]
 del blocks

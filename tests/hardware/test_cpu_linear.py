@@ -3,7 +3,7 @@ import copy
 import torch
 from torch import nn
 
-from trainer import cpu_linear
+from trainer.hardware import cpu_linear
 
 
 def test_outputs_and_gradients_are_those_of_torch(monkeypatch):

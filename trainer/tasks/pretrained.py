@@ -1,10 +1,8 @@
-"""What the built-in tasks share: transformers' configs, the hub, `datasets`' cache and held-out rows."""
+"""transformers models, from the hub or a folder, and back to a folder."""
 
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from trainer import terminal
@@ -49,41 +47,3 @@ def save_model(model: Any, state: dict[str, torch.Tensor], folder: Path) -> None
     model.save_pretrained(folder, state_dict=state)
     model.config.dtype = dtype  # it recorded the dtype of the engine's own weights
     model.config.save_pretrained(folder)
-
-
-def load_hub_split(key: str, source: str) -> Any:
-    """The rows of `owner/name`, or of `owner/name:split`."""
-    import datasets
-
-    name, _, split = source.partition(":")
-    try:
-        splits = datasets.load_dataset(name)
-    except Exception as error:
-        raise BadInput(
-            f"{key}: {source} is not a file or folder here, and cannot be loaded from the hub. ({first_line(error)})"
-        ) from None
-    wanted = [split] if split else ["train"] if key == "data.train" else ["validation", "test", "train"]
-    for candidate in wanted:
-        if candidate in splits:
-            return splits[candidate]
-    raise BadInput(f"{key}: {name} has the splits {', '.join(splits)}. Name one, as in {name}:{next(iter(splits))}.")
-
-
-def cached_table(generate: Callable[[], Iterator[dict[str, Any]]], inputs: Any, features: Any) -> Any:
-    """The rows of `generate`, mapped from `datasets`' cache. They are made again only if `inputs` change."""
-    import datasets
-
-    fingerprint = datasets.fingerprint.Hasher.hash(repr(inputs))
-    try:
-        return datasets.Dataset.from_generator(generate, features, fingerprint=fingerprint, writer_batch_size=256)
-    except datasets.exceptions.DatasetGenerationError as error:
-        raise error.__cause__ or error from None
-
-
-def hold_out(rows: np.ndarray, count: int | str | None, split: str) -> np.ndarray:
-    """The part of `rows` for `split`, in their order. Which are held out depends on their number alone."""
-    count = count if isinstance(count, int) else 0
-    if count >= len(rows):
-        raise BadInput(f"data.eval holds out {count} rows, but data.train has only {len(rows)}. Lower it.")
-    order = np.random.default_rng(0).permutation(len(rows))
-    return rows[np.sort(order[:count] if split == "eval" else order[count:])]

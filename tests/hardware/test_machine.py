@@ -9,7 +9,7 @@ import torch
 from trainer import recipe
 from trainer.config import Hardware
 from trainer.doctor.machine import has_kernels
-from trainer.planner import hardware
+from trainer.hardware import limits, setup
 
 GIB = 2**30
 
@@ -18,8 +18,8 @@ def install(monkeypatch, name, capability, gib, used_gib=0):
     card = SimpleNamespace(name=name, major=capability[0], minor=capability[1], total_memory=gib * GIB, uuid="0")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: card)
-    monkeypatch.setattr(hardware, "_used_bytes", lambda uuid: used_gib * GIB)
-    return hardware.describe_machine(recipe.load({}))
+    monkeypatch.setattr(limits, "_used_bytes", lambda index: used_gib * GIB)
+    return limits.describe_machine(recipe.load({}))
 
 
 @pytest.mark.parametrize(
@@ -40,14 +40,23 @@ def test_a_card_is_recognised_or_taken_as_it_is(monkeypatch, installed, expected
 
 
 def test_what_other_programs_hold_is_not_free(monkeypatch):
-    assert 14 <= install(monkeypatch, "NVIDIA L40S", (8, 9), 44, used_gib=30).device_gib < 15
+    """Of the 30 GiB in use, 1.2 may be the run's own context and NCCL's buffers."""
+    assert install(monkeypatch, "NVIDIA L40S", (8, 9), 44, used_gib=30).device_gib == pytest.approx(15.2)
+
+
+def test_a_run_is_limited_only_by_its_own_cards_and_not_by_its_own_contexts(monkeypatch):
+    install(monkeypatch, "NVIDIA L40S", (8, 9), 44)
+    monkeypatch.setattr(limits, "_used_bytes", lambda index: 30 * GIB * index)
+    assert limits.running_machine(recipe.load({}), count=1, machines=1).device_gib == 44
+    monkeypatch.setattr(limits, "_used_bytes", lambda index: 1.2 * GIB)  # the context, and NCCL's buffers
+    assert limits.running_machine(recipe.load({}), count=2, machines=1).device_gib == pytest.approx(44)
 
 
 @pytest.mark.parametrize(("before", "after"), [({}, "1"), ({"NCCL_P2P_DISABLE": "0"}, "0")])
 def test_a_4090_starts_without_peer_to_peer_unless_the_user_chose(monkeypatch, before, after):
     install(monkeypatch, "NVIDIA GeForce RTX 4090 D", (8, 9), 23.6)
     monkeypatch.setattr(os, "environ", dict(before))
-    hardware.prepare_environment(Hardware())
+    setup.prepare_environment(Hardware())
     assert os.environ["NCCL_P2P_DISABLE"] == after
 
 
@@ -64,13 +73,13 @@ def test_a_limit_on_any_enclosing_control_group_counts(tmp_path, line, folder, l
     (tmp_path / folder / limit).write_text("1000\n")
     (tmp_path / folder / "memory.stat").write_text(stat)
     (tmp_path / "membership").write_text(f"3:cpu:/other\n{line}\n")
-    assert list(hardware._cgroup_rooms(tmp_path, tmp_path / "membership")) == [600]
+    assert list(limits._cgroup_rooms(tmp_path, tmp_path / "membership")) == [600]
 
 
 def test_slurms_allocation_counts(monkeypatch):
     monkeypatch.setenv("SLURM_MEM_PER_CPU", "256")
     monkeypatch.setenv("SLURM_CPUS_ON_NODE", "2")
-    assert hardware.free_host_gib() == 0.5
+    assert limits.free_host_gib() == 0.5
 
 
 def test_which_builds_have_kernels_for_a_card():

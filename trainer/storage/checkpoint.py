@@ -5,7 +5,6 @@ import json
 import math
 import re
 import time
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -14,9 +13,10 @@ from typing import get_args
 
 from torch import Tensor
 
-from trainer import shards, terminal
+from trainer import files, terminal
 from trainer.engines.base import Engine, LossScale, Slot
 from trainer.errors import BadInput, TrainerError, first_line
+from trainer.storage import shards
 
 FORMAT = 1
 STATE = "state.json"
@@ -26,7 +26,8 @@ def save(engine: Engine, folder: Path, step: int, position: dict[str, int]) -> N
     """All ranks call it; the first one writes."""
     engine.share_buffers()
     if engine.group.rank > 0:
-        deque(_tensors(engine), maxlen=0)
+        for _ in _tensors(engine):
+            pass  # each is gathered from every rank
         return
     scale = engine.loss_scale()
     with engine.group.watchdog.patient(), shards.whole_or_absent(folder / f"step-{step}") as draft:
@@ -38,7 +39,7 @@ def save(engine: Engine, folder: Path, step: int, position: dict[str, int]) -> N
             "position": position,
             "loss_scale": scale and asdict(scale),
             "random": {"seed": engine.train.seed},  # each step's random state follows from this and the step
-            "files": {path.name: shards.checksum(path) for path in paths},
+            "files": {path.name: files.checksum(path) for path in paths},
         }
         (draft / STATE).write_text(json.dumps(state | {"checksum": _state_checksum(state)}, indent=1))
     for old in stored(folder)[engine.train.keep :]:
@@ -90,9 +91,11 @@ def _damage(path: Path) -> str | None:
     try:
         state = json.loads((path / STATE).read_text())
         if state["format"] <= FORMAT:
-            sums = {STATE: (state.pop("checksum"), _state_checksum(state))}
-            sums |= {name: (written, shards.checksum(path / name)) for name, written in state["files"].items()}
-            return next((f"{name} has changed" for name, (then, now) in sums.items() if then != now), None)
+            written = state.pop("checksum")
+            if written != _state_checksum(state):
+                return f"{STATE} has changed"
+            changed = (name for name, written in state["files"].items() if written != files.checksum(path / name))
+            return next((f"{name} has changed" for name in changed), None)
     except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
         return first_line(error)
     raise BadInput(f"{path} has format {state['format']}, from a newer release. Upgrade lean-trainer.")
@@ -103,11 +106,9 @@ def _state_checksum(state: dict) -> str:
 
 
 def _entries(engine: Engine) -> Iterator[tuple[Slot, str]]:
-    for name, parameter in engine.model.named_parameters():
-        if parameter.requires_grad:
-            yield from ((slot, name) for slot in get_args(Slot))
-        elif engine.objective.task.saves_frozen:
-            yield "weight", name
+    for name, parameter in engine.saved_parameters().items():
+        slots: tuple[Slot, ...] = get_args(Slot) if parameter.requires_grad else ("weight",)
+        yield from ((slot, name) for slot in slots)
 
 
 def _buffers(engine: Engine) -> dict[str, Tensor]:

@@ -8,10 +8,11 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
-from trainer import checkpoint, files, recipe
+from trainer import nested, recipe
 from trainer.config import Config
 from trainer.errors import BadInput
-from trainer.planner.plan import Plan
+from trainer.plans import Plan
+from trainer.storage import checkpoint
 from trainer.tasks.settings import BUILT_IN
 from trainer.tasks.splits import Splits
 
@@ -22,8 +23,8 @@ MAY_CHANGE = {"epochs", "max_steps", "eval_every", "save_every", "keep"}  # of t
 def identify(config: Config, splits: Splits) -> dict[str, Any]:
     """Everything that decides a run's result, by key. Data counts by its content, wherever it lies."""
     sections = {"model": config.model, "data": config.data, "train": config.train.model_dump(exclude=MAY_CHANGE)}
-    keys = files.flatten({name: section for name, section in sections.items() if section})
-    identity = {"task": type(splits.task).__name__, **files.redact(keys), **splits.fingerprints}
+    keys = nested.flatten({name: section for name, section in sections.items() if section})
+    identity = {"task": type(splits.task).__name__, **nested.redact(keys), **splits.fingerprints}
     return json.loads(json.dumps(identity, default=repr))
 
 
@@ -77,10 +78,10 @@ class RunFolder:
         logged = max([self.record["logged"], *(line["step"] for line in history)])
         self.note(identity=identity, own_task=config.task not in BUILT_IN, logged=logged, finished=None)
         self._write("metrics.jsonl", "".join(json.dumps(line) + "\n" for line in history if line["step"] <= done))
-        self._write("plan.json", json.dumps(files.redact(plan.to_dict()), indent=1))
+        self._write("plan.json", json.dumps(nested.redact(plan.to_dict()), indent=1))
         (self.path / "deepspeed.json").unlink(missing_ok=True)
         if plan.deepspeed:
-            self._write("deepspeed.json", json.dumps(files.redact(plan.deepspeed), indent=1))
+            self._write("deepspeed.json", json.dumps(nested.redact(plan.deepspeed), indent=1))
         YAML().dump(json.loads(json.dumps(recipe.resolved(config), default=repr)), self.path / "recipe.yaml")
 
     def history(self) -> list[dict[str, Any]]:

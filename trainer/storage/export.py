@@ -1,6 +1,5 @@
 """The trained model, out of any engine and into the run's `model/`."""
 
-from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -8,15 +7,17 @@ from tempfile import TemporaryDirectory
 import torch
 from torch import Tensor
 
-from trainer import shards
-from trainer.checkpoint import read_sound
 from trainer.engines.base import Engine
+from trainer.storage import shards
+from trainer.storage.checkpoint import read_sound
 
 
 def export(engine: Engine, folder: Path) -> None:
     """All ranks call it; the first one writes. The weights pass through files, so that they are never all in RAM."""
+    engine.share_buffers()
     if engine.group.rank > 0:
-        deque(_weights(engine), maxlen=0)
+        for _ in _weights(engine):
+            pass  # each is gathered from every rank
         return
     model = engine.model
     with (
@@ -36,7 +37,6 @@ def export(engine: Engine, folder: Path) -> None:
 
 
 def _weights(engine: Engine) -> Iterator[tuple[str, Tensor]]:
-    for name, parameter in engine.model.named_parameters():
-        if parameter.requires_grad or engine.objective.task.saves_frozen:
-            dtype = engine.objective.compute_dtype if parameter.is_floating_point() else parameter.dtype
-            yield name, read_sound(engine, name, "weight").to(dtype)
+    for name, parameter in engine.saved_parameters().items():
+        dtype = engine.objective.compute_dtype if parameter.is_floating_point() else parameter.dtype
+        yield name, read_sound(engine, name, "weight").to(dtype)

@@ -18,9 +18,9 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from trainer import reports
 from trainer.errors import RanksCannotTalk, TrainerError, first_line
-from trainer.watchdog import Watchdog
+from trainer.ranks import reports
+from trainer.ranks.watchdog import Watchdog
 
 T = TypeVar("T")
 PROBE_SECONDS = 20

@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 import torch.distributed as dist
 
-from trainer import reports
+from trainer.ranks import reports
 
 GRACE_SECONDS = 4  # for the stalled rank to speak for itself, before another speaks for it
 

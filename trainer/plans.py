@@ -55,6 +55,11 @@ class Plan(Settings):
     warnings: list[str] = field(default_factory=list)
     suggestions: list[list[str]] = field(default_factory=list)
 
+    @property
+    def in_memory(self) -> bool:
+        """Whether it fits, the disk aside."""
+        return not (self.device.short_gib or self.host.short_gib)
+
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 

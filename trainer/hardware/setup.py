@@ -1,0 +1,45 @@
+"""What the libraries and the device are told before a run."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from trainer.config import Config, Hardware
+from trainer.hardware.cards import Card, find_card
+from trainer.plans import GIB, Plan
+
+
+def prepare_environment(hardware: Hardware) -> Card:
+    """Finds the card to run on, and sets what the libraries read as they start. A value that the user set is kept."""
+    if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:  # before finding the card starts CUDA
+        # Micro-batches differ in size, and fixed segments would fragment.
+        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+    # oneDNN keeps a compiled kernel for each shape that it has met, and every pack has a shape of its own.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "32")
+    card = find_card(hardware)
+    os.environ.setdefault("DS_ACCELERATOR", "cuda" if card.is_gpu else "cpu")  # or it takes any card that it finds
+    if not card.peer_to_peer:
+        os.environ.setdefault("NCCL_P2P_DISABLE", "1")
+    return card
+
+
+@contextmanager
+def device_as_planned(config: Config, plan: Plan) -> Iterator[None]:
+    """TF32 beside bf16, and the allocator held to the limit when the recipe sets one. Both are undone at the end."""
+    before = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
+    fraction = torch.cuda.get_per_process_memory_fraction()
+    torch.set_float32_matmul_precision("high" if plan.precision == "bf16" else "highest")
+    torch.backends.cudnn.allow_tf32 = plan.precision == "bf16"
+    if plan.device.limit_gib and (config.hardware.device_gib or config.hardware.card):
+        total = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory / GIB
+        allowed = plan.device.limit_gib - plan.device.parts.get("runtime", 0)
+        torch.cuda.set_per_process_memory_fraction(min(1.0, max(0.0, allowed / total)))
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before[0])
+        torch.backends.cudnn.allow_tf32 = before[1]
+        torch.cuda.set_per_process_memory_fraction(fraction)
