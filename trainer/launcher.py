@@ -87,6 +87,7 @@ def _run(count: int, arguments: list[str]) -> None:
             rdzv_endpoint=f"127.0.0.1:{store.port}",
             rdzv_configs={"rank": 0},
             max_restarts=0,
+            monitor_interval=0.5,
             logs_specs=DefaultLogsSpecs(folder),
             signals_to_handle="SIGQUIT",  # a handler for SIGHUP would undo nohup
         )

@@ -6,7 +6,7 @@ import re
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
@@ -19,6 +19,7 @@ from tests.support.processes import ROOT
 from tests.support.reference import metrics
 
 HAS_BF16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()
+RESIDENT = re.compile(rb"Rss(?:Anon|Shmem):\s+(\d+)")
 
 
 @dataclass
@@ -32,18 +33,20 @@ class Outcome:
 
 def measure(command):
     """The peak of resident anonymous and shared memory, over the command's processes, sampled every 10 ms."""
-    started, peak, pids, listed = time.monotonic(), 0, [], 0.0
+    started, peak, statuses, listed = time.monotonic(), 0, {}, 0.0
     env = os.environ | {"TRAINER_PYTHON": sys.executable, "PYTHONPATH": str(ROOT), "WANDB_ERROR_REPORTING": "false"}
     if re.search(r"precision\W+bf16", str(command)) and not (HAS_BF16 or torch.cuda.is_available()):
         env["PYTHONPATH"] += f":{ROOT / 'tests/benchmarks/emulation'}"
-    with TemporaryFile("w+") as log:
+    with TemporaryFile("w+") as log, ExitStack() as opened:
         process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, env=env)
         while process.poll() is None:
             if time.monotonic() - listed > 0.5:
-                with suppress(psutil.Error):
-                    pids = [process.pid, *(child.pid for child in psutil.Process(process.pid).children(True))]
+                with suppress(psutil.Error, OSError):
+                    pids = {process.pid, *(child.pid for child in psutil.Process(process.pid).children(True))}
+                    for pid in pids - statuses.keys():
+                        statuses[pid] = opened.enter_context(Path(f"/proc/{pid}/status").open("rb"))
                 listed = time.monotonic()
-            peak = max(peak, _resident(pids))
+            peak = max(peak, _resident(statuses.values()))
             time.sleep(0.01)
         log.seek(0)
         output = log.read()
@@ -88,11 +91,10 @@ def header(*cells):
     row(*["---"] * len(cells))
 
 
-def _resident(pids):
-    kibibytes = {}
-    for pid in pids:
+def _resident(statuses):
+    """The files stay open, since on a small machine the time to open them would come out of the run's."""
+    kibibytes = set()  # a child between fork and exec shows its parent's pages, to the byte
+    for status in statuses:
         with suppress(OSError):
-            status = Path(f"/proc/{pid}/status").read_text()
-            kibibytes[pid] = sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s+(\d+)", status)))
-    # A child between fork and exec shows its parent's pages, to the byte.
-    return sum(set(kibibytes.values()))
+            kibibytes.add(sum(map(int, RESIDENT.findall(os.pread(status.fileno(), 2**16, 0)))))
+    return sum(kibibytes)

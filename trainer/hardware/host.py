@@ -4,6 +4,7 @@ import ctypes
 import os
 import re
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -12,11 +13,13 @@ from trainer.ranks import reports
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 TRIM_STEP_BYTES = 2**24
+_RESIDENT = re.compile(rb"Rss(?:Anon|Shmem):\s+(\d+)")
+_PROPORTIONAL = re.compile(rb"Pss_(?:Anon|Shmem):\s+(\d+)")
 
 
 def resident() -> int:
-    """This process's bytes. Cheap enough to read a hundred times a second."""
-    return _total(Path("/proc/self/status"), rb"Rss(?:Anon|Shmem)")
+    """This process's bytes. It is read many times a second, so the file stays open."""
+    return _total(_RESIDENT, os.pread(_status_file(os.getpid()), 2**16, 0))
 
 
 def held_by_helpers(with_launcher: bool) -> int:
@@ -59,9 +62,14 @@ class Heap:
 
 def _proportional(pid: int) -> int:
     with suppress(OSError):  # it has just ended
-        return _total(Path(f"/proc/{pid}/smaps_rollup"), rb"Pss_(?:Anon|Shmem)")
+        return _total(_PROPORTIONAL, Path(f"/proc/{pid}/smaps_rollup").read_bytes())
     return 0
 
 
-def _total(path: Path, fields: bytes) -> int:
-    return 1024 * sum(map(int, re.findall(fields + rb":\s+(\d+)", path.read_bytes())))
+@cache
+def _status_file(pid: int) -> int:
+    return os.open(f"/proc/{pid}/status", os.O_RDONLY)
+
+
+def _total(fields: re.Pattern[bytes], text: bytes) -> int:
+    return 1024 * sum(map(int, fields.findall(text)))

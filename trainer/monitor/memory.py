@@ -16,7 +16,7 @@ from trainer.plans import GIB, Memory, Plan
 from trainer.ranks import reports
 from trainer.ranks.group import Group
 
-SAMPLE_SECONDS = 0.01
+SAMPLE_SECONDS = 0.02  # on a busy CPU, each sample holds up a thread of the step for about 0.2 ms
 SLOW_SAMPLE_SECONDS = 1.0
 STEP_PHASES = ("forward", "backward", "optimizer")
 

@@ -25,7 +25,7 @@ HOST_MARGIN, DEVICE_MARGIN, DISK_MARGIN = 0.05, 0.08, 0.02
 RANK_GIB = 0.35  # Python, torch, the libraries and their caches, in each rank
 TRANSFORMERS_GIB = 0.1  # more for a model of that library
 DEEPSPEED_GIB = 0.03  # more for DeepSpeed's
-CUDA_BUILD_GIB = 0.1  # more for a CUDA build of torch, even with no card
+CUDA_BUILD_GIB = 0.12  # more for a CUDA build of torch with no card, in each rank and in the launcher
 MACHINE_GIB = 0.2  # the launcher and wandb's service
 CUDA_RANK_GIB = 1.0  # the CUDA driver and NCCL, in each rank
 
@@ -184,7 +184,7 @@ class MemoryModel:
             self.host.hold(runtime=CUDA_RANK_GIB * GIB)
             self.device.hold(runtime=self.machine.card.runtime_among(self.ranks) * GIB)
         elif torch.version.cuda:
-            self.host.hold(runtime=CUDA_BUILD_GIB * GIB)
+            self.host.hold(runtime=CUDA_BUILD_GIB * (1 + 1 / self.machine.ranks_per_machine) * GIB)
 
 
 def predict_disk(profile: Profile, machine: Machine, settings: Settings, train: Train) -> Memory:
