@@ -32,8 +32,9 @@ def main() -> NoReturn:
     try:
         status = _dispatch(sys.argv[1:])
     except TrainerError as error:
-        # Under another launcher, every rank finds a mistake in the recipe, and the first one says so.
-        echo = isinstance(error, BadInput) and not terminal.first_rank()
+        # Under another launcher, every rank finds a mistake in the recipe, and the first of each machine says so.
+        local_rank = os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0"))
+        echo = isinstance(error, BadInput) and local_rank != "0"
         if reports.supervised() or not (error.relayed or echo):
             reports.post_failure(reports.Failure(str(error), error.status))
         status = error.status

@@ -24,12 +24,12 @@ def counted(count: int, plural: str) -> str:
 
 def say(text: str | Text) -> None:
     """Prints on the first rank alone."""
-    if first_rank():
+    if _first_rank():
         console.print(plain(text) if isinstance(text, str) else text, soft_wrap=True)
 
 
 def warn(text: str, every_rank: bool = False) -> None:
-    if every_rank or first_rank():
+    if every_rank or _first_rank():
         _errors.print(plain("warning: ", "yellow") + plain(text), soft_wrap=True)
 
 
@@ -49,5 +49,5 @@ def quiet_libraries() -> None:
         logging.getLogger(name).disabled = True
 
 
-def first_rank() -> bool:
-    return os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"
+def _first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"

@@ -74,6 +74,17 @@ def test_parquet_text_folders_and_globs(tmp_path, capsys):
     assert read(tmp_path / "*.parquet") == TEXTS
 
 
+def test_a_linked_folder_is_read_once_and_a_broken_link_is_named(tmp_path):
+    (tmp_path / "v2").mkdir()
+    save(tmp_path / "v2/a.txt", "one")
+    (tmp_path / "latest").symlink_to("v2")
+    (tmp_path / "v2/up").symlink_to("..")
+    assert read(tmp_path) == ["<s>one</s>"]
+    (tmp_path / "gone.txt").symlink_to("nowhere")
+    with pytest.raises(BadInput, match=r"gone\.txt cannot be read"):
+        read(tmp_path)
+
+
 def test_a_tool_calls_numbers_stay_numbers(tmp_path):
     tokenizer = models.tokenizer()
     tokenizer.chat_template = (

@@ -29,10 +29,10 @@ def prepare_environment(hardware: Hardware) -> Card:
 @contextmanager
 def device_as_planned(config: Config, plan: Plan) -> Iterator[None]:
     """TF32 beside bf16, and the allocator held to the limit when the recipe sets one. Both are undone at the end."""
-    before = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
+    # torch's older getters raise once anything has used these newer properties.
+    before = torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
     fraction = torch.cuda.get_per_process_memory_fraction()
-    torch.set_float32_matmul_precision("high" if plan.precision == "bf16" else "highest")
-    torch.backends.cudnn.allow_tf32 = plan.precision == "bf16"
+    _allow_tf32(products=plan.precision == "bf16", convolutions=plan.precision == "bf16")
     if plan.device.limit_gib and (config.hardware.device_gib or config.hardware.card):
         total = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory / GIB
         allowed = plan.device.limit_gib - plan.device.parts.get("runtime", 0)
@@ -40,6 +40,10 @@ def device_as_planned(config: Config, plan: Plan) -> Iterator[None]:
     try:
         yield
     finally:
-        torch.set_float32_matmul_precision(before[0])
-        torch.backends.cudnn.allow_tf32 = before[1]
+        _allow_tf32(*(precision == "tf32" for precision in before))
         torch.cuda.set_per_process_memory_fraction(fraction)
+
+
+def _allow_tf32(products: bool, convolutions: bool) -> None:
+    torch.set_float32_matmul_precision("high" if products else "highest")
+    torch.backends.cudnn.allow_tf32 = convolutions

@@ -12,8 +12,13 @@ from trainer.errors import BadInput, first_line
 
 
 def files_below(folder: Path) -> Iterator[Path]:
-    """By name, and through links. Hidden ones, such as .DS_Store, are passed over."""
+    """By name, and through links, but each folder once. Hidden ones, such as .DS_Store, are passed over."""
+    seen = set()
     for root, inner, names in os.walk(folder, followlinks=True):
+        if (real := Path(root).resolve()) in seen:
+            inner.clear()
+            continue
+        seen.add(real)
         inner[:] = sorted(name for name in inner if not name.startswith((".", "__MACOSX")))
         yield from (Path(root, name) for name in sorted(names) if not name.startswith("."))
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from trainer import terminal
 from trainer.errors import BadInput
-from trainer.files import checksum
+from trainer.files import checksum, reading
 from trainer.tasks.causal_lm import encode, rows
 from trainer.tasks.causal_lm.encode import IGNORED, BadRow, Encoder
 from trainer.tasks.sources import cached_table, load_hub_split
@@ -54,7 +54,7 @@ def load_corpus(key: str, source: str, tokenizer: Any, max_length: int, vocabula
         if place is None:
             raise BadInput(f"{key}: {source} has no rows.")
 
-    content = [(path.suffix, checksum(path)) for path in files] or hub._fingerprint  # type: ignore[union-attr]
+    content = list(map(_identify, files)) or hub._fingerprint  # type: ignore[union-attr]
     code = [checksum(Path(file)) for file in (__file__, encode.__file__, rows.__file__)]
     table = cached_table(generate, [content, code, _describe(tokenizer), max_length, vocabulary], FEATURES)
     everything = Corpus(table, np.arange(len(table)))
@@ -68,6 +68,11 @@ def load_corpus(key: str, source: str, tokenizer: Any, max_length: int, vocabula
         raise BadInput(f"{key}: no row of {source} is left ({counts}). Raise data.max_length, or check the answers.")
     terminal.say(f"{key}: {counts}.")
     return corpus
+
+
+def _identify(path: Path) -> tuple[str, str]:
+    with reading(path):
+        return path.suffix, checksum(path)
 
 
 def _describe(tokenizer: Any) -> Any:
