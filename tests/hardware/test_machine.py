@@ -76,18 +76,18 @@ def test_a_limit_on_any_enclosing_control_group_counts(tmp_path, line, folder, l
     assert list(limits._cgroup_rooms(tmp_path, tmp_path / "membership")) == [600]
 
 
-def test_tf32_and_the_allocators_cap_last_as_long_as_the_run(monkeypatch):
+def test_tf32_and_the_allocators_cap_last_as_long_as_the_run(monkeypatch, request):
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
     install(monkeypatch, "NVIDIA L40S", (8, 9), 40)
     caps = [0.9]
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda: caps[-1])
     monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", caps.append)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")  # as a caller may have
+    torch.backends.cuda.matmul.fp32_precision = "tf32"  # as a caller may have
     plan = SimpleNamespace(precision="fp32", device=SimpleNamespace(limit_gib=11, parts={"runtime": 1}))
     with setup.device_as_planned(recipe.load({"hardware": {"device_gib": 11}}), plan):
         assert not (torch.backends.cuda.matmul.allow_tf32 or torch.backends.cudnn.allow_tf32)
     assert torch.backends.cuda.matmul.allow_tf32 and torch.backends.cudnn.allow_tf32 and caps == [0.9, 0.25, 0.9]
-    torch.set_float32_matmul_precision("highest")
 
 
 def test_slurms_allocation_counts(monkeypatch):
