@@ -25,6 +25,7 @@ class Job:
         self.mark, self._out, self._err = uuid.uuid4().hex, TemporaryFile("w+"), TemporaryFile("w+")  # noqa: SIM115
         own = {"TEST_JOB": self.mark, "TRAINER_PYTHON": sys.executable, "PYTHONPATH": str(ROOT)}
         env = os.environ | own | (env or {})
+        env.pop("WANDB_SERVICE", None)  # or it would share the service of an earlier run in this process
         self.process = subprocess.Popen(list(map(str, command)), env=env, stdout=self._out, stderr=self._err, **options)
 
     def members(self):

@@ -54,7 +54,7 @@ def _layout(plan: Plan, passed_over: list[Plan]) -> str:
     name = "Accelerate" if rival.engine == "accelerate" else f"ZeRO with {offload[rival.offload]}"
     return (
         f"{chosen}, because {name} does not fit: it needs {memory.peak_gib:.1f} of {memory.limit_gib:.1f} GiB of "
-        f"{memory.name} before any activations."
+        f"{memory.name} before any activations, and {memory.margin:.0%} is kept free."
     )
 
 
