@@ -3,6 +3,7 @@
 python -m tests.benchmarks.cards
 """
 
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -33,13 +34,18 @@ def describe(plan):
     return ", ".join([engine, plan.precision, *filter(extras.get, extras), counted(plan.micro_batch, plan.size_unit)])
 
 
+def plans_of(name):
+    with TemporaryDirectory() as scratch:
+        shape = [f"model.name={models.write_shape(Path(scratch, name), SHAPES[name])}"] if name in SHAPES else []
+        for card, count, ram in MACHINES:
+            machine = f"hardware={{card: {card}, count: {count}, host_gib: {ram}}}"
+            plan = trainer.plan(name, overrides=[*shape, machine])
+            peaks = (f"{memory.peak_gib:.1f}" for memory in (plan.device, plan.host))
+            row(name, f"{count} x {card}", ram, describe(plan), *peaks)
+
+
 if __name__ == "__main__":
     header("recipe", "cards", "RAM", "plan", "device, predicted", "host, predicted")
-    with TemporaryDirectory() as scratch:
-        for name in files.shipped("recipes"):
-            shape = [f"model.name={models.write_shape(Path(scratch, name), SHAPES[name])}"] if name in SHAPES else []
-            for card, count, ram in MACHINES:
-                machine = f"hardware={{card: {card}, count: {count}, host_gib: {ram}}}"
-                plan = trainer.plan(name, overrides=[*shape, machine])
-                peaks = (f"{memory.peak_gib:.1f}" for memory in (plan.device, plan.host))
-                row(name, f"{count} x {card}", ram, describe(plan), *peaks)
+    # A process for each recipe: what an earlier one left in memory would count as a custom task's data.
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+        list(pool.map(plans_of, files.shipped("recipes")))
