@@ -9,9 +9,11 @@ import sys
 
 import pytest
 
+import trainer
 from tests.support import models
 from tests.support.processes import QUIET, ROOT, Job, launch
-from tests.support.tasks import Nested, named
+from tests.support.reference import metrics
+from tests.support.tasks import Nested, Underflowing, named
 
 
 @pytest.mark.parametrize(
@@ -54,6 +56,15 @@ def test_the_doctor_checks_this_machine():
     assert {"cards", "compiler", "CUDA_HOME", "ram", "pinning", "disk", "all_reduce", "wandb"} <= {
         finding["key"] for finding in findings if finding["fix"]
     }
+
+
+def test_the_command_flushes_denormals_on_every_thread_and_fit_leaves_its_caller_alone(tmp_path):
+    recipe = tmp_path / "recipe.yaml"
+    recipe.write_text(f"task: {named(Underflowing)}\ntrain: {{max_steps: 1}}\n")
+    launch(recipe, *QUIET, f"output={tmp_path / 'command'}", env={"OMP_NUM_THREADS": "2"}).succeed()
+    assert metrics(tmp_path / "command")[0]["train/denormals"] == 0
+    called = trainer.fit(recipe, overrides=[*QUIET, f"output={tmp_path / 'called'}"])
+    assert called.metrics["train/denormals"] > 0
 
 
 def test_offload_needs_no_compiler_from_a_path_with_spaces_and_a_terminal_gets_a_bar(tmp_path):

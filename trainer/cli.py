@@ -77,11 +77,13 @@ def _train(name: str, overrides: list[str]) -> int:
         built_in.data.parse(config.data).check_sources()
     gc.disable()  # collections would take a quarter of the time that the imports take
     from trainer import launcher
+    from trainer.hardware import setup
     from trainer.ranks import group
 
     if not group.started_as_rank():
         return launcher.launch(config, [name, *overrides])
     launcher.end_with_launcher()
+    setup.flush_denormals()
     from trainer.api import fit
     from trainer.tasks.loading import find_task
 

@@ -12,8 +12,10 @@ import torch
 import trainer
 from tests.benchmarks.outside import header, row
 from trainer import loop
+from trainer.hardware import setup
 
 if __name__ == "__main__":
+    setup.flush_denormals()  # as the command does
     profiler = torch.profiler.profile()
 
     def profiled(run, train=loop.train):

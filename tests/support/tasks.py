@@ -89,6 +89,14 @@ class Dropping(Normed):
         return (model[1](input=model[0](input=batch[0])).mean((1, 2)) - batch[1]).square().sum()
 
 
+class Underflowing(Nested):
+    """Counts the denormal results of a product that is large enough for every thread to take a part."""
+
+    def loss(self, model, batch):
+        bits = (torch.full([2**18], 1e-30) * 1e-10).view(torch.int32)
+        return super().loss(model, batch) | {"denormals": bits.count_nonzero()}
+
+
 class Faulty(Nested):
     """At the third micro-batch of the last rank, it does what the variable FAULT says."""
 

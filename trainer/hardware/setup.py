@@ -26,6 +26,14 @@ def prepare_environment(hardware: Hardware) -> Card:
     return card
 
 
+def flush_denormals() -> None:
+    """Has the CPU take floats too small to be normal, under 1e-38 in fp32, as zero: Intel's are slow on them.
+
+    Threads inherit this as they start and keep it, so it comes before any arithmetic, in a process of our own.
+    """
+    torch.set_flush_denormal(True)
+
+
 @contextmanager
 def device_as_planned(config: Config, plan: Plan) -> Iterator[None]:
     """TF32 beside bf16, and the allocator held to the limit when the recipe sets one. Both are undone at the end."""
