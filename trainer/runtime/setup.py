@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from trainer.config import GIB, Config, Hardware, Plan
-from trainer.runtime import allocator, compat, cpu_tuning, guest, heap, pinning
+from trainer.runtime import allocator, compat, cpu_tuning, guest, heap, hub_code, pinning
 from trainer.runtime.cards import Card, find_card, require_devices
 from trainer.runtime.group import Group
 from trainer.utils import terminal
@@ -17,7 +17,7 @@ from trainer.utils import terminal
 @contextmanager
 def planning() -> Iterator[None]:
     """Surrounds `trainer.plan`."""
-    with guest.process_restored():
+    with guest.process_restored(), hub_code.turned_off():
         terminal.quiet_libraries()
         yield
 
@@ -25,7 +25,7 @@ def planning() -> Iterator[None]:
 @contextmanager
 def joined(hardware: Hardware) -> Iterator[Group]:
     """Surrounds `trainer.fit`: this process takes its GPU and joins the other ranks."""
-    with guest.process_restored(), ExitStack() as undo:
+    with guest.process_restored(), hub_code.turned_off(), ExitStack() as undo:
         terminal.quiet_libraries()
         card = prepare_environment(hardware)
         require_devices(card, 1)
