@@ -20,6 +20,8 @@ from trainer.tasks.stream import Stream
 from trainer.utils.prefetch import marking_last, prefetched, tee
 from trainer.utils.tensors import map_tensors
 
+BATCHES_AHEAD = 2  # that each worker holds ready
+
 
 @dataclass(frozen=True)
 class MicroBatch:

@@ -30,7 +30,9 @@ class Train(Section):
     seed: Count = 0
     shuffle: bool = True
     eval_every: CountOrShare | None = None  # there is always an evaluation at the start and at the end
-    patience: Positive | None = None  # evaluations without a new lowest eval/loss, after which the run finishes
+    monitor: Annotated[str, Field(min_length=1)] = "eval/loss"  # the metric that `patience` and `export: best` go by
+    monitor_mode: Word[Literal["min", "max"]] = "min"
+    patience: Positive | None = None  # evaluations without a new best, after which the run finishes
     export: Word[Literal["last", "best"]] = "last"
     save_every: Count = 500  # 0 writes no checkpoints
     keep: Positive = 2
@@ -107,6 +109,7 @@ class Config(Section):
     wandb: Wandb = Wandb()
     output: Annotated[str, Field(min_length=1)]
     overwrite: bool = False  # start afresh in a run folder of ours
+    resume_from: Annotated[str, Field(min_length=1)] | None = None  # another run's folder, or one of its checkpoints
 
 
 @dataclass(frozen=True)

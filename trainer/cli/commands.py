@@ -16,7 +16,7 @@ from typing import NoReturn
 
 from trainer import recipe
 from trainer.errors import BadInput, DoesNotFit, TrainerError
-from trainer.runtime import reports
+from trainer.runtime import hub_code, reports
 from trainer.tasks.settings import BUILT_IN, require_task
 from trainer.utils import files, terminal
 
@@ -34,8 +34,11 @@ SHOWN_ROWS = 20
 def main() -> NoReturn:
     # Huge pages make fresh memory cheaper to touch. torch reads this at its first allocation.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # torch 2.13 would send some products to Triton, which needs a C compiler.
+    os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # for a locale that lacks a character
     terminal.quiet_libraries()
+    hub_code.turn_off()
     try:
         with _naming_deleted_parts():
             status = _dispatch(sys.argv[1:])

@@ -28,7 +28,9 @@ class Task(ABC):
 
     size_unit = "rows"  # what `row_sizes` and `plan.micro_batch` count
     pads_rows = True  # every row of a micro-batch costs as much as its largest
-    loader_threads = 0  # threads that fetch rows ahead of the step; 0 fetches them in turn
+    rows_interact = False  # a row's loss depends on the others in its batch, as a contrastive or batch Dice loss does
+    loader_workers = 0  # processes that fetch, augment and collate rows ahead of the step; 0 does that in turn
+    loader_threads = 0
     saves_frozen = True  # checkpoints and the export hold the frozen weights too
     maps_weights = False  # build_model maps its weights from files, at no cost in host memory
     skeleton_bound: str | None = None  # if the skeleton may be larger than the model, the key that sets its size
@@ -53,6 +55,14 @@ class Task(ABC):
     def parameter_groups(self, model: nn.Module) -> list[dict[str, Any]]:
         """Groups of "params" with an "lr_scale" or a "weight_decay" of their own. The rest get the recipe's."""
         return []
+
+    def after_step(self, model: Any, metrics: dict[str, Any]) -> Mapping[str, float] | None:
+        """Runs on every rank after the update and any evaluation, before a save. What it returns is logged."""
+        return None
+
+    @property
+    def has_after_step(self) -> bool:
+        return getattr(self.after_step, "__func__", None) is not Task.after_step
 
     def score(self, outputs: Any) -> Mapping[str, float]:
         """Metrics that are not sums, such as F1, from the "outputs" that `loss` returned for every evaluated row."""

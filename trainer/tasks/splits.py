@@ -1,7 +1,7 @@
 """A task's data, fetched once and only when it is needed."""
 
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -62,6 +62,16 @@ class Splits:
     @cached_property
     def eval(self) -> Rows | Stream | None:
         return self._fetch("eval")
+
+    @property
+    def collate(self) -> Callable[[list[Any]], Any]:
+        """For the plan: what makes a batch of training rows."""
+        return self.task.collate
+
+    @property
+    def workers(self) -> int:
+        """For the plan: the loader processes of each rank, over both splits."""
+        return 2 * self.task.loader_workers
 
     @cached_property
     def fingerprints(self) -> dict[str, str | None]:
