@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+import torch
 
 from trainer.batching import BatchLoader, count_steps
 from trainer.checks import additivity
@@ -47,6 +48,14 @@ def require_usable_data(train: Train, splits: Splits) -> None:
 def require_finite(engine: Engine, metrics: dict[str, Any], first_epoch_steps: int) -> None:
     _require_gradients(engine, metrics["step"], first_epoch_steps)
     fp16, skipped_in_a_row = engine.plan.precision == "fp16", engine.skipped_in_a_row
+    if fp16 and not engine.updates and not math.isfinite(metrics["train/loss"]):
+        device = engine.group.device
+        has_bf16 = device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
+        cure = "bf16" if has_bf16 else "fp32, since this GPU has no bf16. If that does not fit, the plan says what does"
+        raise TrainerError(
+            "The loss is not finite before any update, so this model overflows fp16, whose largest number is 65,504. "
+            f"Set plan.precision={cure}."
+        )
     if not math.isfinite(metrics["train/loss"]):
         fault = f"The loss is not finite ({metrics['train/loss']})"
     elif skipped_in_a_row >= MAX_SKIPPED:

@@ -3,7 +3,7 @@
 import copy
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -89,6 +89,10 @@ class Task(ABC):
         """How many terms each row adds to the summed loss. A step's loss is divided by their total."""
         return np.ones(len(dataset), dtype=np.int64)
 
+    def row_keys(self, dataset: Rows) -> Sequence[Hashable] | np.ndarray | None:
+        """A cheap key for each row, equal for equal rows, to count those in both splits. None compares the rows."""
+        return None
+
     # Planning
 
     def build_skeleton(self) -> nn.Module:
@@ -123,6 +127,13 @@ class Task(ABC):
         return []
 
     # The run folder
+
+    def notes(self) -> dict[str, Any]:
+        """What the task has learnt from its data or its model, such as class names, as JSON. The run stores it."""
+        return {}
+
+    def recall(self, notes: dict[str, Any] | None) -> None:  # noqa: B027
+        """Takes a stored run's `notes`, before it is planned or exported. None is a new run."""
 
     def data_fingerprint(self, dataset: Rows) -> str:
         """Changes when the data does, so that a resume can refuse. It reads up to 1,000 evenly spaced rows."""
