@@ -4,12 +4,17 @@ import difflib
 import signal
 from collections.abc import Iterable
 
+from trainer.utils import secrets
+
 
 class TrainerError(Exception):
     """The message names the cause and the cure; `status` is the command's exit status."""
 
     status = 1
     relayed = False  # true on the copies that other ranks raise, so that it is printed once
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(secrets.scrub(str(message)))
 
 
 class BadInput(TrainerError, ValueError):
@@ -36,9 +41,6 @@ class CommunicationError(TrainerError):
     """The first all-reduce failed. The launcher knows it by its status, and tries again."""
 
     status = 4
-
-
-RanksCannotTalk = CommunicationError  # as released programs catch it
 
 
 class Stopped(TrainerError):

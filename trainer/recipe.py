@@ -1,6 +1,7 @@
 """A recipe and its overrides -> a checked Config."""
 
 import glob
+import json
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -12,7 +13,7 @@ from trainer.engines.layouts import check_recipe
 from trainer.errors import BadInput, nearest
 from trainer.tasks.keys import is_hub_id, text_suffix
 from trainer.tasks.settings import BUILT_IN, DELETED
-from trainer.utils import files, nested
+from trainer.utils import files, nested, secrets
 
 Recipe = str | os.PathLike[str] | Mapping[str, Any] | Config
 Overrides = Sequence[str] | Mapping[str, Any]
@@ -24,7 +25,7 @@ CLASS_KEYS = {"task", "train.optimizer"}  # they may be file.py:Class
 INPUT_KEYS = {"model.name", "model.tokenizer", "model.adapter", "model.chat_template", "hardware.card", "deepspeed"}
 INPUT_KEYS |= SOURCE_KEYS | SOURCE_PATHS | CLASS_KEYS
 TEXT_KEYS = {"output", "wandb.project", "wandb.entity", "wandb.name", "model.name", "model.revision", "data.train"}
-TEXT_KEYS |= SOURCE_PATHS
+TEXT_KEYS |= SOURCE_PATHS | {"resume_from"}
 
 
 def load(recipe: Recipe, overrides: Overrides = ()) -> Config:
@@ -40,6 +41,7 @@ def load(recipe: Recipe, overrides: Overrides = ()) -> Config:
         values = _overridden(values, override)
     if isinstance(values.get("deepspeed"), str):
         values["deepspeed"] = files.read_json(Path(values["deepspeed"]))
+    secrets.remember(values)
     config = Config.parse({"output": f"runs/{name}"} | values)
     check_recipe(config)
     return config.model_copy(update={"output": str(Path(config.output).expanduser()), **_task_keys(config)})
@@ -50,7 +52,7 @@ def resolved(config: Config) -> dict[str, Any]:
     values = config.model_dump()
     for section in ("hardware", "plan"):
         values[section] = {key: "auto" if value is None else value for key, value in values[section].items()}
-    return nested.redact(values)
+    return secrets.mask(json.loads(json.dumps(values, default=repr)))
 
 
 def _find(recipe: str | os.PathLike[str]) -> Path:
@@ -70,7 +72,12 @@ def _parse_override(override: str) -> dict[str, Any]:
     is_text = key.lower() in TEXT_KEYS or (key.lower() in INPUT_KEYS and "/" in text and text[0] != "{")
     if key.lower() in SOURCE_KEYS and text[:1] + text[-1:] in ("[]", "{}"):
         is_text = False
-    return {key: text if is_text and text != "null" else files.parse_yaml(text, override)}
+    try:
+        return {key: text if is_text and text != "null" else files.parse_yaml(text, override)}
+    except BadInput:
+        if secrets.is_secret(key, text):  # a password need not be valid YAML
+            return {key: text}
+        raise
 
 
 def _overridden(values: dict[str, Any], override: Mapping[str, Any]) -> dict[str, Any]:
@@ -132,6 +139,9 @@ def _locate(key: str, value: str, folder: Path) -> str:
     if key in CLASS_KEYS:
         file, colon, name = value.rpartition(":")
         return f"{folder / file}:{name}" if colon and file.endswith(".py") else value
+    if key == "resume_from":  # or it is relative to the working directory, as `output` is
+        path = folder / Path(value).expanduser()
+        return os.path.normpath(path) if value and path.exists() else value
     own_path = key.startswith(("model.", "data.")) and value.startswith(("./", "../"))
     reserved = key == "hardware.card" and not value.endswith((".yaml", ".yml"))
     if not (key in INPUT_KEYS or own_path) or reserved or not value or "://" in value:

@@ -13,7 +13,7 @@ from trainer import recipe
 from trainer.config import Config, Plan
 from trainer.errors import first_line
 from trainer.monitor.compat import wandb_has_login
-from trainer.utils import nested, terminal
+from trainer.utils import secrets, terminal
 
 CHART = "memory/measured_and_predicted"
 VARIABLES = {"WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true"}  # it reads these before a run's settings
@@ -69,7 +69,7 @@ class Wandb:
             resume="allow",  # offline too, or syncing would write over the earlier steps
             dir=output,
             mode=mode,
-            config=recipe.resolved(self.config) | {"planned": nested.redact(self.plan.to_dict())},
+            config=recipe.resolved(self.config) | {"planned": secrets.mask(self.plan.to_dict())},
             reinit="create_new",
             settings=settings,
         )
@@ -82,7 +82,7 @@ class Wandb:
             yield
         except Exception as error:
             self.run = None
-            terminal.warn(f"wandb failed: {nested.redact(first_line(error))}. Training goes on, into metrics.jsonl.")
+            terminal.warn(f"wandb failed: {first_line(error)}. Training goes on, into metrics.jsonl.")
 
 
 def logged_in() -> bool:

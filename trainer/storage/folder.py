@@ -3,11 +3,11 @@
 import fcntl
 import json
 import math
-import secrets
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from io import StringIO
 from pathlib import Path
+from secrets import token_hex
 from typing import Any
 
 from ruamel.yaml import YAML
@@ -21,7 +21,7 @@ from trainer.runtime.group import Group
 from trainer.storage import checkpoint, overwrite
 from trainer.storage.identity import Identity
 from trainer.tasks.splits import Splits
-from trainer.utils import nested, terminal
+from trainer.utils import secrets, terminal
 
 FORMAT = 1
 
@@ -150,10 +150,10 @@ class RunFolder:
         self.note(**facts, launch=launch, logged=logged, ends=ends, finished=None)
         kept = (line for line in history if line["step"] <= resume_point.done)
         self._write("metrics.jsonl", "".join(json.dumps(line) + "\n" for line in kept))
-        self._write("plan.json", json.dumps(nested.redact(plan.to_dict()), indent=1))
+        self._write("plan.json", json.dumps(secrets.mask(plan.to_dict()), indent=1))
         (self.path / "deepspeed.json").unlink(missing_ok=True)
         if plan.deepspeed:
-            self._write("deepspeed.json", json.dumps(nested.redact(plan.deepspeed), indent=1))
+            self._write("deepspeed.json", json.dumps(secrets.mask(plan.deepspeed), indent=1))
         stored = recipe.resolved(self.config) | {"overwrite": False}  # or resuming with it would wipe the run
         YAML().dump(json.loads(json.dumps(stored, default=repr)), text := StringIO())
         self._write("recipe.yaml", text.getvalue())
@@ -213,7 +213,7 @@ def series(history: list[dict[str, Any]], key: str) -> dict[int, float]:
 
 
 def _new_record() -> dict[str, Any]:
-    return {"format": FORMAT, "wandb_id": secrets.token_hex(4), "logged": 0, "finished": None}
+    return {"format": FORMAT, "wandb_id": token_hex(4), "logged": 0, "finished": None}
 
 
 def _parse(text: bytes) -> dict[str, Any] | None:

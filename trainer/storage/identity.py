@@ -15,7 +15,7 @@ from trainer.errors import BadInput
 from trainer.storage import model_files, task_code
 from trainer.tasks.keys import Data, Pretrained
 from trainer.tasks.splits import Splits
-from trainer.utils import nested, terminal
+from trainer.utils import nested, secrets, terminal
 from trainer.utils.schema import Section
 
 MAY_CHANGE = {"epochs", "max_steps", "eval_every", "patience", "save_every", "keep"}  # of the `train` keys
@@ -156,4 +156,4 @@ def _is_early(record: dict[str, Any]) -> bool:
 
 def _stored_form(sections: dict[str, Any]) -> dict[str, Any]:
     keys = nested.flatten({name: section for name, section in sections.items() if section})
-    return json.loads(json.dumps(nested.redact(keys), default=repr))
+    return json.loads(json.dumps(secrets.mask(keys), default=repr))

@@ -49,6 +49,7 @@ def parse_yaml(text: str, origin: str) -> Any:
         mark = getattr(error, "problem_mark", None)
         place = f"{origin}, line {mark.line + 1}" if mark else origin
         problem = str(getattr(error, "problem", error)).replace("'\\t'", "'\\t' (a tab; indent with spaces)")
+        problem = problem.partition(" with value ")[0]  # that of a repeated key, which may be a password
         raise BadInput(f"{place} is not valid YAML: {problem}.") from None
 
 

@@ -1,7 +1,6 @@
 """Nested values, as recipes, DeepSpeed's configs and rows are."""
 
 import dataclasses
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -35,19 +34,3 @@ def merge(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
         both = value and isinstance(value, dict) and isinstance(base.get(key), dict)
         merged[key] = merge(base[key], value) if both else value
     return merged
-
-
-def redact(value: Any) -> Any:
-    """`value` without tokens, keys and passwords, for whatever is stored or sent."""
-    if isinstance(value, dict):
-        return {key: "***" if _is_secret(key, item) else redact(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [redact(item) for item in value]
-    if isinstance(value, str):
-        return re.sub(r"\bhf_\w{30,}|(?<=://)[^/@\s]+(?=@)|(?<=token=)[^&\s]+", "***", value)
-    return value
-
-
-def _is_secret(key: Any, value: Any) -> bool:
-    names = r"(.*_)?((hf|hub|api|auth|access)_?(token|key)|secret(_key)?|password)|token"
-    return isinstance(value, str) and bool(re.fullmatch(names, str(key), re.IGNORECASE))

@@ -9,6 +9,8 @@ import warnings
 from rich.console import Console
 from rich.text import Text
 
+from trainer.utils import secrets
+
 console = Console(markup=False, highlight=False, emoji=False)
 _errors = Console(markup=False, highlight=False, emoji=False, stderr=True)
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -37,11 +39,11 @@ def say(text: str | Text) -> None:
 
 def warn(text: str, every_rank: bool = False) -> None:
     if every_rank or _first_rank():
-        _errors.print(plain("warning: ", "yellow") + plain(text), soft_wrap=True)
+        _errors.print(plain("warning: ", "yellow") + plain(secrets.scrub(text)), soft_wrap=True)
 
 
 def fail(text: str) -> None:
-    _errors.print(plain("error: ", "bold red") + plain(text), soft_wrap=True)
+    _errors.print(plain("error: ", "bold red") + plain(secrets.scrub(text)), soft_wrap=True)
 
 
 def quiet_libraries() -> None:

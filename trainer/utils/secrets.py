@@ -1,0 +1,106 @@
+"""Masks passwords, keys and tokens. All that is stored, compared or sent passes here, as do warnings and errors."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+MASK = "***"
+
+# These match the end of a name, in snake case: `github_token`, `X-Api-Key` and `clientSecret` are all secrets.
+_PASSWORD = re.compile(r"(.*_)?(\w*password|passwd|passphrase|pwd)|(db|user|smtp|proxy|redis)_pass")
+_SECRET = re.compile(
+    r"(.*_)?(secrets?|credentials?|creds|auth|authorization|bearer|cookies?|(api|auth|access|hf|hub)token"
+    r"|(api|access|secret|private|account|auth|license|subscription|encryption|signing|ssh|aws|azure|hf|hub|wandb"
+    r"|openai|anthropic)_?key(s|_id)?)"
+)
+_TOKEN = re.compile(r"(.*_)?token")
+# A tokenizer's tokens are text, which the result depends on.
+_TEXT_TOKEN = re.compile(
+    r"(.*_)?(pad|padding|eos|bos|unk|unknown|sep|separator|cls|mask|blank|start|end|stop|eot|eod|special|image|audio"
+    r"|video|think|prefix|suffix|middle|delimiter)_token"
+)
+_BRACKETED = re.compile(r"\s*[<\[].*[>\]]\s*|\W*")
+# The parts of a signed URL, which change whenever it is signed again.
+_SIGNATURE = re.compile(r"key|sig|signature|expires|policy|key_pair_id|se|st|x_(amz|goog)_\w+")
+
+_IN_TEXT = re.compile(
+    r"(?<=://)[^/\s]+(?=@)"  # the user and password of a URL
+    r"|(?<=\bBearer )[\w.~+/=-]{8,}"
+    r"|\b(hf_\w{30,}|gh[pousr]_\w{30,}|github_pat_\w{30,}|sk-[\w-]{20,}|xox[abps]-[\w-]{10,})"
+)
+_QUERY = re.compile(r"(?<=[?&#])([\w.-]+)(=)([^&\s'\"]+)")
+_ASSIGNMENT = re.compile(r"(?<![\w.-])([\w.-]+)(=)('[^']*'|\"[^\"]*\"|[^&;\s]+)")  # as in a connection string
+_HEADER = re.compile(r"(?i)(?<![\w-])(\w+(?:-\w+)+|authorization|cookie)(['\"]?: *['\"]?)([^\r\n'\"]+)")
+_SHORTEST = 6  # a shorter secret would turn up in other words
+
+_in_recipe: set[str] = set()
+
+
+def is_secret(name: Any, value: Any) -> bool:
+    """Whether `value` is a secret, by its key's name. Each part of a dotted name counts."""
+    if value is None or isinstance(value, bool):
+        return False
+    for part in map(_snake_case, str(name).split(".")):
+        is_token = _TOKEN.fullmatch(part) and not _TEXT_TOKEN.fullmatch(part)
+        if is_token and isinstance(value, str) and not _BRACKETED.fullmatch(value):
+            return True
+        if _PASSWORD.fullmatch(part) or (_SECRET.fullmatch(part) and not isinstance(value, int | float)):
+            return True
+    return False
+
+
+def mask(value: Any) -> Any:
+    """`value`, with the secrets in its mappings, lists and texts masked."""
+    if isinstance(value, Mapping):
+        return {key: MASK if is_secret(key, item) else mask(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [mask(item) for item in value]
+    if isinstance(value, str):
+        value = _QUERY.sub(_mask_query, _IN_TEXT.sub(MASK, value))
+        return _HEADER.sub(_mask_header, _ASSIGNMENT.sub(_mask_assignment, value))
+    return value
+
+
+def remember(recipe: Mapping[str, Any]) -> None:
+    """Has `scrub` know this recipe's secrets by their values."""
+    _in_recipe.clear()
+    _in_recipe.update(text for text in _values(recipe) if len(text) >= _SHORTEST)
+
+
+def scrub(message: str) -> str:
+    """Masks a message, which may quote one of the recipe's secrets with no name beside it."""
+    for text in sorted(_in_recipe, key=len, reverse=True):
+        message = message.replace(text, MASK)
+    return mask(message)
+
+
+def _values(value: Any, name: str = "") -> Iterator[str]:
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _values(item, f"{name}.{key}")
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _values(item, name)
+    elif is_secret(name, value):
+        yield str(value)
+
+
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[-\s]+", "_", name).lower()
+
+
+def _mask_query(match: re.Match[str]) -> str:
+    name, equals, value = match.groups()
+    return name + equals + MASK if is_secret(name, value) or _SIGNATURE.fullmatch(_snake_case(name)) else match[0]
+
+
+def _mask_header(match: re.Match[str]) -> str:
+    name, colon, value = match.groups()
+    return name + colon + (MASK if is_secret(name, value) else mask(value))
+
+
+def _mask_assignment(match: re.Match[str]) -> str:
+    """A chat template may set a variable such as `last_token`, so a token counts only in a URL or a header."""
+    name, equals, value = match.groups()
+    is_hidden = is_secret(name, value) and not _snake_case(name).endswith("_token")
+    return name + equals + MASK if is_hidden else match[0]
