@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import weakref
 from datetime import timedelta
 from types import SimpleNamespace
 
@@ -9,7 +10,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import trainer
 from tests.engines.awkward import cpu_group, engine_for
+from tests.support.processes import QUIET
 from tests.support.tasks import Nested
 
 
@@ -85,3 +88,16 @@ def test_an_engine_that_fails_to_start_leaves_no_patch_and_no_process_group(monk
     with pytest.raises(ZeroDivisionError) as failure:  # which holds the engine, as a notebook does
         engine_for(Nested(), group, 2)
     assert failure.tb and deepspeed.get_accelerator().pin_memory == before and not dist.is_initialized()
+
+
+@pytest.mark.parametrize(("stage", "offload"), [(0, "none"), (1, "none"), (2, "optimizer"), (3, "none"), (3, "all")])
+def test_fit_lets_go_of_the_model_and_its_weights(stage, offload, tmp_path):
+    class Watched(Nested):
+        def loss(self, model, batch):
+            alive.update((id(each), each) for each in [*model.modules(), *model.parameters()])
+            return super().loss(model, batch)
+
+    alive = weakref.WeakValueDictionary()
+    plan = {"zero_stage": stage, "offload": offload, "checkpointing": True}
+    trainer.fit({"train": {"max_steps": 2, "batch_size": 4}, "plan": plan, "output": tmp_path}, Watched(), QUIET)
+    assert not list(alive.values())

@@ -16,6 +16,7 @@ from trainer.errors import BadInput
 from trainer.modeling import placement
 from trainer.objective import Objective
 from trainer.runtime.group import Group
+from trainer.utils.patching import environment
 
 
 class AccelerateEngine(Engine):
@@ -29,7 +30,9 @@ class AccelerateEngine(Engine):
         if group.size > 1:  # so that every rank joins the exchange, even with a constant loss
             compat.anchor_loss(objective, next(iter(self.trainable.values())))
         self.accelerator = compat.accelerator(group)
-        self.module = self.accelerator.prepare_model(objective, device_placement=False)
+        # With this, DDP gets no `device_ids`. With those it would move each batch itself, and wait for the copies.
+        with environment({"ACCELERATE_BYPASS_DEVICE_MAP": "true"}):
+            self.module = self.accelerator.prepare_model(objective, device_placement=False)
         self._scale = LossScale() if plan.precision == "fp16" else None
         self._gradients_exist = False
 

@@ -42,7 +42,7 @@ class Engine(ABC):
         self.missed: Counter[str] = Counter()  # by parameter, the updates whose loss did not reach it
         self._reached: set[str] = set()
         for name, parameter in self.trainable.items():
-            parameter.register_hook(partial(self._note_gradient, name))
+            parameter.register_hook(partial(_note_gradient, self._reached, name))
             parameter.register_post_accumulate_grad_hook(_make_dense)  # before the library's own hook
         placement.place_buffers(self.model, plan, group.device)
 
@@ -132,9 +132,11 @@ class Engine(ABC):
                 lags.setdefault(place.tensor, []).append((place.span, None if name in unreached else self.missed[name]))
         return lags
 
-    def _note_gradient(self, name: str, gradient: Tensor | None) -> None:
-        if gradient is not None:
-            self._reached.add(name)
+
+def _note_gradient(reached: set[str], name: str, gradient: Tensor | None) -> None:
+    """Not a method: a hook that held the engine would close a cycle through DDP's C++, which is never collected."""
+    if gradient is not None:
+        reached.add(name)
 
 
 def _make_dense(parameter: Tensor) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import deepspeed
 import torch
 import torch.distributed as dist
+from deepspeed.runtime.zero import parameter_offload
 from deepspeed.utils import groups
 from torch import Tensor, nn
 
@@ -41,6 +42,9 @@ def adapted(plan: Plan, group: Group) -> Iterator[None]:
         patches.enter_context(patched(deepspeed.ops, "__compatible_ops__", {}))
         # ZeRO-3 puts its own in the place of torch's, and leaves it there.
         patches.enter_context(patched(nn.functional, "linear", nn.functional.linear))
+        # ZeRO-3's global stack of running modules keeps each one that an exception left, and so the whole model.
+        # Activation checkpointing ends every recomputation with an exception.
+        patches.enter_context(patched(parameter_offload, "FWD_MODULE_STACK", []))
         if group.device.type == "cpu":  # torch computes in fp16 on any CPU, if slowly
             patches.enter_context(patched(accelerator, "is_fp16_supported", lambda: True))
         yield
