@@ -1,6 +1,6 @@
 """By default, transformers and bitsandbytes download kernels from the hub and run them. A run uses torch's own.
 
-The planner has not seen the hub's kernels, and a machine with no network cannot get them. USE_HUB_KERNELS=1 allows them.
+The planner has not seen those, and a machine with no network cannot get them. USE_HUB_KERNELS=1 allows them.
 """
 
 import os
