@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -134,6 +135,25 @@ def test_an_export_overwrites_nothing_and_names_the_steps_that_are_kept(lora_run
     (damaged / "checkpoints/step-20/part-00000.safetensors").write_bytes(b"")
     with pytest.raises(trainer.BadInput, match="step-20 is damaged"):
         exported(damaged, tmp_path / "none", "--step", "20")
+
+
+def test_an_export_that_was_killed_goes_on(lora_run, tmp_path):
+    program = (
+        "import os, shutil, signal, sys; from trainer.cli import export; copy = shutil.copytree\n"
+        "shutil.copytree = lambda *paths: (copy(*paths), os.kill(os.getpid(), signal.SIGTERM))\n"
+        "export.main(sys.argv[1:])"
+    )
+    assert Job([sys.executable, "-c", program, lora_run, tmp_path / "out"]).wait().status != 0
+    assert any((tmp_path / "out").iterdir())
+    assert contents(exported(lora_run, tmp_path / "out")) == contents(lora_run / "model")
+
+
+def test_a_users_files_in_the_model_folder_outlast_a_longer_run(tmp_path):
+    model = fit(tmp_path, {}, Nested(), max_steps=2) / "model"
+    before = contents(model)
+    (model / "mine.safetensors").write_text("mine")
+    after = contents(fit(tmp_path, {}, Nested()) / "model")
+    assert after.pop("mine.safetensors") == b"mine" and after.keys() == before.keys() and after != before
 
 
 def test_a_checkpoint_that_its_run_deletes_meanwhile_is_named(tmp_path, monkeypatch):

@@ -1,12 +1,12 @@
 """The command `export`: a model from any kept checkpoint of a run."""
 
 import argparse
+import fcntl
 import json
 import shutil
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager, suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from trainer import recipe
@@ -116,16 +116,23 @@ def _started_in(run: Path, config: Config) -> Path:
 @contextmanager
 def _filling(out: Path) -> Iterator[Path]:
     """Yields the name of a folder to make. Once it is whole, its files become those of `out`."""
-    made = not out.exists()
+    made, scratch = not out.exists(), out / ".unfinished"  # an export that was killed leaves it behind
     try:
-        if not made and not (out.is_dir() and not any(out.iterdir())):
-            held = f"holds {min(out.iterdir()).name}" if out.is_dir() else "is a file"
+        if others := [] if made else sorted(set(out.iterdir()) - {scratch}) if out.is_dir() else [out]:
+            held = f"holds {others[0].name}" if out.is_dir() else "is a file"
             raise BadInput(f"{out} {held}, and an export overwrites nothing. Name a new or empty folder.")
-        out.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix="unfinished-", dir=out) as scratch:
-            yield Path(scratch, "model")
-            for path in Path(scratch, "model").iterdir():
-                path.rename(out / path.name)
+        scratch.mkdir(parents=True, exist_ok=True)
+        with (scratch / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            try:
+                shutil.rmtree(scratch / "work", ignore_errors=True)
+                yield scratch / "work/model"
+                for path in (scratch / "work/model").iterdir():
+                    path.rename(out / path.name)
+            finally:
+                shutil.rmtree(scratch, ignore_errors=True)
+    except BlockingIOError:
+        raise BadInput(f"Another export is writing {out}. Wait for it, or name another folder.") from None
     except OSError as error:
         raise TrainerError(f"{out} could not be written: {first_line(error)}.") from None
     finally:

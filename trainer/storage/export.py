@@ -1,8 +1,12 @@
 """The trained model, out of any engine or out of a checkpoint, and into a folder."""
 
+import json
+import os
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
-from tempfile import TemporaryDirectory, mkdtemp
+from tempfile import TemporaryDirectory
 
 import torch
 from safetensors.torch import save_file
@@ -13,7 +17,15 @@ from trainer.errors import BadInput
 from trainer.storage import shards
 from trainer.storage.checkpoint import read_checkpoint, read_finite
 from trainer.tasks.base import Task
+from trainer.utils import terminal
 from trainer.utils.compat import deepspeed_hidden
+
+# What an export may have written, in a run folder that has no list of it.
+USUAL_FILES = (
+    "model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json", "adapter_model.safetensors",
+    "config.json", "adapter_config.json", "generation_config.json", "preprocessor_config.json", "base_model.json",
+    "tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "training_format.json",
+)  # fmt: skip
 
 
 def export(engine: Engine, folder: Path) -> None:
@@ -24,7 +36,47 @@ def export(engine: Engine, folder: Path) -> None:
             pass  # each is gathered from every rank
         return
     with engine.group.watchdog.long_task():
-        _write(engine.objective.task, engine.model, _weights(engine), folder)
+        new = folder.with_name(f".{folder.name}.new")
+        _write(engine.objective.task, engine.model, _weights(engine), new)
+        _replace(folder, new)
+
+
+def remove(folder: Path) -> None:
+    """Deletes the files that a run's export wrote in `folder`. The user's own stay."""
+    if (listing := _listing(folder)).exists():
+        written = set(json.loads(listing.read_text()))
+        paths = [folder / name for name in _files_in(folder) if name in written]
+    else:
+        paths = [path for pattern in USUAL_FILES for path in folder.glob(pattern)]
+    for path in paths:
+        path.unlink()
+    for inner in sorted({folder, *(path.parent for path in paths)}, reverse=True):
+        with suppress(OSError):  # it is not empty
+            inner.rmdir()
+    listing.unlink(missing_ok=True)
+
+
+def _replace(folder: Path, new: Path) -> None:
+    remove(folder)
+    names = _files_in(new)
+    for path in (folder / name for name in names):
+        if path.exists():
+            kept = next(free for n in count(1) if not (free := path.with_name(f"{path.name}.{n}")).exists())
+            terminal.warn(f"The export has a {path.name} too, so the one that was there is now {path.rename(kept)}.")
+    _listing(folder).write_text(json.dumps(names))
+    if not folder.exists():
+        new.rename(folder)
+        return
+    for name in names:
+        os.renames(new / name, folder / name)
+
+
+def _listing(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}.json")
+
+
+def _files_in(folder: Path) -> list[str]:
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if not path.is_dir())
 
 
 def export_checkpoint(task: Task, checkpoint: Path, dtype: torch.dtype, folder: Path) -> None:
@@ -47,12 +99,13 @@ def export_checkpoint(task: Task, checkpoint: Path, dtype: torch.dtype, folder: 
 def export_tensors(checkpoint: Path, dtype: torch.dtype, folder: Path) -> None:
     """For a run whose task is not at hand: the weights and buffers by name."""
     with shards.atomic_folder(folder) as draft, TemporaryDirectory(dir=draft, ignore_cleanup_errors=True) as scratch:
-        save_file(spill_to_disk(_tensors(*_map_checkpoint(checkpoint), dtype), scratch), draft / "model.safetensors")
+        tensors = shards.spill(_tensors(*_map_checkpoint(checkpoint), dtype), scratch)
+        save_file(tensors, draft / "model.safetensors")
 
 
 def _write(task: Task, model: nn.Module, tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
     with shards.atomic_folder(folder) as draft, TemporaryDirectory(dir=draft, ignore_cleanup_errors=True) as scratch:
-        given = spill_to_disk(tensors, scratch)
+        given = shards.spill(tensors, scratch)
         names = {id(tensor): name for name, tensor in (*model.named_parameters(), *model.named_buffers())}
         state = {}
         for key, tensor in model.state_dict(keep_vars=True).items():
@@ -62,11 +115,6 @@ def _write(task: Task, model: nn.Module, tensors: Iterable[tuple[str, Tensor]], 
                 state[key] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
         with deepspeed_hidden():
             task.export_model(model, state, draft)
-
-
-def spill_to_disk(tensors: Iterable[tuple[str, Tensor]], scratch: str | Path) -> dict[str, Tensor]:
-    """The tensors, passed through files, so that they are never all in RAM."""
-    return shards.map_shards(shards.write_shards(tensors, Path(mkdtemp(dir=scratch))))
 
 
 def _weights(engine: Engine) -> Iterator[tuple[str, Tensor]]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from shutil import rmtree
+from tempfile import TemporaryDirectory
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
@@ -40,6 +41,15 @@ def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> list[Pa
 def map_shards(paths: Iterable[Path]) -> dict[str, Tensor]:
     """The tensors, mapped from their files: they take no memory that the kernel cannot take back."""
     return {key: tensor for path in paths for key, tensor in load_file(path).items()}
+
+
+def spill(tensors: Iterable[tuple[str, Tensor]], scratch: str | Path) -> dict[str, Tensor]:
+    """The tensors, passed through files in `scratch`, so that they are never all in RAM.
+
+    The files are deleted at once, so each one's space is free as soon as its mapped tensors are gone.
+    """
+    with TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as own:
+        return map_shards(write_shards(tensors, Path(own)))
 
 
 @contextmanager

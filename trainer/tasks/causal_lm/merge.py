@@ -13,7 +13,6 @@ from transformers.pytorch_utils import Conv1D
 
 from trainer.modeling import quantized
 from trainer.storage import shards
-from trainer.storage.export import spill_to_disk
 from trainer.tasks import pretrained
 from trainer.tasks.causal_lm.adapter import BASE_KEYS
 from trainer.tasks.causal_lm.base_model import BaseModel
@@ -34,9 +33,7 @@ def merge(adapter: Path, folder: Path, options: Options) -> None:
     with shards.atomic_folder(folder) as draft, TemporaryDirectory(dir=draft, ignore_cleanup_errors=True) as scratch:
 
         def set_aside(tensor: Tensor) -> Tensor:
-            # The file is deleted at once, so its space is free as soon as the mapped tensor is gone.
-            with TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as own:
-                return spill_to_disk([("weight", tensor.to(dtype))], own)["weight"]
+            return shards.spill([("weight", tensor.to(dtype))], scratch)["weight"]
 
         model = with_adapter(_dequantized(base, set_aside) if base.quantization else base.load(), base)
         for layer in [module for module in model.modules() if isinstance(module, LoraLayer)]:
