@@ -7,7 +7,7 @@ from trainer.batching import BatchLoader
 from trainer.checks import guards
 from trainer.checks.stopping import OnStep, Stopping
 from trainer.config import Config, Plan
-from trainer.engines.start import start_engine
+from trainer.engines import start_engine
 from trainer.monitor.logger import MetricsLogger
 from trainer.monitor.memory import MemoryMonitor
 from trainer.monitor.summary import summarise

@@ -62,7 +62,7 @@ class Hardware(Section):
 class PlanConfig(Section):
     """The recipe's `plan`. None stands for `auto`: the planner chooses."""
 
-    engine: Auto[Word[str]] = None  # engines/layouts.py checks these three
+    engine: Auto[Word[str]] = None  # planner/layouts.py checks these three
     zero_stage: Auto[Annotated[Count, Field(le=3)]] = None
     offload: Auto[Word[Offload]] = None
     pin_memory: Auto[bool] = None

@@ -1,4 +1,4 @@
-"""The optimizer's parameter groups. `traits` finds the class that a recipe names, and the engine builds it."""
+"""The optimizer's parameter groups."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -7,7 +7,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from trainer.config import Train
-from trainer.engines.optimizer_traits import traits as traits
 from trainer.errors import BadInput
 from trainer.tasks.base import Task
 from trainer.utils.compat import whole_shape
@@ -15,9 +14,11 @@ from trainer.utils.compat import whole_shape
 MOMENTS = ("exp_avg", "exp_avg_sq")  # AdamW's state: one fp32 tensor of each per parameter
 
 
-def parameter_groups(task: Task, model: nn.Module, train: Train, most_elements: float = math.inf) -> list[dict]:
+def parameter_groups(
+    task: Task, model: nn.Module, train: Train, option_names: Iterable[str], most_elements: float = math.inf
+) -> list[dict]:
     """Parameters with the same options, in groups of at most `most_elements`, since ZeRO copies a group at a time."""
-    own = _options_by_parameter(task, model, train)
+    own = _options_by_parameter(task, model, train, option_names)
     alike: dict[str, tuple[dict[str, Any], list[Tensor]]] = {}
     for name, parameter in sorted(model.named_parameters(), key=lambda named: not decays(*named)):
         if parameter.requires_grad and elements(parameter):
@@ -54,8 +55,10 @@ def split_into_groups(sizes: Iterable[int], limit: float) -> list[list[int]]:
     return groups
 
 
-def _options_by_parameter(task: Task, model: nn.Module, train: Train) -> dict[Tensor, dict[str, Any]]:
-    known, allowed = set(model.parameters()), {"params", "lr", "lr_scale", *traits(train).group_options}
+def _options_by_parameter(
+    task: Task, model: nn.Module, train: Train, option_names: Iterable[str]
+) -> dict[Tensor, dict[str, Any]]:
+    known, allowed = set(model.parameters()), {"params", "lr", "lr_scale", *option_names}
     found: dict[Tensor, dict[str, Any]] = {}
     for group in task.parameter_groups(model):
         if not isinstance(group, Mapping) or "params" not in group:

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config import Config
-from trainer.engines.layouts import check_recipe
 from trainer.errors import BadInput, nearest
+from trainer.planner.layouts import check_recipe
 from trainer.tasks.keys import is_hub_id, text_suffix
 from trainer.tasks.settings import BUILT_IN, DELETED
 from trainer.utils import files, nested, secrets

@@ -4,9 +4,9 @@ import pytest
 
 from tests.support.processes import ROOT
 from trainer.config import Settings, Train
-from trainer.engines.deepspeed.backend import DeepSpeedBackend
 from trainer.engines.deepspeed.check import check_file
 from trainer.engines.deepspeed.config import generate
+from trainer.planner.layouts import LAYOUTS
 
 ZERO = "zero_optimization"
 
@@ -61,7 +61,7 @@ def test_a_sound_config_has_no_findings(tmp_path):
     assert check(tmp_path, config | {"steps_per_print": 10, "gradient_clipping": "auto"}) == []
 
 
-@pytest.mark.parametrize("layout", DeepSpeedBackend.layouts, ids=lambda layout: layout.name)
+@pytest.mark.parametrize("layout", LAYOUTS[1:], ids=lambda layout: layout.name)
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_generated_configs_pass(tmp_path, layout, precision):
     settings = Settings("deepspeed", layout.zero_stage, layout.offload, False, precision, False, 1, False)

@@ -11,9 +11,8 @@ from tests.support import reference
 from tests.support.processes import QUIET
 from tests.support.tasks import Nested
 from trainer.config import PlanConfig, Settings, Train
-from trainer.engines.deepspeed import keys as deepspeed_keys
 from trainer.engines.deepspeed.check import check_file
-from trainer.engines.deepspeed.config import fix_plan_keys, generate
+from trainer.engines.deepspeed.config import fix_plan_keys, generate, normalized
 from trainer.utils import nested
 
 ZERO = "zero_optimization"
@@ -84,7 +83,7 @@ def test_every_other_name_of_the_installed_deepspeed_is_known():
 
     for name, field in DeepSpeedZeroConfig.model_fields.items():
         if other := field.alias or (field.json_schema_extra or {}).get("new_param"):
-            assert name not in deepspeed_keys.normalized({ZERO: {name: True}})[ZERO], other
+            assert name not in normalized({ZERO: {name: True}})[ZERO], other
 
 
 @pytest.mark.parametrize(
@@ -117,7 +116,9 @@ def test_a_section_of_auto_values_leaves_the_plans_own():
     own = {"bf16": {"enabled": "auto"}, ZERO: {"offload_optimizer": {"device": "auto"}}}
     settings = Settings("deepspeed", 2, "optimizer", False, "bf16", False, 1, False)
     assert generate(settings, Train(), 1, 10**6, own) == generate(settings, Train(), 1, 10**6, {})
-    assert fix_plan_keys(PlanConfig(), {"bf16": {"enabled": "false"}, "fp16": {"enabled": False}}).precision == "fp32"
+    off = {"bf16": {"enabled": "false"}}
+    assert [fix_plan_keys(PlanConfig(), off, default).precision for default in ("bf16", "fp16")] == ["fp32", None]
+    assert fix_plan_keys(PlanConfig(), off | {"fp16": {"enabled": False}}, "fp16").precision == "fp32"
 
 
 def test_a_file_that_turns_off_what_the_plan_chose_is_refused(tmp_path):

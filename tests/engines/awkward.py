@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 import trainer
 from trainer.config import Hardware, Settings, Train
+from trainer.engines import start_engine
 from trainer.engines.deepspeed import config as deepspeed_config
-from trainer.engines.start import start_engine
 from trainer.objective import Objective, evaluating
 from trainer.runtime import setup
 from trainer.runtime.group import Group

@@ -12,7 +12,7 @@ from tests.support import reference
 from tests.support.processes import fit_many
 from tests.support.tasks import Nested
 from trainer.config import Train
-from trainer.optimizer import traits
+from trainer.engines.optimizer_traits import traits
 
 TRAIN = {"batch_size": 6, "lr": 0.01, "schedule": "constant", "weight_decay": 0.1, "shuffle": False, "max_steps": 6}
 SGD = {"optimizer": "torch.optim:SGD", "optimizer_args": {"momentum": 0.9, "nesterov": True}}

@@ -17,9 +17,9 @@ from tests.support.processes import QUIET, fit_many
 from tests.tasks.language import batch_of, gradients, objective_of, own_model, task_of
 from trainer import BadInput
 from trainer.config import Train
+from trainer.engines.optimizer_traits import traits
 from trainer.modeling import placement, quantized
 from trainer.objective import evaluating
-from trainer.optimizer import traits
 
 ROWS = models.token_rows()
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}

@@ -10,10 +10,10 @@ from trainer.batching import BatchLoader, count_steps
 from trainer.checks import additivity
 from trainer.config import Train
 from trainer.engines.base import Engine
+from trainer.engines.optimizer_traits import traits
 from trainer.errors import BadInput, TrainerError
 from trainer.monitor.memory import MemoryMonitor
 from trainer.objective import evaluating
-from trainer.optimizer import traits
 from trainer.tasks.splits import Splits
 from trainer.tasks.stream import Stream, peek
 from trainer.utils import terminal

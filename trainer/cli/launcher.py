@@ -17,8 +17,8 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from trainer.config import Config
-from trainer.engines.layouts import can_be_leaner
 from trainer.errors import BadInput, CommunicationError, GpuOutOfMemory, Stopped, TrainerError
+from trainer.planner.layouts import can_be_leaner
 from trainer.runtime import cards, reports, setup
 from trainer.utils import terminal
 from trainer.utils.patching import environment

@@ -14,11 +14,12 @@ from torch import Tensor
 from trainer.config import Plan, Train
 from trainer.engines.any_optimizer import AnyOptimizer, Place
 from trainer.engines.gradients import LossScale
+from trainer.engines.optimizer_traits import traits
 from trainer.engines.paged_adamw import Lag, PagedAdamW
 from trainer.modeling import placement
 from trainer.modeling.checkpointing import frozen_statistics
 from trainer.objective import Objective
-from trainer.optimizer import parameter_groups, traits
+from trainer.optimizer import parameter_groups
 from trainer.runtime import pinning
 from trainer.runtime.group import Group
 
@@ -112,7 +113,9 @@ class Engine(ABC):
         """Undoes what the library did to the process, so that another run can follow."""
 
     def _make_optimizer(self, most_elements: float = math.inf) -> PagedAdamW | AnyOptimizer:
-        groups = parameter_groups(self.objective.task, self.model, self.train, most_elements)
+        groups = parameter_groups(
+            self.objective.task, self.model, self.train, traits(self.train).group_options, most_elements
+        )
         if traits(self.train).pages:
             return PagedAdamW(groups, self.train.lr, **self.train.optimizer_args)
         return AnyOptimizer(groups, traits(self.train), self.trainable, self.group)

@@ -3,7 +3,6 @@
 from torch import nn
 
 from trainer.config import Config, Plan
-from trainer.engines.layouts import backends
 from trainer.errors import BadInput, DoesNotFit
 from trainer.modeling import quantized
 from trainer.planner import table
@@ -21,7 +20,10 @@ def plan_for_run(config: Config, splits: Splits, group: Group) -> Plan:
     table.show(plan)
     if not plan.fits and not config.plan.force:
         raise DoesNotFit(table.refusal(plan))
-    backends()[plan.engine].check_plan(plan)
+    if plan.deepspeed:
+        from trainer.engines.deepspeed.check import check_plan
+
+        check_plan(plan, plan.deepspeed)
     return plan
 
 

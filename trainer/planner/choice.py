@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from trainer import recipe
 from trainer.config import Config, Plan, Settings
-from trainer.engines.layouts import backends, layout_of
 from trainer.errors import BadInput, DoesNotFit
 from trainer.planner.forecast import with_time
+from trainer.planner.layouts import layout_of
 from trainer.planner.profile import Profile
 from trainer.planner.reasons import give_reasons
 from trainer.planner.search import Planner
@@ -19,14 +19,20 @@ from trainer.tasks.splits import Splits
 
 def make_plan(config: Config, splits: Splits, machine: Machine, to_run: bool = False) -> Plan:
     """A plan `to_run` is timed on the data's own rows if it fits. Its settings do not depend on them."""
-    warnings = [warning for backend in backends().values() for warning in backend.check_recipe(config)]
+    warnings = []
+    if config.deepspeed:
+        from trainer.engines.deepspeed.check import check_recipe
+
+        warnings = check_recipe(config)
     failed = [Settings(**settings) for settings in reports.failed_settings()]
     profile = Profile(splits, machine.card.is_gpu)
     planner = Planner(config, profile, machine, failed)
     found = planner.best()
     if to_run and found.plan.engine != (simplest := planner.layouts[0]).engine:
+        from trainer.engines.deepspeed import require_deepspeed
+
         try:
-            backends()[found.plan.engine].require()
+            require_deepspeed()
         except BadInput as error:
             without = Planner(recipe.load(config, {"plan.engine": simplest.engine}), profile, machine, failed)
             if (slower := without.best()).fits:

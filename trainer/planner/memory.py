@@ -9,8 +9,8 @@ from functools import partial
 import torch
 
 from trainer.config import GIB, Memory, Train
-from trainer.engines.terms import Terms
 from trainer.modeling.offloading import PIECE_BYTES
+from trainer.planner.terms import Terms
 from trainer.planner.trace import Cost
 from trainer.runtime.pinning import pinned_bytes
 from trainer.schedule import in_steps

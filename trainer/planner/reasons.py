@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from trainer.config import GIB, Plan
-from trainer.engines.layouts import backends, layout_of
+from trainer.planner.layouts import HAS_DEEPSPEED, layout_of
 from trainer.planner.search import WORTHWHILE, Candidate, Planner
 from trainer.planner.speed import StepTime
+from trainer.planner.zero_terms import possible_saving
 from trainer.utils.terminal import counted
 
 NOTABLE = 0.1  # of a step: a cost from which the plan says what would shorten it
@@ -29,8 +30,8 @@ def give_reasons(plan: Plan, planner: Planner) -> Iterator[str]:
         yield _offloaded_activations(plan, planner)
     if plan.compile and requested.compile is None:
         yield f"Compiled, which was measured to be {planner.machine.card.compile_speedup:g} times as fast here."
-    for backend in backends().values():
-        yield from backend.remarks(plan, planner.terms(plan), planner.rows)
+    if HAS_DEEPSPEED:
+        yield possible_saving(plan, planner.terms(plan), planner.rows)
     if profile.method == "measured":
         yield f"Activations are measured on real rows: a trace fails ({profile.obstacle})."
 
@@ -43,7 +44,7 @@ def explain_time(plan: Plan, time: StepTime, planner: Planner) -> Iterator[str]:
     less_paged = "a GPU with more memory" if planner.may_page else "a lower plan.paged_share, if that fits"
     no_offload = "plan.offload=auto" if requested.offload else "a GPU with more memory"
     # Where data moves with every micro-batch, more rows bring more of it.
-    can_grow = layout_of(plan).exchanges_often and plan.micro_batch < planner.largest
+    can_grow = plan.zero_stage > 1 and plan.micro_batch < planner.largest
     larger = ["a larger plan.micro_batch, if that fits"] * can_grow
     link = " over the network" if machine.machines > 1 else over_pcie
     costs = [
@@ -59,7 +60,7 @@ def explain_time(plan: Plan, time: StepTime, planner: Planner) -> Iterator[str]:
 
 def _precision(plan: Plan, planner: Planner) -> str:
     return {
-        "fp32": "fp32, as your `deepspeed` config has it." if planner.machine.card.is_gpu else "fp32, with no GPU.",
+        "fp32": "fp32, with no GPU.",
         "bf16": f"bf16 over fp32 master weights, because the {plan.card} computes in it and it needs no loss scale.",
         "fp16": f"fp16 with loss scaling, because capability {planner.machine.card.capability} has no bf16.",
     }[plan.precision]

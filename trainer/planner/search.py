@@ -7,16 +7,18 @@ from itertools import compress, product
 from typing import Any
 
 from trainer.config import GIB, Config, Plan, PlanConfig, Precision, Settings
-from trainer.engines.layouts import all_layouts, allowed_layouts, backends, layout_of
-from trainer.engines.terms import Terms
+from trainer.engines.optimizer_traits import traits
 from trainer.errors import BadInput
 from trainer.modeling.compiling import find_compiler
 from trainer.modeling.placement import DTYPES
-from trainer.optimizer import traits
 from trainer.planner import memory, speed
+from trainer.planner.accelerate_terms import AccelerateTerms
+from trainer.planner.layouts import LAYOUTS, allowed_layouts, layout_of
 from trainer.planner.profile import Profile
 from trainer.planner.speed import StepTime
+from trainer.planner.terms import Terms
 from trainer.planner.trace import Cost
+from trainer.planner.zero_terms import ZeroTerms
 from trainer.runtime import speeds
 from trainer.runtime.cards import Card
 from trainer.runtime.limits import Machine
@@ -43,9 +45,11 @@ class Planner:
         """`failed` are the settings under which this run's earlier attempts ran out of memory."""
         self.config, self.profile, self.machine = config, profile, machine
         requested, self.optimizer = config.plan, traits(config.train)
-        for backend in backends().values():
-            requested = backend.fix_plan_keys(requested, config)
-        self.requested, self.precision = requested, _precision(requested, machine.card, config)
+        if config.deepspeed:
+            from trainer.engines.deepspeed.config import fix_plan_keys
+
+            requested = fix_plan_keys(requested, config.deepspeed, machine.card.precision)
+        self.requested, self.precision = requested, _precision(requested, machine.card)
         # The recipe's `plan` keys are checked again, now that the precision is known.
         self.layouts = allowed_layouts(PlanConfig.parse(requested.model_dump() | {"precision": self.precision}, "plan"))
         self.rows = math.ceil(config.train.batch_size / machine.count)  # a device's share of a step
@@ -138,14 +142,15 @@ class Planner:
                     precision=self.precision,
                     checkpointing=checkpointing,
                     micro_batch=self.smallest,
-                    compile=pays and layout.compiles if requested.compile is None else requested.compile,
+                    compile=pays and layout.zero_stage < 3 if requested.compile is None else requested.compile,
                     half_weights=half,
                     paged_share=requested.paged_share or 0.0,
                     offload_activations=offload,
                 )
 
     def terms(self, settings: Settings) -> Terms:
-        return backends()[settings.engine].terms()(settings, self.config, self.profile, self.machine, self.optimizer)
+        kind = ZeroTerms if settings.zero_stage else AccelerateTerms
+        return kind(settings, self.config, self.profile, self.machine, self.optimizer)
 
     def fit(self, settings: Settings, traced: bool = True) -> Candidate:
         """`settings` with as little paged as the card needs, in whole percent."""
@@ -199,7 +204,7 @@ class Planner:
         return replace(plan, micro_batch=min(2 * plan.micro_batch, self.largest))
 
     def _rank(self, plan: Plan) -> float:
-        return self.step_time(plan).total * SIMPLER ** (plan.half_weights + (layout_of(plan) != all_layouts()[0]))
+        return self.step_time(plan).total * SIMPLER ** (plan.half_weights + (layout_of(plan) != LAYOUTS[0]))
 
     def _grown(self, plan: Plan) -> list[Plan]:
         """`plan` with its micro-batch doubled for as long as that pays. BatchNorm takes the largest that fits."""
@@ -231,11 +236,10 @@ def _shortfall(found: Candidate) -> tuple[float, float]:
     return found.plan.device.short_gib, found.plan.host.short_gib
 
 
-def _precision(requested: PlanConfig, card: Card, config: Config) -> Precision:
+def _precision(requested: PlanConfig, card: Card) -> Precision:
     if requested.precision == "bf16" and card.is_gpu and not card.has_bf16:
         raise BadInput(
             f"plan.precision is bf16, but a {card.name} has compute capability {card.capability}, and bf16 needs "
             "8.0: torch would emulate it, slowly. Set plan.precision=fp16, which trains with loss scaling."
         )
-    turned_off = any(backend.turns_off(card.precision, config) for backend in backends().values())
-    return requested.precision or ("fp32" if turned_off else card.precision)
+    return requested.precision or card.precision

@@ -3,8 +3,8 @@
 import math
 from dataclasses import astuple, dataclass
 
-from trainer.engines.terms import Terms
 from trainer.modeling.placement import weight_dtype
+from trainer.planner.terms import Terms
 from trainer.planner.trace import Cost
 from trainer.runtime.speeds import Speeds
 

@@ -10,7 +10,6 @@ from typing import Any
 
 from trainer import recipe
 from trainer.config import Settings
-from trainer.engines.layouts import backends
 from trainer.errors import BadInput
 from trainer.planner.profile import Profile
 from trainer.planner.search import Planner
@@ -35,7 +34,8 @@ def suggest(planner: Planner) -> Iterator[list[str]]:
 def _changes(planner: Planner) -> list[Change]:
     config = planner.config
     freed: Change = {f"plan.{key}": "auto" for key in config.plan.fixed()}
-    freed |= {each.config_key: {} for each in backends().values() if getattr(config, each.config_key, None)}
+    if config.deepspeed:
+        freed["deepspeed"] = {}
     lighter = planner.profile.task.lighter_settings() if config.task else []
     lighter = [*lighter, *[{"train.optimizer": "adamw_8bit"}] * planner.optimizer.pages]
     return [freed, {"train.keep": 1}, {"train.save_every": 0}, *lighter, *(freed | each for each in lighter if freed)]

@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from trainer.config import Memory, Plan
-from trainer.engines.layouts import layout_of
+from trainer.planner.layouts import layout_of
 from trainer.utils import terminal
 
 BAR_WIDTH = 30

@@ -1,1 +1,15 @@
-"""All that knows DeepSpeed. Without this folder, runs use Accelerate."""
+"""All that imports DeepSpeed. Without this folder, runs use Accelerate."""
+
+import importlib
+
+from trainer.errors import BadInput, first_line
+
+
+def require_deepspeed() -> None:
+    try:
+        importlib.import_module("deepspeed")
+    except Exception as error:  # it looks for compilers, CUDA and Triton as it is imported
+        raise BadInput(
+            f"DeepSpeed cannot be imported ({type(error).__name__}: {first_line(error)}). Install it again, or set "
+            "plan.engine=accelerate, with no `deepspeed` config."
+        ) from None

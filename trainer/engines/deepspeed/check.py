@@ -1,85 +1,110 @@
-"""Checks anyone's DeepSpeed JSON.
+"""Checks a user's DeepSpeed JSON, for the doctor and before a run.
 
-An error stops DeepSpeed, or a run of this trainer. A warning does nothing, or costs more than it seems.
+An error stops DeepSpeed, or a run of this trainer. A warning is for a key that does nothing, or costs more than it
+seems. The installed DeepSpeed is asked what it accepts, so no copy of its schema is kept here.
 """
 
+import contextlib
+import copy
 import json
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from trainer.config import Plan, PlanConfig, Settings, Train
-from trainer.engines.deepspeed import config as deepspeed_config
-from trainer.engines.deepspeed import keys as deepspeed_keys
-from trainer.engines.deepspeed.backend import require_deepspeed
-from trainer.engines.deepspeed.keys import RECIPE_OWNS, ZERO, normalized, value_of, without_auto
-from trainer.engines.layouts import allowed_layouts
-from trainer.errors import BadInput, nearest
+import torch
+from pydantic import ValidationError
+
+from trainer.config import Config, Plan, PlanConfig, Settings, Train
+from trainer.engines.deepspeed import config as keys
+from trainer.engines.deepspeed import require_deepspeed
+from trainer.engines.deepspeed.config import RECIPE_OWNS, STAGE, ZERO, normalized, value_of
+from trainer.errors import BadInput, first_line, nearest
 from trainer.utils import files, nested
 from trainer.utils.findings import Finding
 
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+ANY_BATCH = {"train_micro_batch_size_per_gpu": 1}  # DeepSpeed accepts no config without a batch size
 CHECKPOINTING_FIX = "Remove it, and turn checkpointing on in the model or its trainer: here, plan.checkpointing=true."
 
 
 def check_file(path: Path) -> list[Finding]:
     try:
-        config = files.read_json(path)
+        own = files.read_json(path)
     except BadInput as error:
         return [Finding("error", str(path), str(error), "Name a file that holds one JSON object.")]
     try:
         require_deepspeed()
     except BadInput as error:
         return [Finding("error", "deepspeed", str(error), "Then check the file again.")]
-    found = [*_syntax(path), *_batch(config), *_precision(config), *_settings(config), *_for_a_run(config)]
-    return found if any(finding.level == "error" for finding in found) else [*found, *_merged(config)]
-
-
-def check_for_recipe(config: dict[str, Any]) -> list[str]:
-    """The warnings about a recipe's `deepspeed`. What the recipe and the plan decide is left out."""
-    if not config:
-        return []
-    require_deepspeed()
-    found = list(_settings({key: value for key, value in config.items() if key not in RECIPE_OWNS}))
-    if errors := [finding for finding in found if finding.level == "error"]:
-        raise BadInput("\n".join(f"deepspeed: {finding}" for finding in errors))
-    return [f"deepspeed: {finding}" for finding in found if finding.level == "warning"]
-
-
-def check_plan(plan: Plan) -> None:
-    """Before the model is loaded: DeepSpeed can be imported, and takes the config that it will be given."""
-    if plan.deepspeed:
-        require_deepspeed()
-        deepspeed_config.require_agreement(plan, plan.deepspeed)
-        if errors := list(_refusals(plan.deepspeed)):
-            raise BadInput("\n".join(f"deepspeed: {finding}" for finding in errors))
-
-
-def _for_a_run(config: dict[str, Any]) -> Iterator[Finding]:
-    for key, sentence in deepspeed_config.refused(config):
+    found, config = [*_syntax(path), *_batch(own), *_precision(own), *_settings(own)], normalized(own)
+    for key, sentence in keys.refused(config, None):
         fix = "Another trainer may take the file as it is."
-        yield Finding("error", key, f"A run of this trainer refuses it: {sentence}", fix)
-    config = normalized(config)
-    for key, reason in deepspeed_keys.ignored(config, value_of(config, f"{ZERO}.stage")):
-        yield Finding("warning", key, f"A run of this trainer ignores it: {reason}.", "Remove it, for use here.")
+        found.append(Finding("error", key, f"A run of this trainer refuses it: {sentence}", fix))
+    for key, reason in keys.ignored(config, value_of(config, STAGE)):
+        found.append(
+            Finding("warning", key, f"A run of this trainer ignores it: {reason}.", "Remove it, for use here.")
+        )
+    if not any(finding.level == "error" for finding in found):
+        found += _when_merged(own)
+    return found
 
 
-def _merged(config: dict[str, Any]) -> list[Finding]:
-    """What DeepSpeed would say of the file laid over a generated config, for each plan that it leaves open."""
-    requested, found = deepspeed_config.fix_plan_keys(PlanConfig(engine="deepspeed"), config), set[Finding]()
-    for layout in allowed_layouts(requested):
-        place = layout.engine, layout.zero_stage, layout.offload
-        settings = Settings(*place, False, requested.precision or "fp32", False, 1, False)
-        found.update(_refusals(deepspeed_config.generate(settings, Train(), 1, 10**9, config)))
+def check_recipe(recipe: Config) -> list[str]:
+    """The warnings about a recipe's `deepspeed`. It raises BadInput for the errors."""
+    require_deepspeed()
+    own, config = recipe.deepspeed, normalized(recipe.deepspeed)
+    found = list(_settings({key: value for key, value in own.items() if key not in RECIPE_OWNS}))
+    _refuse(finding for finding in found if finding.level == "error")
+    _refuse(sentence for _, sentence in keys.refused(config, recipe.plan.zero_stage))
+    agreed = {"train_batch_size": recipe.train.batch_size, "gradient_clipping": recipe.train.clip}
+    ignored = [
+        (key, f"the recipe owns the batch size and the optimizer. Set {owner}")
+        for key, owner in RECIPE_OWNS.items()
+        if own.get(key, "auto") not in ("auto", agreed.get(key))
+    ]
+    ignored += keys.ignored(config, value_of(config, STAGE))
+    warnings = [f"deepspeed: {finding}" for finding in found if finding.level == "warning"]
+    return warnings + [f"The `deepspeed` config's {key} is ignored: {reason}." for key, reason in ignored]
+
+
+def check_plan(plan: Plan, merged: dict[str, Any]) -> None:
+    """Before the model is loaded: the user's JSON turns off nothing that the plan chose, and DeepSpeed accepts it."""
+    require_deepspeed()
+    chosen: list[tuple[str, str, Any]] = []
+    if plan.precision != "fp32":
+        chosen.append(("precision", f"{plan.precision}.enabled", True))
+    chosen += [("offload", f"{ZERO}.offload_{part}.device", "cpu") for part in keys.OFFLOADED[plan.offload]]
+    _refuse(
+        f"{key} is {value_of(merged, key)}, but plan.{choice} is {getattr(plan, choice)}. Remove the key, or set "
+        f"another plan.{choice}."
+        for choice, key, value in chosen
+        if value_of(merged, key) != value
+    )
+    _refuse(_refusals(merged))
+
+
+def _refuse(errors: Iterable[Finding | str]) -> None:
+    if lines := [f"deepspeed: {error}" for error in errors]:
+        raise BadInput("\n".join(lines))
+
+
+def _when_merged(own: dict[str, Any]) -> list[Finding]:
+    """What DeepSpeed would say of the file laid over a generated config, at each stage that it leaves open."""
+    fixed, found = keys.fix_plan_keys(PlanConfig(), own, "fp32"), set[Finding]()
+    open_stages = [3] if fixed.offload == "all" else [1, 2, 3]
+    for stage in [fixed.zero_stage] if fixed.zero_stage else open_stages:
+        settings = Settings(
+            "deepspeed", stage, fixed.offload or "none", False, fixed.precision or "fp32", False, 1, False
+        )
+        found.update(_refusals(keys.generate(settings, Train(), 1, 10**9, own)))
     return sorted(found, key=str)
 
 
-def _settings(config: dict[str, Any]) -> Iterator[Finding]:
-    config = {key: value for key, value in without_auto(config).items() if key not in BATCH_KEYS}
-    yield from _schema(config)
+def _settings(own: dict[str, Any]) -> list[Finding]:
+    config = {key: value for key, value in keys.without_auto(own).items() if key not in BATCH_KEYS}
     flat = nested.flatten(normalized(config))
-    yield from _idle(flat)
-    yield from _costly(flat)
+    return [*_refusals(config), *_unknown_keys(config), *_idle(flat), *_costly(flat)]
 
 
 def _syntax(path: Path) -> Iterator[Finding]:
@@ -93,25 +118,6 @@ def _syntax(path: Path) -> Iterator[Finding]:
             "transformers and Accelerate refuse such a file.",
             "Remove the trailing comma, comment or byte-order mark there.",
         )
-
-
-def _refusals(config: dict[str, Any]) -> Iterator[Finding]:
-    from trainer.engines.deepspeed import schema as deepspeed_schema
-
-    for key, reason in (*deepspeed_schema.refusals(config), *deepspeed_schema.late_refusals(config)):
-        unknown = "Extra inputs" in reason
-        message = "DeepSpeed has no such key, and refuses it." if unknown else f"DeepSpeed refuses it: {reason}."
-        yield Finding("error", key, message, "Correct its spelling, or remove it." if unknown else "Correct it.")
-
-
-def _schema(config: dict[str, Any]) -> Iterator[Finding]:
-    from trainer.engines.deepspeed import schema as deepspeed_schema
-
-    yield from _refusals(config)
-    for key, known in deepspeed_schema.unread(config):
-        hint = f"Remove it, or move it to its section.{nearest(key.rpartition('.')[2], known)}"
-        fix = CHECKPOINTING_FIX if "checkpointing" in key else hint
-        yield Finding("warning", key, "DeepSpeed has no such key, and ignores it in silence.", fix)
 
 
 def _batch(config: dict[str, Any]) -> Iterator[Finding]:
@@ -145,7 +151,7 @@ def _precision(config: dict[str, Any]) -> Iterator[Finding]:
 
 def _idle(flat: dict[str, Any]) -> Iterator[Finding]:
     """Settings that DeepSpeed accepts and then does nothing with."""
-    stage = flat.get(f"{ZERO}.stage", 0)
+    stage = flat.get(STAGE, 0)
     offloads = {part: flat.get(f"{ZERO}.offload_{part}.device", "none") for part in ("optimizer", "param")}
     if any(key.startswith("activation_checkpointing") for key in flat):
         message = "It does nothing unless the model itself calls DeepSpeed's checkpoint function, which few do."
@@ -170,7 +176,7 @@ def _idle(flat: dict[str, Any]) -> Iterator[Finding]:
 
 
 def _costly(flat: dict[str, Any]) -> Iterator[Finding]:
-    stage = flat.get(f"{ZERO}.stage", 0)
+    stage = flat.get(STAGE, 0)
     for name in ("reduce_bucket_size", "allgather_bucket_size", "stage3_prefetch_bucket_size"):
         if isinstance(size := flat.get(f"{ZERO}.{name}"), int | float) and size > 1e8:
             yield Finding(
@@ -201,3 +207,96 @@ def _costly(flat: dict[str, Any]) -> Iterator[Finding]:
     if stage == 3 and flat.get(f"{ZERO}.offload_param.device") == "cpu":
         message = "DeepSpeed pins offloaded parameters whatever this says. This trainer follows plan.pin_memory."
         yield Finding("note", f"{ZERO}.offload_param.pin_memory", message, "Allow for it in host RAM.")
+
+
+# What the installed DeepSpeed makes of a config
+
+
+def _parse(config: dict[str, Any]) -> Any:
+    from deepspeed.runtime.config import DeepSpeedConfig
+
+    return DeepSpeedConfig(config)
+
+
+def _refusals(config: dict[str, Any]) -> Iterator[Finding]:
+    """It stops at its first objection, so it gets one section more at a time. ZeRO's is first: others depend on it."""
+    accepted: dict[str, Any] = dict(ANY_BATCH)
+    faults: list[tuple[str, str]] = []
+    for name in sorted(config, key=lambda name: name != ZERO):
+        try:
+            _parse(copy.deepcopy(accepted | {name: config[name]}))
+            accepted[name] = config[name]
+        except ValidationError as error:
+            for fault in error.errors():
+                reason = "it has no such key" if fault["type"] == "extra_forbidden" else fault["msg"]
+                faults.append((".".join([name, *map(str, fault["loc"])]), reason))
+        except Exception as error:  # it objects with assertions and errors of every kind
+            faults.append((name, first_line(error)))
+    for key, reason in (*faults, *_late_refusals(_parse(copy.deepcopy(accepted)))):
+        yield Finding("error", key, f"DeepSpeed refuses it: {reason}.", "Correct it, or remove it.")
+
+
+def _late_refusals(parsed: Any) -> Iterator[tuple[str, str]]:
+    """What DeepSpeed's config classes let pass, and its engine then stops at."""
+    from deepspeed.runtime.config import DtypeEnum
+
+    zero = parsed.zero_config
+    if zero.stage and zero.legacy_stage1:
+        yield f"{ZERO}.legacy_stage1", "that version of stage 1 has been removed"
+    if zero.stage < 3 and zero.allgather_bucket_size % 2:
+        yield f"{ZERO}.allgather_bucket_size", "it must be even"
+    try:
+        is_float = not parsed.grad_accum_dtype or DtypeEnum(parsed.grad_accum_dtype) is not DtypeEnum.int8
+    except (ValueError, TypeError):
+        is_float = False
+    if not is_float:
+        yield "data_types.grad_accum_dtype", "it must be fp32, bf16 or fp16"
+    if parsed.steps_per_print == 0:
+        yield "steps_per_print", "it must be above 0"
+    has_workspace = os.environ.get("CUBLAS_WORKSPACE_CONFIG") in (":4096:8", ":16:8")
+    if parsed.deterministic_mode and not (has_workspace and torch.cuda.is_available()):
+        yield "deterministic_mode", "it needs an NVIDIA GPU, and CUBLAS_WORKSPACE_CONFIG=:4096:8"
+
+
+def _unknown_keys(config: dict[str, Any]) -> Iterator[Finding]:
+    """The keys that DeepSpeed never looks up."""
+    top = _Watched(ANY_BATCH)
+    _parse(top)
+    unknown = [(name, top.asked) for name in config if name not in top.asked]
+    for name, section in config.items():
+        if name in top.asked and isinstance(section, dict):
+            watched = _Watched(section | {"no such key": 0})
+            with contextlib.suppress(Exception):  # this section refuses unknown keys by itself
+                _parse(ANY_BATCH | {name: watched})
+                if watched.asked:
+                    unknown += [(f"{name}.{key}", watched.asked) for key in section if key not in watched.asked]
+    for key, known in unknown:
+        hint = f"Remove it, or move it to its section.{nearest(key.rpartition('.')[2], known)}"
+        fix = CHECKPOINTING_FIX if "checkpointing" in key else hint
+        yield Finding("warning", key, "DeepSpeed has no such key, and ignores it in silence.", fix)
+
+
+class _Watched(dict[str, Any]):
+    """Remembers the keys that it is asked for."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        super().__init__(values)
+        self.asked: set[str] = set()
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self.asked.add(key)
+        return super().get(key, default)
+
+    def __contains__(self, key: Any) -> bool:
+        self.asked.add(key)
+        return super().__contains__(key)
+
+    def __getitem__(self, key: str) -> Any:
+        self.asked.add(key)
+        return super().__getitem__(key)
+
+    def keys(self) -> Any:
+        return self  # so that `key in config.keys()` is seen too
+
+    def __copy__(self) -> "_Watched":
+        return self

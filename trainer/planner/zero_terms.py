@@ -8,12 +8,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from trainer.config import GIB, Plan
-from trainer.engines.deepspeed.config import generate
-from trainer.engines.deepspeed.lockstep import takes_one_path
 from trainer.engines.paged_adamw import state_width
-from trainer.engines.terms import TENSOR_SECONDS, Terms
 from trainer.modeling.placement import weight_dtype
 from trainer.optimizer import split_into_groups
+from trainer.planner.terms import TENSOR_SECONDS, Terms
 
 if TYPE_CHECKING:
     from trainer.planner.memory import Footprint
@@ -31,6 +29,8 @@ HOOK_PASSES = {1: 1, 2: 2, 3: 6}  # over the parameter tensors, in each micro-ba
 
 class ZeroTerms(Terms):
     def __init__(self, *arguments: Any) -> None:
+        from trainer.engines.deepspeed.config import generate  # a fork may delete the folder
+
         super().__init__(*arguments)
         settings, config, sizes = self.settings, self.config, self.profile.trainable
         self.stage, self.offloads = settings.zero_stage, settings.offload != "none"
@@ -65,6 +65,8 @@ class ZeroTerms(Terms):
 
     def is_last_resort(self) -> bool:
         """ZeRO-3 stops a task whose ranks run different modules."""
+        from trainer.engines.deepspeed.lockstep import takes_one_path
+
         return self.stage == 3 and not takes_one_path(self.profile.task, self.profile.skeleton)
 
     # Memory

@@ -7,8 +7,8 @@ import torch
 
 from trainer.engines.gradients import NORM_PIECE
 from trainer.engines.paged_adamw import chunk_elements
-from trainer.engines.terms import TENSOR_SECONDS, Terms
 from trainer.modeling.placement import weight_dtype
+from trainer.planner.terms import TENSOR_SECONDS, Terms
 
 if TYPE_CHECKING:
     from trainer.planner.memory import Footprint
