@@ -57,3 +57,10 @@ def rows_of(*lengths):
 
 def gradients(model):
     return {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+
+
+def export_of(task, folder):
+    """The export of a model that has not trained."""
+    folder.mkdir(exist_ok=True)
+    model = task.build_model()
+    task.export_model(model, model.state_dict(), folder)

@@ -6,6 +6,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from tests.support import models
 from tests.tasks.chats import answer, each, user
+from tests.tasks.language import export_of
 from trainer.tasks.causal_lm.prompts import prompt_ids
 from trainer.tasks.causal_lm.task import CausalLM
 
@@ -20,7 +21,7 @@ def base(tmp_path_factory):
     backend.train_from_iterator(["Is it so? yes a yes"] * 9, 280, special_tokens=["</s>"], show_progress=False)
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", chat_template=TEMPLATE)
     tokenizer.save_pretrained(folder)
-    models.language_model("llama", vocab_size=300).config.save_pretrained(folder)
+    models.language_model("llama", vocab_size=300).save_pretrained(folder)
     return folder
 
 
@@ -37,7 +38,7 @@ def test_a_prompt_is_what_stood_before_the_answer(base, tmp_path, row, capsys):
     rows = models.write_jsonl(tmp_path / "rows.jsonl", [row, {"text": "one"}, {"text": "two"}])
     task = CausalLM({"name": str(base)}, {"train": str(rows)})
     trained = task.dataset("train")[0]
-    task.text.export(tmp_path / "model")
+    export_of(task, tmp_path / "model")
     before = trained["input_ids"][trained["labels"] == -100].tolist()
     assert prompt_ids(tmp_path / "model", AutoTokenizer.from_pretrained(tmp_path / "model"), ASKED) == before
     assert "does not say" not in capsys.readouterr().err

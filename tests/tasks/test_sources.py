@@ -15,6 +15,7 @@ import trainer
 from tests.support import models
 from tests.support.processes import fit_many
 from tests.tasks.chats import answer, each, user
+from tests.tasks.language import export_of
 from trainer import BadInput
 from trainer.cli import commands as cli
 from trainer.tasks.causal_lm.encode import Encoder
@@ -120,7 +121,7 @@ def test_instructions_go_through_a_named_template_which_the_export_carries(tiny_
     assert texts(CausalLM(model, data))[1] == "pc" and "data.as_chat=true" in capsys.readouterr().out
     task = CausalLM(model, data | {"as_chat": True})
     first, second = task.dataset("train")
-    task.text.export(tmp_path / "model")
+    export_of(task, tmp_path / "model")
     assert "as_chat" not in capsys.readouterr().out
     exported = AutoTokenizer.from_pretrained(tmp_path / "model")
     chat = [{"role": "system", "content": "s"}, user("h"), answer("r"), user("i\n\nc"), answer("o")]
@@ -204,7 +205,7 @@ def test_a_stream_says_what_it_loses_as_it_comes_and_its_export_stops(tiny_lm, t
     assert len(list(islice(task.dataset("train"), 4))) == 4
     printed = capsys.readouterr()
     assert "4 rows; 1 truncated to data.max_length=20; 1 with nothing" in printed.out and "used: id" in printed.err
-    task.text.export(tmp_path / "model")
+    export_of(task, tmp_path / "model")
     assert "so far: 5 rows" in capsys.readouterr().out
     assert GenerationConfig.from_pretrained(tmp_path / "model").eos_token_id == [258, 257]
 

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 import trainer
 from tests.support import models
 from tests.tasks.chats import TEMPLATES, answer, call, each, result, tokenizer_with, user
+from tests.tasks.language import export_of
 from trainer import BadInput
 from trainer.cli import commands as cli
 from trainer.tasks.causal_lm.task import CausalLM
@@ -90,12 +91,12 @@ REASONS = "{% if m.reasoning_content %}{{ m.reasoning_content }}<|over|>{% endif
 def test_an_adapter_stops_after_answers_and_calls_and_keeps_its_bases_settings(tmp_path, template, stops):
     base, tokenizer = tmp_path / "base", tokenizer_with(template)
     tokenizer.save_pretrained(base)
-    models.language_model("llama", vocab_size=300).config.save_pretrained(base)
+    models.language_model("llama", vocab_size=300).save_pretrained(base)
     GenerationConfig(eos_token_id=257, do_sample=True, top_k=7).save_pretrained(base)
     messages = [user("q"), call("fig"), result("3"), answer("x"), user("r"), answer("y")]
     rows = models.write_jsonl(tmp_path / "rows.jsonl", [{"messages": messages}])
     task = CausalLM({"name": str(base), "lora_rank": 2}, {"train": str(rows)})
     task.dataset("train")
-    task.text.export(tmp_path / "adapter")
+    export_of(task, tmp_path / "adapter")
     exported = GenerationConfig.from_pretrained(tmp_path / "adapter")
     assert set(tokenizer.convert_ids_to_tokens(exported.eos_token_id)) == stops | {"</s>"} and exported.top_k == 7

@@ -16,21 +16,26 @@ from trainer.errors import TrainerError, first_line
 SHARD_BYTES = 2**27
 
 
-def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> list[Path]:
+def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_bytes: int | None = None) -> list[Path]:
     paths: list[Path] = []
     shard: dict[str, Tensor] = {}
+    addresses: set[int] = set()
 
     def flush() -> None:
         paths.append(folder / f"part-{len(paths):05}.safetensors")
-        save_file(shard, paths[-1])
+        save_file(shard, paths[-1], {"format": "pt"})
         shard.clear()
+        addresses.clear()
 
     size = 0
     for key, tensor in tensors:
         shard[key] = tensor.cpu().contiguous()
+        if shard[key].data_ptr() in addresses:  # safetensors refuses tied weights
+            shard[key] = shard[key].clone()
+        addresses.add(shard[key].data_ptr())
         size += tensor.nbytes
         del tensor  # or it would live on while the next is gathered
-        if size >= SHARD_BYTES:
+        if size >= (shard_bytes or SHARD_BYTES):
             flush()
             size = 0
     if shard:

@@ -1,4 +1,4 @@
-"""transformers models, from the hub or a folder, and back to a folder."""
+"""transformers models, from the hub or a folder."""
 
 from functools import partial
 from pathlib import Path
@@ -108,11 +108,5 @@ def _from_files(auto_class: Any, name: str, ignore_mismatched_sizes: bool = Fals
         terminal.warn(
             f"{name} lacks {terminal.counted(len(missing), 'weights')}, such as {min(missing)}. Each starts at random."
         )
+    model.missing_weights = set(report["missing_keys"])
     return model
-
-
-def save_model(model: Any, state: dict[str, torch.Tensor], folder: Path) -> None:
-    dtype = max(state.values(), key=torch.Tensor.numel).dtype
-    model.save_pretrained(folder, state_dict=state)
-    model.config.dtype = dtype  # it recorded the dtype of the engine's own weights
-    model.config.save_pretrained(folder)

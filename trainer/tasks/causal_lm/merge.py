@@ -13,8 +13,9 @@ from transformers.pytorch_utils import Conv1D
 
 from trainer.modeling import quantized
 from trainer.storage import shards
-from trainer.tasks import pretrained
-from trainer.tasks.causal_lm.adapter import BASE_KEYS
+from trainer.tasks import model_folder
+from trainer.tasks.causal_lm import vocabulary
+from trainer.tasks.causal_lm.adapter import BASE_KEYS, tokenizer_of
 from trainer.tasks.causal_lm.base_model import BaseModel
 from trainer.tasks.causal_lm.predict import base_of, is_adapter, with_adapter
 from trainer.tasks.exported import Options
@@ -46,7 +47,9 @@ def merge(adapter: Path, folder: Path, options: Options) -> None:
                 parameter.data = set_aside(parameter.data)
         model = model.merge_and_unload()
         with deepspeed_hidden():
-            pretrained.save_model(model, model.state_dict(), draft)
+            model_folder.save(model, model.state_dict(), draft, base.settings)
+        if tokenizer_of(str(adapter)):
+            vocabulary.remove_tokenizer(draft)
         # The tokenizer, the stop tokens and the prompts' format.
         ignored = shutil.ignore_patterns("adapter_*", "README.md", BASE_KEYS)
         shutil.copytree(adapter, draft, dirs_exist_ok=True, ignore=ignored)

@@ -13,6 +13,7 @@ from trainer.errors import BadInput, first_line
 from trainer.modeling import quantized
 from trainer.tasks.causal_lm import adapter, lora, vocabulary
 from trainer.tasks.causal_lm.base_model import BaseModel
+from trainer.tasks.causal_lm.method import transformer_in
 from trainer.tasks.causal_lm.model_keys import LanguageModel
 from trainer.tasks.causal_lm.prompts import prompt_ids
 from trainer.tasks.exported import Options
@@ -26,8 +27,11 @@ def is_adapter(folder: Path) -> bool:
 
 
 def handles(folder: Path) -> bool:
-    generates = (folder / "generation_config.json").exists()
-    is_decoder = generates and not _read(folder / "config.json").get("is_encoder_decoder")
+    config = _read(folder / "config.json")
+    generates = "".join(config.get("architectures") or ()).endswith(
+        ("CausalLM", "LMHeadModel", "ConditionalGeneration")
+    )
+    is_decoder = (generates or (folder / "generation_config.json").exists()) and not config.get("is_encoder_decoder")
     return (is_adapter(folder) or is_decoder) and (folder / "tokenizer_config.json").exists()
 
 
@@ -40,8 +44,10 @@ def predict(folder: Path, inputs: list[str], options: Options) -> Iterator[str]:
     if (folder / "generation_config.json").exists():  # peft takes the base's
         generation = GenerationConfig.from_pretrained(folder)
     eos = tokenizer.eos_token_id if generation.eos_token_id is None else generation.eos_token_id
-    generation.do_sample, generation.eos_token_id = False, eos
+    # Only the stop tokens are kept: a repetition penalty, say, would change the greedy text.
+    greedy = transformer_in(model).generation_config = GenerationConfig(do_sample=False, eos_token_id=eos)
     stops = eos if isinstance(eos, list) else [eos]
+    greedy.pad_token_id = stops[0]  # nothing is padded, but transformers asks for one
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
 
     for text, prompt in zip(inputs, prompts, strict=True):
@@ -49,8 +55,8 @@ def predict(folder: Path, inputs: list[str], options: Options) -> Iterator[str]:
         if room < 1 or not prompt:
             raise BadInput(f"The prompt {text!r:.80} has {len(prompt)} tokens. The model takes 1 to {positions - 1}.")
         ids = torch.tensor([prompt], device=options.device)
-        generation.max_new_tokens = room
-        generated = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), generation_config=generation)
+        greedy.max_new_tokens = room
+        generated = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), generation_config=greedy)
         answer = generated[0, len(prompt) :].tolist()
         ended = answer[-1] in stops
         yield tokenizer.decode(answer[:-1] if ended else answer, clean_up_tokenization_spaces=False)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.errors import BadInput
-from trainer.tasks import pretrained
+from trainer.tasks import model_folder
 from trainer.tasks.base import Task
 from trainer.tasks.causal_lm import adapter, lora, proof, vocabulary
 from trainer.tasks.causal_lm.base_model import BaseModel
@@ -113,8 +113,9 @@ class CausalLM(Task):
         if self.settings.lora_rank:
             adapter.save(model, state, folder, self.settings)
         else:
-            pretrained.save_model(model, state, folder)
-        self.text.export(folder)
+            model_folder.save(model, state, folder, self.settings)
+        vocabulary.save_tokenizer(self.text.tokenizer, self.settings, folder)
+        vocabulary.save_stops(model, self.text.tokenizer, self.text.export(folder), self.settings, folder)
 
     def _build(self, weights: bool) -> nn.Module:
         model = self.base.load(weights)

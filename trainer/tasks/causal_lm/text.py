@@ -3,14 +3,13 @@
 import hashlib
 import re
 from collections import Counter
-from contextlib import suppress
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer
 
 from trainer.errors import BadInput, first_line
 from trainer.tasks import hub, sources
@@ -93,36 +92,15 @@ class TextData:
             return str(ids)
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
-    def export(self, folder: Path) -> None:
-        """Adds the tokenizer to the model in `folder`, and has it stop at the tokens that it was taught to."""
-        if not isinstance(self.tokenizer, BadInput):
-            self.tokenizer.save_pretrained(folder)
+    def export(self, folder: Path) -> list[int]:
+        """Records the rows' format in `folder`. Returns the tokens that the model was taught to stop with."""
         if "train" not in self._sources:
-            return
+            return []
         self._sources["train"].say_totals()
         reports = self._sources["train"].reports
         if formats := sum((Counter(report.formats) for report in reports), Counter[str]()):
             prompts.record_formats(folder, formats)
-        if taught := list(dict.fromkeys(token for report in reports for token in report.stops)):
-            self._export_stops(folder, taught)
-
-    def _export_stops(self, folder: Path, taught: list[int]) -> None:
-        generation = self._generation_config(folder)
-        eos = generation.eos_token_id
-        known = kept = [] if eos is None else [eos] if isinstance(eos, int) else list(eos)
-        if self.settings.tokenizer:  # in another tokenizer, the old id may be an ordinary word
-            kept = [token for token in known if token in self.tokenizer.added_tokens_decoder]
-        if (stops := [token for token in taught if token not in kept] + kept) != known:
-            generation.eos_token_id = stops
-            generation.to_json_file(folder / "generation_config.json")
-
-    def _generation_config(self, folder: Path) -> Any:
-        """An adapter's folder has none, and takes its base's."""
-        for place in (folder, self.settings.name):
-            with suppress(OSError):
-                return GenerationConfig.from_pretrained(place, revision=self.settings.revision)
-        config = self._from_pretrained(AutoConfig, self.settings.name)
-        return GenerationConfig.from_model_config(config)
+        return list(dict.fromkeys(token for report in reports for token in report.stops))
 
     @cached_property
     def tokenizer(self) -> Any:

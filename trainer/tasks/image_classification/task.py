@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from trainer.errors import BadInput, first_line
-from trainer.tasks import pretrained, sources
+from trainer.tasks import model_folder, pretrained, sources
 from trainer.tasks.base import Task
 from trainer.tasks.image_classification import pixels
 from trainer.tasks.image_classification.images import Images, class_folders, joined, list_classes, load_images
@@ -137,7 +137,7 @@ class ImageClassification(Task):
             }
             (folder / "config.json").write_text(json.dumps(config, indent=1))
         else:
-            pretrained.save_model(model, state, folder)
+            model_folder.save(model, state, folder, self.settings)
         pixels.save(self.pixels, self.side, folder)
 
     def _read_model_files(self, name: str) -> None:
