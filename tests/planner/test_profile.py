@@ -166,6 +166,25 @@ def test_planning_disturbs_no_generator_and_no_model_that_was_built_before(needs
     assert all(p.grad is None and not p._post_accumulate_grad_hooks for p in task.model.parameters())
 
 
+def test_a_plan_reads_at_most_a_hundred_rows_of_lazy_splits_and_takes_the_largest():
+    lengths = []
+
+    class Lazy(torch.utils.data.Dataset):
+        def __len__(self):
+            return 5000
+
+        def __getitem__(self, index):
+            lengths.append(1 + index % 97)
+            return torch.ones(lengths[-1], 8)
+
+    class OnDisk(Small):
+        def dataset(self, split):
+            return Lazy()
+
+    assert "Rows differ in size" in trainer.plan({}, OnDisk()).warnings[0] and 50 < len(lengths) <= 100
+    assert len(profiled(OnDisk()).row) == max(lengths)
+
+
 def test_a_lazy_module_is_named():
     class Lazy(Small):
         def build_model(self):

@@ -73,6 +73,7 @@ def test_the_work_of_a_transformer_is_the_textbooks_with_or_without_skipped_bloc
     again = linear - last + attention  # a block's last product saves nothing that its input does not hold
     head = 3 * 2 * tokens * (1 - 1 / length) * width * vocabulary
     assert cost.flops == pytest.approx(layers * (3 * linear + 3.5 * attention + checkpointing * again) + head, rel=0.01)
+    assert cost.attention_flops == layers * (3.5 + checkpointing) * attention
     whole = unabridged(task, settings, [found.row] * 4)
     assert (cost.kernels, cost.traffic) == pytest.approx((whole.kernels, whole.traffic), rel=0.02)
 
@@ -88,6 +89,24 @@ def test_traffic_is_what_operations_without_flops_read_and_write():
         (aten.mm.default, (x, x.T), 0),
     ]:
         assert work_of(func, args, {}, func(*args)).traffic == traffic, func
+
+
+@pytest.mark.parametrize("groups", [1, 4, 32])
+@pytest.mark.parametrize(("layer", "side"), [(nn.Conv2d, 7), (nn.ConvTranspose2d, 16)])
+def test_a_convolution_counts_the_products_within_its_groups(layer, side, groups):
+    class Convolved(trainer.Task):
+        def build_model(self):
+            return layer(32, 64, 3, stride=2, groups=groups)
+
+        def dataset(self, split):
+            return [torch.ones(32, 16, 16)]
+
+        def loss(self, model, batch):
+            return model(batch.requires_grad_(model.training)).sum()
+
+    cost = Profile(Splits(Convolved(), 0), on_gpu=True).cost(plain(micro_batch=2))
+    forward = 2 * 2 * side**2 * 3**2 * groups * (32 // groups) * (64 // groups)
+    assert (cost.flops, cost.convolution_flops, cost.attention_flops) == (3 * forward, 3 * forward, 0)
 
 
 def test_a_loss_that_needs_fp32_weights_spoils_no_other_cost():

@@ -13,12 +13,11 @@ from tests.tasks.language import batch_of, gradients, own_model, rows_of, task_o
 from trainer.tasks.causal_lm import attention, head, logits
 
 
-@pytest.mark.parametrize("way", ["chunks", "chunks as on a GPU", "full logits"])
+@pytest.mark.parametrize("way", ["chunks", "full logits"])
 @pytest.mark.parametrize("half_weights", [True, False])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_large_offset_shared_by_the_logits_costs_no_precision(dtype, half_weights, way, tmp_path, monkeypatch):
     monkeypatch.setattr(logits, "TILE_ELEMENTS", 100 * 32)
-    monkeypatch.setattr(head, "_bound_by_memory", lambda _: way == "chunks as on a GPU")
     own = own_model("gpt_neox", tmp_path)
     norm = own.gpt_neox.final_layer_norm
     with torch.no_grad():  # one feature is always 64, and adds 4,096 to every logit
@@ -74,15 +73,14 @@ class HeadAlone(head.Linear):
         return self
 
 
-def test_a_chunk_takes_three_products_and_two_passes_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(head, "_bound_by_memory", lambda _: True)
+def test_a_chunk_takes_three_products_and_two_passes():
     with FakeTensorMode():
         model = HeadAlone(2048, 50304, bias=False, dtype=torch.bfloat16)
         tokens = head.chunk_tokens(model.weight)
         hidden = torch.empty(1, tokens, 2048, dtype=torch.bfloat16, requires_grad=True)
         with Passes([tokens, 50304]) as passes:
             places = torch.arange(tokens)
-            head.summed_loss(model, {"hidden": hidden}, places, places, head.Logits()).backward()
+            head.cross_entropy(model, {"hidden": hidden}, places, places, head.Logits(), summed=True)[0].backward()
     assert passes.names == ["mm", "log_softmax", "exp", "mm", "addmm_"]
 
 
@@ -110,6 +108,6 @@ def test_the_released_functions_work_on_a_plain_model(tmp_path):
     found = head.probe_logits(model, {"input_ids": ids})
     assert found == head.Logits(0.25)
     torch.testing.assert_close(
-        head.summed_loss(model, {"input_ids": ids}, torch.arange(8), ids[0, 1:], found), expected
+        head.cross_entropy(model, {"input_ids": ids}, torch.arange(8), ids[0, 1:], found, summed=True)[0], expected
     )
     assert attention.can_pack(model) and not attention.can_pack(own_model("bloom", tmp_path))

@@ -58,7 +58,7 @@ class Counter(TorchDispatchMode):
         before = self.live
         for tensor in [] if func.name() == TO_HOST else tensors_in(result):
             self._count(tensor.untyped_storage())
-        workspace = kernels.workspace(func, args, self.live - before, self._on_gpu)
+        workspace = kernels.workspace(func, args, kwargs, self.live - before, self._on_gpu)
         self.stretches[-1].peak = max(self.stretches[-1].peak, self.live + workspace)
         self.work += work_of(func, args, kwargs, result)
         return result

@@ -48,13 +48,15 @@ def _lstm_bytes(inputs: Tensor, hidden: int) -> int:
     return 4 * (steps + 1) * rows * (9 * hidden + 6 * max(width, hidden))
 
 
-def workspace(func: Any, args: Any, made: float, on_gpu: bool) -> float:
+def workspace(func: Any, args: Any, kwargs: dict[str, Any], made: float, on_gpu: bool) -> float:
     """The bytes that an operation holds for a moment, beside the `made` bytes of its result."""
     op = func.overloadpacket
     if op in CONVOLUTIONS:  # their library works on reordered copies of the operands
         return args[0].nbytes + max(made, 0)
     if func.name() == QUANTIZED_PRODUCT:  # the weight in the input's dtype, and two copies of its scales in fp32
         return math.prod(args[2]) * (args[0].itemsize + 8 / args[4])
+    if func is aten.exp.out and not on_gpu:  # a CPU rounds its result to 16 bits from an fp32 copy
+        return args[0].nbytes * (kwargs["out"].dtype != args[0].dtype)
     if op is aten.mkldnn_rnn_layer_backward:  # the gradients of the four gates
         return 4 * args[7].nbytes
     if op is compat.FUSED_ENCODER_LAYER:

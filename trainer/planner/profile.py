@@ -142,7 +142,8 @@ class Profile:
                 return self._trace(row, replace(settings, compile=False), rows, training=True).cost()
         full = self.cost(settings)
         part = rows * size / (math.ceil(settings.micro_batch / self.row_size) * self.row_size)
-        return replace(full, flops=part * full.flops, traffic=part * full.traffic, offloaded=part * full.offloaded)
+        scaled = ("flops", "attention_flops", "convolution_flops", "traffic", "offloaded")
+        return replace(full, **{name: part * getattr(full, name) for name in scaled})
 
     def _give_way(self, error: Exception) -> None:
         """To the next row, if this one has nothing to learn from, and else to the next way."""

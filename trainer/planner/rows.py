@@ -1,8 +1,10 @@
 """The rows that a trace is made of: the largest of a split, and shorter ones made from it."""
 
+import heapq
 import math
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -11,10 +13,11 @@ from torch import Tensor
 
 from trainer.planner.compat import tree_leaves, tree_map
 from trainer.tasks.base import Rows, Task
+from trainer.tasks.splits import read_row
 from trainer.tasks.stream import BLOCK, Stream, peek
 
-# How far rows are read to find the largest, where the task does not give their sizes.
-MOST_ROWS, MOST_ELEMENTS, MOST_ROWS_IN_A_LIST = 2_000, 2**24, 100_000
+# How many rows of a split are read to find the largest, where the task does not give their sizes.
+MOST_LAZY_ROWS, MOST_ROWS_IN_A_LIST = 48, 100_000
 SPARES = 7
 
 
@@ -36,12 +39,12 @@ def find_largest(task: Task, split: Rows | Stream) -> Largest:
     dataset = peek(split)
     sizes = np.asarray(task.row_sizes(dataset))
     if sizes.max() > 1:
-        order, seen = np.argsort(-sizes, kind="stable").tolist(), sizes
+        seen = sizes.tolist()
+        largest = [dataset[index] for index in np.argsort(-sizes, kind="stable")[: 1 + SPARES].tolist()]
     else:
-        elements = _read_elements(dataset)
-        order, seen = sorted(elements, key=elements.__getitem__, reverse=True) or [0], np.array([*elements.values()])
-    certain = len(seen) == count_rows(split) or bool((seen == seen[:1]).all())
-    row, *spares = (dataset[index] for index in order[: 1 + SPARES])
+        seen, largest = _sample(dataset)
+    certain = len(seen) == count_rows(split) or len(set(seen)) <= 1
+    row, *spares = largest or [read_row(dataset, 0)]
     return Largest(row, int(sizes.max()), spares, certain)
 
 
@@ -67,17 +70,22 @@ def elements_of(row: Any) -> int:
     return sum(math.prod(_shape(part)) for part in tree_leaves(row, _is_array))
 
 
-def _read_elements(dataset: Rows) -> dict[int, int]:
-    """By index. The rows are read in a random order, since a data set may be sorted by length."""
-    in_memory, elements, total = isinstance(dataset, list | tuple), {}, 0
-    count = min(len(dataset), MOST_ROWS_IN_A_LIST if in_memory else MOST_ROWS)
-    for index in np.random.default_rng(0).choice(len(dataset), count, replace=False).tolist():
-        with suppress(Exception):  # the run names a bad row when it comes to it
-            elements[index] = elements_of(dataset[index])
-            total += elements[index]
-        if total > MOST_ELEMENTS and not in_memory:
-            break
-    return elements
+def _sample(dataset: Rows) -> tuple[list[int], list[Any]]:
+    """The sizes of some rows, and the largest of them. They are drawn at random: a dataset may be sorted by length."""
+    count = min(len(dataset), MOST_ROWS_IN_A_LIST if isinstance(dataset, list | tuple) else MOST_LAZY_ROWS)
+    sizes: list[int] = []
+
+    def read() -> Iterator[tuple[int, Any]]:
+        for index in np.random.default_rng(0).choice(len(dataset), count, replace=False).tolist():
+            try:
+                row = dataset[index]
+            except Exception:  # the run names a bad row when it comes to it
+                continue
+            sizes.append(elements_of(row))
+            yield sizes[-1], row
+
+    largest = heapq.nlargest(1 + SPARES, read(), key=itemgetter(0))
+    return sizes, [row for _, row in largest]
 
 
 def _is_array(value: Any) -> bool:

@@ -28,6 +28,8 @@ class Cost:
     traffic: float = 0  # bytes that the operations without `flops` read and write
     offloaded: float = 0  # bytes that wait in host RAM, and are no part of `peak`
     offloads: float = 0  # the tensors that they make up
+    attention_flops: float = 0  # the part of `flops` that attention kernels do
+    convolution_flops: float = 0  # the part of `flops` that convolutions do
     evaluation_peak: float = 0  # as `peak`, for a micro-batch that is evaluated
 
 

@@ -31,6 +31,8 @@ class Work:
     traffic: float = 0
     offloaded: float = 0  # bytes that go to host RAM
     offloads: float = 0  # the tensors that they make up
+    attention_flops: float = 0  # a part of `flops`
+    convolution_flops: float = 0  # another
 
     def __add__(self, other: "Work") -> "Work":
         return Work(*map(operator.add, vars(self).values(), vars(other).values()))
@@ -53,6 +55,14 @@ def work_of(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Work:
         return Work(kernels=1)
     if func.name() == QUANTIZED_PRODUCT:  # it dequantizes the scales, shifts them, and dequantizes the weight first
         return Work(2 * args[0].numel() * args[2][0], kernels=4)
+    if op is compat.ATTENTION:
+        return _attention(args[:3], causal=any(args[4:5]))
+    if op is compat.ATTENTION_BACKWARD:
+        return _attention(args[1:4], causal=args[7], passes=2.5)  # it computes the scores again
+    if op is aten.convolution:
+        return _convolution(args[0], args[1], result, transposed=args[6], groups=args[8])
+    if op is aten.convolution_backward:  # one pass for the input's gradient, and one for the weight's
+        return _convolution(args[1], args[2], args[0], transposed=args[7], groups=args[9]) * sum(args[10][:2])
     if flops := _flops(op, args, kwargs, result):
         return Work(flops, kernels=1)
     others, written = _bytes((*args[1:], *kwargs.values())), _bytes(result)
@@ -81,17 +91,21 @@ def _flops(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> float:
         return forward if op is aten.mkldnn_rnn_layer else 2 * forward
     if op is compat.ONEDNN_LINEAR:
         return 2 * args[0].numel() * len(args[1])
-    if op is compat.ATTENTION:
-        return _attention_flops(args[:3], causal=any(args[4:5]))
-    if op is compat.ATTENTION_BACKWARD:  # it computes the scores again
-        return 2.5 * _attention_flops(args[1:4], causal=args[7])
     return flop_registry[op](*args, **kwargs, out_val=result) if op in flop_registry else 0
 
 
-def _attention_flops(operands: list[Tensor], causal: bool) -> float:
+def _attention(operands: list[Tensor], causal: bool, passes: float = 1) -> Work:
     query, key, value = operands
     pairs = query.shape[:-1].numel() * key.shape[-2] / (2 if causal else 1)
-    return 2 * pairs * (query.shape[-1] + value.shape[-1])
+    flops = passes * 2 * pairs * (query.shape[-1] + value.shape[-1])
+    return Work(flops, kernels=1, attention_flops=flops)
+
+
+def _convolution(inputs: Tensor, weight: Tensor, outputs: Tensor, transposed: bool, groups: int) -> Work:
+    """torch's own formula for the weight's gradient ignores the groups."""
+    flops = 2 * (inputs if transposed else outputs).numel() * weight.shape[1:].numel()
+    traffic = inputs.nbytes + outputs.nbytes if groups > 1 else 0  # with so little arithmetic, it waits for memory
+    return Work(flops, kernels=1, traffic=traffic, convolution_flops=flops)
 
 
 def _bytes(value: Any) -> int:

@@ -63,11 +63,6 @@ def probe_logits(model: Any, inputs: dict[str, Any]) -> Logits | None:
     return None
 
 
-def summed_loss(model: Any, inputs: dict[str, Any], places: Tensor, targets: Tensor, logits: Logits | None) -> Tensor:
-    """The sum of `cross_entropy`, without the model's output."""
-    return cross_entropy(model, inputs, places, targets, logits, summed=True)[0]
-
-
 def cross_entropy(
     model: Any, inputs: dict[str, Any], places: Tensor, targets: Tensor, logits: Logits | None, summed: bool
 ) -> tuple[Tensor, Any]:
@@ -194,21 +189,9 @@ def _cross_entropy_(
 ) -> tuple[Tensor, Tensor]:
     """Each loss and, given a `dtype` for it, its gradient by the scores before their cap. It works in place."""
     slope = (scores / cap).square_().neg_().add_(1) if cap and dtype else None
-    if _bound_by_memory(scores):  # two passes
-        picked = torch.log_softmax(scores, 1, out=scores).gather(1, picks)
-        if dtype:
-            scores = torch.exp(scores, out=scores if dtype == scores.dtype else torch.empty_like(scores, dtype=dtype))
-    else:  # one exponential, in the same memory
-        picked = scores.sub_(scores.amax(1, keepdim=True)).gather(1, picks)
-        total = scores.exp_().sum(1, keepdim=True)
-        picked -= total.log()
-        if dtype:
-            scores = scores.div_(total).to(dtype)
+    # Two passes over the scores, since a GPU's time goes to reading them.
+    picked = torch.log_softmax(scores, 1, out=scores).gather(1, picks)
     if dtype:
+        scores = torch.exp(scores, out=scores if dtype == scores.dtype else torch.empty_like(scores, dtype=dtype))
         scores.scatter_(1, picks, picked.expm1().to(dtype))
     return -picked[:, 0], scores if slope is None else scores.mul_(slope)
-
-
-def _bound_by_memory(scores: Tensor) -> bool:
-    """A GPU's time goes to reading the scores, and a CPU's to their exponentials."""
-    return scores.is_cuda
