@@ -5,7 +5,10 @@ from functools import cache
 from itertools import groupby
 
 from tests.support import models
+from trainer.tasks.causal_lm.corpus import CachedSources
+from trainer.tasks.causal_lm.data_keys import LanguageData
 from trainer.tasks.causal_lm.encode import Encoder
+from trainer.tasks.causal_lm.reader import Reader
 
 MARKERS = (
     r"<[|｜][^<>\s]+>|<\w+\|>|\[/?[A-Z_]{4,}\]"  # noqa: RUF001
@@ -14,6 +17,14 @@ MARKERS = (
 CALLS = "{% for c in m.tool_calls %}<|do|>{{ c.function.name }}{{ c.function.arguments | tojson }}<|done|>{% endfor %}"
 TOOLS = "{% if tools %}<|tools|>{{ tools | tojson }}{% endif %}"
 PROMPT = "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+
+
+def rows_in(path, tokenizer):
+    """As a task reads them, without the time that its model takes."""
+    data = LanguageData.parse({"train": str(path)}, "data")
+    return CachedSources(
+        [Reader("train", *data.sources("train"), data, Encoder(tokenizer, 200), len(tokenizer))]
+    ).rows()
 
 
 def each(body, end=PROMPT):

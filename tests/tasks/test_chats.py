@@ -20,11 +20,11 @@ from tests.tasks.chats import (
     encoder_with,
     labelled,
     result,
+    rows_in,
     tokenizer_with,
     user,
 )
 from trainer.tasks.causal_lm.columns import BadRow
-from trainer.tasks.causal_lm.corpus import load_corpus
 from trainer.tasks.causal_lm.encode import Encoder
 
 # Few pieces, so that turns repeat and quote one another, and the markers too.
@@ -222,7 +222,7 @@ def test_what_a_template_leaves_out_is_counted(tmp_path, capsys):
         {"messages": [user("q") | {"name": "Ann"}, answer("x", reasoning_content="why")], "system": "s"},
     ]
     path = models.write_jsonl(tmp_path / "a.jsonl", rows)
-    load_corpus("data.train", str(path), tokenizer_with(TWO_ROLES), 99, 300)
+    rows_in(path, tokenizer_with(TWO_ROLES))
     assert re.findall("warning: .*", capsys.readouterr().err) == [
         f"warning: data.train: in {count}, the chat template {loss}. The first is {path}, line {line}."
         for count, loss, line in [

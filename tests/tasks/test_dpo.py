@@ -150,6 +150,31 @@ def test_other_spellings_of_a_chat_give_its_tokens(tiny_lm, tmp_path, capsys):
     assert shown(config, tmp_path, capsys)[0] == expected
 
 
+QUESTION, GOOD, BAD = turn("user", "Name a tree."), turn("assistant", "Oak."), turn("assistant", "Moss.")
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [
+            {"prompt": QUESTION, "chosen": GOOD, "rejected": BAD},
+            {"conversations": QUESTION, "chosen": GOOD[0], "rejected": BAD[0]},
+            {"prompt": QUESTION, "chosen": QUESTION + GOOD, "rejected": QUESTION + BAD},
+            {"prompt": json.dumps(QUESTION), "chosen": json.dumps(GOOD), "rejected": repr(BAD)},
+        ],
+        [
+            {"prompt": "Name a tree.", "chosen": " Oak.", "rejected": " Moss."},
+            {"prompt": "Name a tree.", "chosen": "Name a tree. Oak.", "rejected": "Name a tree. Moss."},
+        ],
+    ],
+    ids=["chat", "text"],
+)
+def test_a_pair_is_the_same_however_its_turns_and_its_prompt_are_written(rows, tiny_lm, tmp_path, capsys):
+    [plain, *others], _ = shown(recipe_of(tiny_lm, tmp_path, rows), tmp_path, capsys)
+    assert others == [plain] * (len(rows) - 1)
+    assert models.tokenizer().decode(plain["input_ids"]).count("Name a tree.") == 2  # once before each answer
+
+
 def test_rows_that_causal_lm_has_cached_are_not_taken_for_pairs(tiny_lm, tmp_path, capsys):
     config = recipe_of(tiny_lm, tmp_path, [row | {"messages": row["chosen"]} for row in pairs("implicit chat")])
     [chosen, *_], _ = shown(config | {"task": "causal_lm", "model": {"name": str(tiny_lm)}}, tmp_path, capsys)

@@ -1,43 +1,79 @@
 """Hub data sets, through the real client, from a stand-in for the hub on loopback."""
 
 import hashlib
+import io
 import json
+import random
 import re
 import socket
+import sys
 import threading
+from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import datasets
 import huggingface_hub
+import pyarrow
+import pyarrow.parquet
 import pytest
+from PIL import Image
 
-from trainer import BadInput
+from tests.support.processes import Job
+from trainer import BadInput, ImageClassification
 from trainer.tasks.causal_lm.task import CausalLM
 
-COMMIT = "c" * 40
+COMMITS = {"main": "c" * 40, "old": "d" * 40}
 CARD = """---
 configs:
 - config_name: main
   data_files:
-  - {split: train, path: [first.jsonl, second.jsonl]}
-  - {split: test, path: test.jsonl}
-- config_name: other
-  data_files: other.jsonl
+  - {split: train, path: [first.parquet, second.parquet]}
+  - {split: test, path: test.parquet}
+- {config_name: packed, data_files: packed.jsonl.zst}
+- {config_name: numbers, data_files: numbers.csv}
+- {config_name: filtered, data_files: test.parquet, filters: [[body, "!=", test0]]}
+- {config_name: large, data_files: large.parquet}
+- config_name: photos
+  default: true
+  data_files: [{split: train, path: photos.parquet}, {split: test, path: more.parquet}]
 ---
 """
-FILES = {"README.md": CARD} | {
-    f"{name}.jsonl": "".join(json.dumps({"body": f"{name}{n}"}) + "\n" for n in range(5))
-    for name in ("first", "second", "test", "other")
+TRAIN, TEST = [f"{name}{n}" for name in ("first", "second") for n in range(5)], [f"test{n}" for n in range(5)]
+
+
+def parquet(texts):
+    pyarrow.parquet.write_table(pyarrow.table({"body": texts}), file := io.BytesIO(), row_group_size=100)
+    return file.getvalue()
+
+
+def photos(*shades):
+    table = datasets.Dataset.from_dict({"image": [Image.new("L", (9, 9), n) for n in shades], "label": shades})
+    table.to_parquet(file := io.BytesIO())
+    return file.getvalue()
+
+
+FILES = {
+    "README.md": CARD.encode(),
+    "first.parquet": parquet(TRAIN[:5]),
+    "second.parquet": parquet(TRAIN[5:]),
+    "test.parquet": parquet(TEST),
+    "packed.jsonl.zst": pyarrow.compress(b'{"body": "a"}\n{"body": "b"}\n', "zstd", asbytes=True),
+    "numbers.csv": b"body\n007\n1.50\n",
+    "large.parquet": parquet([random.Random(n).randbytes(200).hex() for n in range(20_000)]),
+    "photos.parquet": photos(1, 2, 3),
+    "more.parquet": photos(4),
 }
-TRAIN = [f"{name}{n}" for name in ("first", "second") for n in range(5)]
+OLD_FILES = FILES | {"test.parquet": parquet(["old"])}
 
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
         asked = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
-        entries = [{"type": "file", "path": name, "size": len(text), "oid": name} for name, text in FILES.items()]
+        is_old = "/old" in path or COMMITS["old"] in path
+        self.commit, files = (COMMITS["old"], OLD_FILES) if is_old else (COMMITS["main"], FILES)
+        entries = [{"type": "file", "path": name, "size": len(body), "oid": name} for name, body in files.items()]
         if "/owner/rows" not in path:
             self.answer(404, "", {"X-Error-Code": "RepoNotFound"})
         elif "/paths-info/" in path:
@@ -45,22 +81,30 @@ class Hub(BaseHTTPRequestHandler):
         elif "/tree/" in path:
             self.answer(200, json.dumps(entries))
         elif path.startswith("/api/"):
-            self.answer(200, json.dumps({"id": "owner/rows", "sha": COMMIT}))
-        elif (name := path.rpartition("/")[2]) not in FILES:
+            self.answer(200, json.dumps({"id": "owner/rows", "sha": self.commit}))
+        elif (name := path.rpartition("/")[2]) not in files:
             self.answer(404, "", {"X-Error-Code": "EntryNotFound"})
         else:
-            is_rows = self.command == "GET" and name != "README.md"
-            self.server.fetched.update([name.removesuffix(".jsonl")] * is_rows)
-            start, stop = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "bytes=0-")).groups()
-            text = FILES[name][int(start) : int(stop) + 1 if stop else None]
-            etag = {"ETag": hashlib.sha1(name.encode()).hexdigest()}
-            self.answer(206 if "Range" in self.headers else 200, text, etag, is_rows and self.server.breaks)
+            self.send_file(name, files[name])
 
     do_HEAD = do_POST = do_GET
 
+    def send_file(self, name, whole):
+        server, is_rows = self.server, self.command == "GET" and name != "README.md"
+        if is_rows and server.limited:
+            server.limited = False
+            return self.answer(429, "", {"Retry-After": 0})
+        start, stop = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "bytes=0-")).groups()
+        body = whole[int(start) : int(stop) + 1 if stop else None]
+        if is_rows:
+            server.fetched[name.partition(".")[0]] += len(body)
+            threading.Event().wait(server.delay)
+        etag = {"ETag": hashlib.sha1(whole).hexdigest()}
+        self.answer(206 if "Range" in self.headers else 200, body, etag, is_rows and server.breaks)
+
     def answer(self, status, text, headers=(), breaks=False):
         self.send_response(status)
-        for name, value in {"Content-Length": len(text), "X-Repo-Commit": COMMIT, **dict(headers)}.items():
+        for name, value in {"Content-Length": len(text), "X-Repo-Commit": self.commit, **dict(headers)}.items():
             self.send_header(name, str(value))
         self.end_headers()
         if self.command != "HEAD" and not breaks:
@@ -70,10 +114,15 @@ class Hub(BaseHTTPRequestHandler):
         pass
 
 
+def go_offline(monkeypatch):
+    for module in (huggingface_hub.constants, datasets.config):
+        monkeypatch.setattr(module, "HF_HUB_OFFLINE", True)
+
+
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.fetched, server.breaks = set(), False
+    server.fetched, server.breaks, server.limited, server.delay = Counter(), False, False, 0
     address, constants, resolve = (
         f"http://127.0.0.1:{server.server_port}",
         huggingface_hub.constants,
@@ -118,35 +167,89 @@ def read(tiny_lm):
     ("source", "rows", "fetched"),
     [
         ({}, TRAIN, {"first", "second"}),
-        ({"key": "eval"}, [f"test{n}" for n in range(5)], {"test"}),
+        ({"key": "eval"}, TEST, {"test"}),
         ({"path": "owner/rows:test[-1:]"}, ["test4"], {"test"}),
-        ({"name": "other", "split": "train[:40%]"}, ["other0", "other1"], {"other"}),
-        ({"split": "train[1:3]"}, TRAIN[1:3], {"first"}),
-        ({"split": "train[3:]", "streaming": True}, TRAIN[3:], {"first", "second"}),
+        ({"path": "owner/rows:train[1:3]+test[:40%]"}, TRAIN[1:3] + TEST[:2], {"first", "test"}),
+        ({"split": "train[3:] + test", "streaming": True}, TRAIN[3:] + TEST, {"first", "second", "test"}),
+        ({"split": "test", "revision": "old"}, ["old"], {"test"}),
+        ({"name": "packed"}, ["a", "b"], {"packed"}),
+        ({"name": "packed", "streaming": True}, ["a", "b"], {"packed"}),
+        ({"name": "numbers"}, ["007", "1.50"], {"numbers"}),
+        ({"name": "filtered"}, TEST[1:], {"test"}),
+        ({"name": "filtered", "split": "train[:2]"}, TEST[1:3], {"test"}),
     ],
-    ids=["train", "eval", "id:split", "config", "first rows", "streamed"],
+    ids=lambda value: " ".join(map(str, value.values())) if isinstance(value, dict) else "",
 )
 def test_only_what_is_named_is_fetched_and_then_it_is_there_offline(hub, read, monkeypatch, source, rows, fetched):
-    assert read(**source) == rows and hub.fetched == fetched
+    assert read(**source) == rows and hub.fetched.keys() == fetched
     if "streaming" not in source:
-        for module in (huggingface_hub.constants, datasets.config):
-            monkeypatch.setattr(module, "HF_HUB_OFFLINE", True)
+        go_offline(monkeypatch)
         assert read(**source) == rows
 
 
-def test_the_usual_cache_is_not_spoilt_and_serves_offline(hub, read, monkeypatch):
-    read(split="test")
+def test_a_downloaded_split_serves_offline_however_it_is_spelled(hub, read, monkeypatch):
+    read(), read(key="eval")
+    go_offline(monkeypatch)
+    assert read(path="owner/rows:train[:2]") == read(split="train[:20%]") == TRAIN[:2]
+    assert read(split="train+test") == read(split="train+test", streaming=True) == TRAIN + TEST
+    with pytest.raises(BadInput, match="connection to the hub failed"):
+        read(split="test", revision="old")
+
+
+def test_images_serve_offline_however_they_are_spelled_and_no_split_stands_in_for_another(hub, monkeypatch):
+    def shades(split="train", **data):
+        rows = ImageClassification({"size": "tiny"}, {"train": "owner/rows"} | data).dataset(split)
+        return [image.getpixel((0, 0))[0] for image, _ in rows]
+
+    assert shades() == [1, 2, 3] and hub.fetched.keys() == {"photos"}
+    go_offline(monkeypatch)
+    assert shades(train={"path": "owner/rows:train[:2]+train[-1:]", "name": "photos"}) == [1, 2, 3]
+    with pytest.raises(BadInput, match="connection to the hub failed"):
+        shades("eval", eval="owner/rows")
+
+
+def test_the_usual_cache_is_not_spoilt_and_serves_offline(hub, read, monkeypatch, tmp_path):
+    read(name="filtered")
     assert set(datasets.load_dataset("owner/rows", "main")) == {"train", "test"}
-    for module in (huggingface_hub.constants, datasets.config):
-        monkeypatch.setattr(module, "HF_HUB_OFFLINE", True)
-    assert read() == TRAIN
+    go_offline(monkeypatch)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "emptied"))
+    assert read() == TRAIN and read(split="train[:1]+test[:1]") == [TRAIN[0], TEST[0]]
+    with pytest.raises(BadInput, match="revision old is not cached"):
+        read(revision="old")
+
+
+SLICE_AND_STREAM = """
+import socket, sys, datasets, trainer
+
+resolve = socket.getaddrinfo
+socket.getaddrinfo = lambda host, *more, **keys: resolve(host, *more, **keys) if host == "127.0.0.1" else sys.exit(9)
+datasets.config.USE_PARQUET_EXPORT = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # other servers' work
+source = {"path": "owner/rows", "name": "large", "columns": {"text": "body"}}
+recipe = {"task": "causal_lm", "model": {"name": sys.argv[1]}}
+recipe |= {"hardware": {"card": "cpu"}, "wandb": {"mode": "disabled"}}
+data = {"train": source, "eval": source | {"split": "train[:150]"}, "streaming": True, "max_length": 4}
+trainer.fit(recipe | {"data": data, "train": {"max_steps": 1, "shuffle": False}, "output": "run"})
+half_read = iter(trainer.CausalLM(recipe["model"], data).dataset("train"))
+next(half_read)
+"""
+
+
+def test_a_slice_and_a_stream_of_a_slow_hub_fetch_little_show_a_rate_limit_and_exit_cleanly(hub, tiny_lm, tmp_path):
+    hub.delay, hub.limited = 0.05, True
+    env = {"HF_ENDPOINT": huggingface_hub.constants.ENDPOINT, "HF_HOME": tmp_path, "HF_HUB_OFFLINE": 0, "HF_TOKEN": ""}
+    job = Job([sys.executable, "-c", SLICE_AND_STREAM, tiny_lm], env, cold=True, cwd=tmp_path).wait(200)
+    assert job.status == 0 and "Rate limited. Waiting" in job.stderr, job.output
+    assert (
+        0 < hub.fetched["large"] < len(FILES["large.parquet"]) / 5
+    )  # mostly its footer, which each of three passes reads
 
 
 @pytest.mark.parametrize(
     ("source", "message"),
     [
         ({"path": "owner/nothing"}, "Check its spelling and your access"),
-        ({"name": None}, r"\['main', 'other'\].*name: CONFIG"),
+        ({"name": "mian"}, r"\['main', 'packed'.*name: CONFIG"),
+        ({"split": "train[a]"}, "cannot be loaded"),
         ({"split": "dev"}, "has the splits train, test"),
         ({"split": "train[:10%]", "streaming": True}, "a stream has no length"),
     ],
@@ -166,7 +269,7 @@ def test_a_download_that_breaks_is_blamed_on_the_connection(hub, read, streaming
 
 def test_a_folder_laid_out_like_a_data_set_is_read_again_when_it_changes(read, tmp_path):
     for name, text in FILES.items():
-        (tmp_path / name).write_text(text)
+        (tmp_path / name).write_bytes(text)
     assert read(path=str(tmp_path), split="train[:2]+test[:1]") == ["first0", "first1", "test0"]
-    (tmp_path / "test.jsonl").write_text('{"body": "new"}')
+    (tmp_path / "test.parquet").write_bytes(parquet(["new"]))
     assert read(path=str(tmp_path), split="train[:2]+test[:1]") == ["first0", "first1", "new"]

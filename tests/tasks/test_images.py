@@ -8,11 +8,14 @@ import torch
 from PIL import Image, ImageOps
 from safetensors.torch import load_file
 from sklearn.datasets import load_digits
-from transformers import AutoConfig, AutoModelForImageClassification
+from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageClassification
 
 import trainer
 from tests.support.reference import metrics
 from trainer.cli import predict
+from trainer.tasks.exported import Options
+from trainer.tasks.hub import DataSet
+from trainer.tasks.image_classification import predict as image_predict
 from trainer.tasks.image_classification.model import CNNTransformer
 from trainer.tasks.image_classification.task import ImageClassification
 
@@ -65,12 +68,12 @@ def test_a_transformers_classifier_gets_a_new_head(kind, shape, stage, digits, t
 
 
 def test_a_head_of_the_same_size_is_kept_only_for_the_same_classes(digits, tmp_path):
-    for names, kept in ((sorted(NAMES), True), (list("abcdefghij"), False)):
+    for names, kept in ((sorted(NAMES), True), (NAMES, True), (list("abcdefghij"), False)):
         config = AutoConfig.for_model("resnet", hidden_sizes=[8], depths=[1], id2label=dict(enumerate(names)))
         base = AutoModelForImageClassification.from_config(config)
         base.save_pretrained(tmp_path / names[0])
         model = ImageClassification({"name": str(tmp_path / names[0])}, {"train": str(digits)}).build_model()
-        assert torch.equal(model.classifier[1].weight, base.classifier[1].weight) == kept
+        assert torch.equal(model.classifier[1].weight, base.classifier[1].weight[np.argsort(names)]) == kept
         torch.testing.assert_close(model.resnet.state_dict(), base.resnet.state_dict())
 
 
@@ -104,6 +107,110 @@ def test_photos_as_people_have_them(tmp_path):
         task_on(tmp_path).dataset("train")
 
 
+def save_classes(folder, places, image=None, suffix="png"):
+    for shade, place in enumerate(places):
+        (folder / place).mkdir(parents=True, exist_ok=True)
+        (image or Image.new("L", (9, 9), shade)).save(folder / place / f"{shade}.{suffix}")
+
+
+@pytest.mark.parametrize(
+    ("kind", "top", "suffix", "shade"),
+    [("f4", 0.6, "tif", 153), ("u2", 40_000, "tif", 156), ("u2", 40_000, "pgm", 156), ("u2", 0, "png", 0)]
+    + [(kind, top, "tif", None) for kind, top in (("f4", 200), ("f4", -1), ("f4", np.nan), ("i4", 200), ("u2", 200))],
+)
+def test_an_images_range_follows_from_its_type_or_it_is_refused(kind, top, suffix, shade, tmp_path):
+    save_classes(tmp_path, "ab", Image.fromarray(np.full((9, 9), top, kind)), suffix)
+    if shade is None:
+        with pytest.raises(trainer.BadInput, match=r"0\.tif holds .* which value is white"):
+            task_on(tmp_path).dataset("train")
+    else:
+        assert task_on(tmp_path).dataset("train")[0][0].getextrema() == ((shade, shade),) * 3
+
+
+@pytest.mark.parametrize(
+    ("places", "classes"),
+    [
+        (["Training/a", "Training/b", "Training/c", "Testing/a", "Testing/b", "unlabelled"], None),
+        (["train/a", "train/b"], None),
+        (["train", "test"], None),
+        (["train", "bus"], ["bus", "train"]),
+        (["cat/images", "dog/images"], ["cat", "dog"]),
+        (["cat/manx", "cat/tabby", "dog/pug", "dog/husky"], ["cat", "dog"]),
+    ],
+)
+def test_a_level_of_splits_is_not_taken_for_classes(places, classes, tmp_path):
+    save_classes(tmp_path, places)
+    if classes is None:
+        with pytest.raises(trainer.BadInput, match=r"holds splits .* such as .*/[Tt]rain"):
+            task_on(tmp_path).dataset("train")
+    else:
+        assert task_on(tmp_path).dataset("train").classes == classes
+
+
+@pytest.mark.parametrize(("labels", "classes"), [(["up", "down", "up"], ["down", "up"]), ([10, 2, 10], ["2", "10"])])
+def test_labels_may_stand_in_a_metadata_file(labels, classes, tmp_path):
+    save_classes(tmp_path, ["train"] * 3)
+    lines = [f"{number}.png,{label}" for number, label in enumerate(labels)]
+    (tmp_path / "train/metadata.csv").write_text("\n".join(["file_name,label", *lines]))
+    for source in ({"path": str(tmp_path), "split": "train"}, str(tmp_path), str(tmp_path / "train")):
+        rows = ImageClassification({"size": "tiny"}, {"train": source}).dataset("train")
+        assert rows.classes == classes
+        assert [(image.getpixel((0, 0))[0], label) for image, label in rows] == [(0, 1), (1, 0), (2, 1)]
+
+
+def test_a_folder_that_is_evaluated_on_is_left_out_of_the_one_that_is_trained_on(tmp_path):
+    save_classes(tmp_path, ["a", "b", "held/a"])
+    task = task_on(tmp_path, eval=str(tmp_path / "held"))
+    assert (task.dataset("train").classes, len(task.dataset("train")), len(task.dataset("eval"))) == (["a", "b"], 2, 1)
+
+
+HALVES = {"image_mean": [0.5, 0.4, 0.3], "image_std": [0.2, 0.3, 0.4]}
+PROCESSORS = {
+    "ConvNext": {"size": 32, "crop_pct": 0.875},
+    "ViT": {"size": 32},
+    "Bit": {"size": {"shortest_edge": 40}, "crop_size": 32},
+    "MobileViT": {"size": 36, "crop_size": 32},
+    "EfficientNet": {"size": 32, "include_top": True, "rescale_offset": True, "rescale_factor": 1 / 127.5},
+    None: {},
+}
+
+
+@pytest.mark.parametrize("side", [32, 24, [24, 40]], ids=str)
+@pytest.mark.parametrize("kind", [*PROCESSORS, "ours"])
+def test_evaluation_predict_and_the_exported_processor_give_the_same_pixels(kind, side, tmp_path):
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (150, 211, 3), np.uint8))
+    save_classes(tmp_path / "photos", "ab", noise, "jpg")
+    base, out, file = tmp_path / "base", tmp_path / "out", tmp_path / "photos/a/0.jpg"
+    config = AutoConfig.for_model("resnet", embedding_size=4, hidden_sizes=[4], depths=[1])
+    AutoModelForImageClassification.from_config(config).save_pretrained(base)
+    if PROCESSORS.get(kind):
+        settings = PROCESSORS[kind] | HALVES | {"image_processor_type": f"{kind}ImageProcessor"}
+        (base / "preprocessor_config.json").write_text(json.dumps(settings))
+    keys = ({"size": "tiny"} if kind == "ours" else {"name": str(base)}) | {"image_size": side}
+    task = ImageClassification(keys, dict.fromkeys(("train", "eval"), str(tmp_path / "photos")))
+    model, seen, batch = task.build_model().eval(), [], task.collate([task.dataset("eval")[0]])
+    model.register_forward_pre_hook(lambda _, args, named: seen.extend([*args, *named.values()]), with_kwargs=True)
+    chance = task.loss(model, batch)["loss"].neg().exp().item()
+    out.mkdir()
+    task.export_model(model, model.state_dict(), out)
+
+    assert batch[0].dtype == torch.uint8 and list(seen[0].shape[2:]) == np.broadcast_to(side, 2).tolist()
+    [said] = image_predict.predict(out, [str(file)], Options())
+    assert said == f"{file}: {'ab'[chance < 0.5]} ({max(chance, 1 - chance):.1%})"
+    if kind != "ours" or isinstance(side, int):  # no processor covers an oblong
+        for folder in [out, base] if side == 32 and PROCESSORS.get(kind) else [out]:
+            made = AutoImageProcessor.from_pretrained(folder, backend="pil")(Image.open(file), return_tensors="pt")
+            torch.testing.assert_close(seen[0], made["pixel_values"])
+    assert bool(task.plan_warnings()) == ((kind, side) == ("ConvNext", [24, 40]))
+
+
+@pytest.mark.parametrize("method", ["collate", "loss"])
+def test_a_subclass_sees_normalised_images(method):
+    subclass = type("Own", (ImageClassification,), {method: lambda *args: getattr(ImageClassification, method)(*args)})
+    images, _ = subclass({"size": "tiny"}, {"train": "synthetic"}).collate([(Image.new("RGB", (1, 1), "red"), 0)])
+    assert images.flatten().tolist() == pytest.approx([0.515 / 0.229, -0.456 / 0.224, -0.406 / 0.225])
+
+
 def test_evaluation_folders_keep_the_training_labels(digits, tmp_path):
     (tmp_path / "two").symlink_to(digits / "two")
     assert task_on(digits, eval=str(tmp_path)).dataset("eval")[0][1] == sorted(NAMES).index("two")
@@ -112,7 +219,7 @@ def test_evaluation_folders_keep_the_training_labels(digits, tmp_path):
 def test_a_hub_data_set_is_read_by_its_features(monkeypatch):
     features = datasets.Features(img=datasets.Image(), kind=datasets.ClassLabel(names=["cat", "dog"]))
     table = datasets.Dataset.from_dict({"img": [Image.new("L", (9, 9), 7)] * 2, "kind": [1, 0]}, features)
-    monkeypatch.setattr("trainer.tasks.hub.load_split", lambda key, *_: table.select([0]) if "eval" in key else table)
+    monkeypatch.setattr(DataSet, "rows", lambda self: table.select([0]) if "eval" in self.key else table)
     held = task_on("owner/pets", eval="owner/pets").dataset("eval")
     assert (len(held), held.classes, held[0][1], held[0][0].getpixel((0, 0))) == (1, ["cat", "dog"], 1, (7, 7, 7))
 
@@ -129,7 +236,7 @@ def test_a_subclass_may_edit_the_model_and_pick_the_rows_of_a_hub_data_set(monke
 
     features = datasets.Features(img=datasets.Image(), kind=datasets.ClassLabel(names=["cat", "dog"]))
     table = datasets.Dataset.from_dict({"img": [Image.new("L", (9, 9), 7)] * 4, "kind": [1, 0] * 2}, features)
-    monkeypatch.setattr("trainer.tasks.hub.load_split", lambda *_: table)
+    monkeypatch.setattr(DataSet, "rows", lambda _: table)
 
     def fit(output, **data):
         task = Probe({"size": "tiny", "image_size": 8}, {"train": "owner/pets"} | data)
@@ -155,7 +262,7 @@ def test_a_data_set_gives_the_config_the_slice_and_the_columns_that_are_named(tm
 
     assert read(columns={"label": "fine"}) == [(1, "x"), (2, "y"), (3, "z")] and "used" not in capsys.readouterr().err
     assert read() == [(1, "a"), (2, "b"), (3, "b")] and "only coarse is used" in capsys.readouterr().err
-    with pytest.raises(trainer.BadInput, match="none named img is of the type ClassLabel"):
+    with pytest.raises(trainer.BadInput, match="no label column named img"):
         read(columns={"label": "img"})
 
 

@@ -7,8 +7,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from tests.support import models
 from tests.tasks.chats import answer, each, user
 from tests.tasks.language import export_of
-from trainer.tasks.causal_lm.prompts import prompt_ids
 from trainer.tasks.causal_lm.task import CausalLM
+from trainer.tasks.causal_lm.text import prompt_ids
 
 ASKED = "Is it so? "
 TEMPLATE = each("{{ m.role }}: {{ m.content }}</s>", "{{ 'assistant: ' if add_generation_prompt }}")

@@ -1,11 +1,12 @@
 """The formats of a row, and what is supervised in each."""
 
+import json
+
 import pytest
 
 from tests.support import models
 from trainer import BadInput
 from trainer.tasks.causal_lm.columns import BadRow
-from trainer.tasks.causal_lm.corpus import load_corpus
 from trainer.tasks.causal_lm.encode import Encoder
 from trainer.tasks.causal_lm.task import CausalLM
 
@@ -95,6 +96,7 @@ def test_the_masks_beside_token_ids_are_honoured(masks, ids, labels):
         ({"prompt": "q", "completion": "a", "label": "FALSE"}, "marked as a bad answer"),
         ({"messages": chat("q", "a"), "kto_tag": False}, "marked as a bad answer"),
         ({"instruction": "q", "output": "a", "history": ["p", "b"]}, "pairs"),
+        ({"prompt": "q", "completion": "[{'role': 'user', 'content': 'q'}\n {'role': 'bot'}]"}, "not valid JSON"),
     ],
 )
 def test_a_row_that_would_teach_the_wrong_thing_is_refused(row, message):
@@ -102,21 +104,33 @@ def test_a_row_that_would_teach_the_wrong_thing_is_refused(row, message):
         marked(row)
 
 
+ASKED, ANSWERED = chat("q", "a")
+SYSTEM = {"role": "system", "content": "s"}
+
+
+@pytest.mark.parametrize("spell", [lambda turns: turns, json.dumps, repr], ids=["nested", "JSON", "Python"])
 @pytest.mark.parametrize(
-    ("row", "corrected"),
+    ("row", "messages"),
     [
-        ({"text": "ab", "system": "unused"}, False),
-        ({"prompt": "q", "completion": "a"}, False),
-        ({"instruction": "q", "output": "a", "system": "", "history": []}, False),
-        ({"input_ids": [5, 6], "attention_mask": [1, 1]}, False),
-        ({"input_ids": [5, 6, 0], "attention_mask": [1, 1, 0]}, True),
-        ({"instruction": "q", "output": "a", "system": "s"}, True),
-        ({"messages": chat("q", "a")}, True),
+        ({"messages": [ASKED, ANSWERED]}, [ASKED, ANSWERED]),
+        ({"prompt": [ASKED], "completion": [ANSWERED]}, [ASKED, ANSWERED]),
+        ({"prompt": ASKED, "completion": ANSWERED}, [ASKED, ANSWERED]),
+        ({"prompt": "q", "response": ANSWERED}, [ASKED, ANSWERED]),
+        ({"prompt": [ASKED], "completion": "a"}, [ASKED, ANSWERED]),
+        ({"prompt": [ASKED], "completion": [ASKED, ANSWERED]}, [ASKED, ANSWERED]),
+        ({"prompt": "q", "completion": [SYSTEM, ASKED, ANSWERED]}, [SYSTEM, ASKED, ANSWERED]),
+        ({"prompt": [SYSTEM, ASKED], "completion": [ASKED, ANSWERED]}, [SYSTEM, ASKED, ANSWERED]),
+        ({"prompt": [ASKED], "completion": [ANSWERED, ASKED, ANSWERED]}, [ASKED, ANSWERED] * 2),
     ],
 )
-def test_a_corpus_knows_if_the_first_release_may_have_encoded_it_otherwise(tmp_path, row, corrected):
-    path = models.write_jsonl(tmp_path / "rows.jsonl", [row, {"text": "last"}])
-    assert load_corpus("data.train", str(path), models.tokenizer(), 99, 261).corrected is corrected
+def test_turns_give_their_chat_however_they_are_written(row, messages, spell):
+    spelt = {name: value if isinstance(value, str) else spell(value) for name, value in row.items()}
+    assert marked(spelt) == marked({"messages": messages})
+
+
+@pytest.mark.parametrize("text", ['{"role": "admin", "content": "x"}', json.dumps(ASKED), "[1, 2]", "[]", "[see {a}]"])
+def test_an_answer_that_only_looks_like_turns_stays_text(text):
+    assert marked({"prompt": "q", "completion": text}) == f"<s>q{text.upper()}</S>"
 
 
 @pytest.mark.parametrize("row", [{"text": "ab " * 10**5}, {"prompt": "q", "completion": "<end>" * 10**5}])

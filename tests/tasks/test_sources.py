@@ -67,6 +67,14 @@ def test_a_weight_repeats_rows_but_never_those_that_are_held_out(tiny_lm, tmp_pa
         assert Counter(text[0] for text in order[:45]) == {"a": 30, "b": 5, "c": 10}
 
 
+@whole_and_streamed
+def test_a_file_that_is_evaluated_on_is_left_out_of_the_folder_that_is_trained_on(tiny_lm, tmp_path, streaming):
+    _, test = numbered(tmp_path, "a", 2), numbered(tmp_path, "t", 1)
+    for train, rows in ((tmp_path, ["a0", "a1"]), (tmp_path / "*.jsonl", ["a0", "a1"]), (test, ["t0"])):
+        task = CausalLM({"name": str(tiny_lm)}, {"train": str(train), "eval": test, "streaming": streaming})
+        assert (texts(task), texts(task, "eval")) == (rows, ["t0"])
+
+
 @pytest.mark.parametrize(("share", "count"), [(0.25, 10), (0.001, 1)])
 def test_a_share_holds_out_the_rows_of_its_count(tiny_lm, tmp_path, share, count):
     path = numbered(tmp_path, "a", 40)

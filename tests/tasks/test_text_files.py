@@ -13,10 +13,9 @@ import pyarrow
 import pytest
 
 from tests.support import models
+from tests.tasks.chats import rows_in
 from trainer import BadInput
-from trainer.tasks.causal_lm import json_rows
 from trainer.tasks.causal_lm import rows as readers
-from trainer.tasks.causal_lm.corpus import load_corpus
 
 ANSWERS = ["42", "007", "None", "NA", "1.50", "true", 'a, "b";\tc\nd é']
 ROWS = [{"instruction": f"q{n}", "context": "c" * (n == 6), "response": text} for n, text in enumerate(ANSWERS)]
@@ -35,7 +34,7 @@ def table(delimiter=",", header=("instruction", "context", "response"), **option
 
 def read(source):
     tokenizer = models.tokenizer()
-    corpus = load_corpus("data.train", str(source), tokenizer, 200, 261)
+    corpus = rows_in(source, tokenizer)
     return [tokenizer.decode(corpus[index]["input_ids"]) for index in range(len(corpus))]
 
 
@@ -53,6 +52,10 @@ def save(path, content):
         ("array[1].json", "\ufeff" + json.dumps(ROWS)),
         ("numbers.jsonl", LINES.replace('"42"', "42").replace('"1.50"', "1.50").replace('"true"', "true")),
         ("null.jsonl", LINES.replace('"context": ""', '"context": null')),
+        ("pandas.jsonl", LINES.replace('"context": ""', '"context": NaN')),
+        ("indented.json", "\n".join(json.dumps(row, indent=1) for row in ROWS)),
+        ("declared.csv", "sep=,\n" + table()),
+        ("declared.csv", "\ufeffSEP=^\r\n" + table("^")),
         ("absent.jsonl", LINES.replace('"context": "", ', "")),
         ("mixed.jsonl", "".join(json.dumps(row | {"id": [n] if n % 2 else "x"}) + "\n" for n, row in enumerate(ROWS))),
         ("held.json", json.dumps({"version": 1.25, "tags": ["a"], "data": ROWS, "notes": {}}, indent=1)),
@@ -72,8 +75,15 @@ def save(path, content):
     ids=lambda value: value[:14] if isinstance(value, str) else "",
 )
 def test_it_reads_like_a_clean_file(tmp_path, monkeypatch, name, content):
-    monkeypatch.setattr(json_rows, "CHUNK_CHARACTERS", 3)  # so that every kind of value is split between reads
+    monkeypatch.setattr(readers, "CHUNK_CHARACTERS", 3)  # so that every kind of value is split between reads
     assert read(save(tmp_path / name, content)) == TEXTS
+
+
+def test_one_indented_object_is_one_row_and_nan_is_missing_unless_it_is_text(tmp_path):
+    row = {"messages": [{"role": "user", "content": "q"}, {"role": "assistant", "content": "NaN"}]}
+    assert read(save(tmp_path / "a.json", json.dumps(row, indent=1))) == ["<s><user>q<end>\n<assistant>NaN<end>\n"]
+    datasets.Dataset.from_list([ROWS[0] | {"context": float("nan")}]).to_parquet(tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet") == TEXTS[:1]
 
 
 def test_parquet_text_folders_and_globs(tmp_path, capsys):
@@ -110,7 +120,7 @@ def test_a_calls_arguments_stay_as_they_were_typed(tmp_path, name):
     row = {"messages": [{"role": "assistant", "content": "1.50", "tool_calls": calls}]}
     save(tmp_path / "a.jsonl", json.dumps(row).replace('"1.50"', "1.50"))
     datasets.Dataset.from_list([row]).to_parquet(tmp_path / "a.parquet")
-    ids = load_corpus("data.train", str(tmp_path / name), tokenizer, 99, 261)[0]["input_ids"]
+    ids = rows_in(tmp_path / name, tokenizer)[0]["input_ids"]
     assert tokenizer.decode(ids) == '1.50f{"n": 5}g{"m": "x"}<end>'
 
 
@@ -127,7 +137,7 @@ def test_unused_columns_are_named_once_and_from_the_cache_too(tmp_path, capsys):
 def test_an_array_is_never_held_whole(tmp_path, form):
     path = save(tmp_path / "a.json", form % ",\n".join([json.dumps({"text": "a" * 10_000})] * 2000))
     tracemalloc.start()
-    places = [place for place, _ in readers.read_file(path, set())]
+    places = [place for place, _ in readers.read_files([path], set())]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert places == [f"{path}, line {line}" for line in range(1, 2001)] and peak < path.stat().st_size / 5
@@ -142,7 +152,8 @@ def test_a_changed_file_is_read_again(tmp_path):
     [
         ("a.jsonl", LINES + "\n{oops\n", "a.jsonl, line 9 is not valid JSON"),
         ("a.jsonl", LINES + '{"instruction": "q", "response": null}', "line 8: its response is missing or null"),
-        ("a.jsonl", LINES.replace("}\n", "}", 1), "line 1 goes on"),
+        ("a.jsonl", LINES.replace("}\n", "\n", 1), "line 2 is not valid JSON.* starts on line 1"),
+        ("a.jsonl", LINES.replace('"007"', "NaN"), "line 2: its response is missing or null"),
         ("a.json", '[\n{"text": "a"},\n\n3]', "line 4: it is not an object"),
         ("a.json", '[{"text": "a"},\n{"text": ', "line 2 is not valid JSON"),
         ("a.jsonl", '{"question": "q"}', r"columns \(question\)"),
@@ -175,11 +186,11 @@ def test_a_bad_file_is_named_with_its_line(tmp_path, name, content, message):
 
 def test_a_row_past_the_limit_is_refused(tmp_path):
     with pytest.raises(BadInput, match="line 2 is longer than 16,777,216 characters"):
-        read(save(tmp_path / "a.txt", "one\n" + "a" * (json_rows.MAX_ROW_CHARACTERS + 1)))
+        read(save(tmp_path / "a.txt", "one\n" + "a" * (readers.MAX_ROW_CHARACTERS + 1)))
 
 
 def test_an_element_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(json_rows, "MAX_ROW_CHARACTERS", 100)
-    monkeypatch.setattr(json_rows, "CHUNK_CHARACTERS", 10)
+    monkeypatch.setattr(readers, "MAX_ROW_CHARACTERS", 100)
+    monkeypatch.setattr(readers, "CHUNK_CHARACTERS", 10)
     with pytest.raises(BadInput, match="line 2 is longer than 100 characters"):
         read(save(tmp_path / "a.json", '[{"text": "a"},\n{"text": "%s"}]' % ("a" * 1000)))

@@ -13,6 +13,8 @@ from trainer.utils.schema import Count, CountOrShare, Section, Size, Word
 SYNTHETIC = "synthetic"
 TEXT_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet"}
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst")
+_SPLIT = r"[\w.-]+(\[[-\d_%:]*\])?"  # train, or train[:10%]
+_HUB_ID = re.compile(rf"\w[\w.-]*(/[\w.-]+)?(:{_SPLIT}( *\+ *{_SPLIT})*)?")
 
 
 def text_suffix(path: Path) -> str | None:
@@ -25,21 +27,25 @@ def text_suffix(path: Path) -> str | None:
 def is_hub_id(name: str) -> bool:
     """Whether `name` is to be looked up on the Hugging Face hub rather than on this machine."""
     path = Path(name)
-    is_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(:[\w.-]+(\[[-\d_%:]*\])?)?", name)
-    return bool(is_id) and not path.exists() and not text_suffix(path)
+    return bool(_HUB_ID.fullmatch(name)) and not path.exists() and not text_suffix(path)
+
+
+def matches(source: str) -> list[Path]:
+    """The files and folders that a path or a glob names."""
+    found = [source] if Path(source).exists() else sorted(glob.glob(source, recursive=True))  # noqa: PTH207
+    return [Path(path) for path in found]
 
 
 def find_source(key: str, source: str) -> list[Path]:
-    """The files and folders that `source` names; none for a hub id."""
+    """As `matches`, but a path must exist. A hub id has no files here."""
     if is_hub_id(source):
         return []
-    found = [source] if Path(source).exists() else sorted(glob.glob(source, recursive=True))  # noqa: PTH207
-    if not found:
+    if not (found := matches(source)):
         raise BadInput(
             f"{key}: {source} does not exist. A path in a recipe is relative to the recipe's folder, and one "
             "on the command line to the working directory."
         )
-    return [Path(path) for path in found]
+    return found
 
 
 def _folder_or_hub_id(name: str) -> str:
@@ -54,7 +60,8 @@ ModelName = Annotated[str, AfterValidator(_folder_or_hub_id)]
 class Source(Section):
     path: Annotated[str, Field(min_length=1)]  # a file, a glob, a folder or a hub id
     name: str | None = None  # a data set's config
-    split: str | None = None  # as `datasets` spells it: test, train[:1000], train[:10%]
+    split: str | None = None  # as `datasets` spells it: test, train[:1000], train[:10%], train+test
+    revision: Annotated[str, Field(coerce_numbers_to_str=True)] | None = None  # a branch, tag or commit on the hub
     weight: Annotated[Size, Field(le=10_000)] = 1  # how many times its rows appear in an epoch
     columns: dict[str, str] = Field(default_factory=dict)  # our name: the data's
 
@@ -73,13 +80,15 @@ class Source(Section):
             if split and source.split:
                 raise BadInput(f"{key}: {source.path} names a split, and so does {key}.split. Keep one.")
             return source.model_copy(update={"path": path, "split": split or source.split})
+        if source.revision:
+            raise BadInput(f"{key}: {source.path} is not a hub id, so it has no revision. Remove it.")
         if (source.name or source.split) and Path(source.path).is_file():
             raise BadInput(f"{key}: {source.path} is a file, and only a data set has a name and a split. Remove them.")
         return source
 
 
 def _listed(value: Any) -> Any:
-    """A mapping is kept as a list of one, which a run folder's record takes as one value, wherever the data lies."""
+    """A mapping becomes a list of one, so that a resume compares the source by its rows and not key by key."""
     return [value] if isinstance(value, dict) else value
 
 

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from trainer.errors import BadInput
-from trainer.tasks import hub
-from trainer.tasks.keys import Source
+from trainer.tasks.keys import Data, Source, matches
 from trainer.utils import terminal
 
 
@@ -31,16 +30,22 @@ def warn_of_strays(key: str, strays: list[Path], kind: str) -> None:
         terminal.warn(f"{key}: {count} left out, for not being {kind}. The first is {strays[0]}")
 
 
-def load_hub_split(key: str, source: str) -> Any:
-    """The rows of `owner/name`, or of `owner/name:split`."""
-    path, _, split = source.partition(":")
-    return hub.load_split(key, path, None, split or None)
+def without_eval(files: list[Path], data: Data) -> list[Path]:
+    """A training source's files, but for those that data.eval names. If it names them all, they stay."""
+    named = {path.resolve() for source in data.sources("eval") for path in matches(source.path)}
+    if not named:
+        return files
+    rest = [file for file in files if named.isdisjoint([real := file.resolve(), *real.parents])]
+    if 0 < len(rest) < len(files):
+        terminal.say(f"data.train: {terminal.counted(len(files) - len(rest), 'files')} of data.eval left out.")
+    return rest or files
 
 
-def cached_table(generate: Callable[[], Iterator[dict[str, Any]]], inputs: Any, features: Any) -> Any:
+def cached_table(generate: Callable[[], Iterator[dict[str, Any]]], inputs: Any, types: dict[str, str]) -> Any:
     """The rows of `generate`, mapped from `datasets`' cache. They are made again only if `inputs` change."""
     import datasets
 
+    features = datasets.Features({column: datasets.Value(kind) for column, kind in types.items()})
     fingerprint = datasets.fingerprint.Hasher.hash(repr(inputs))
     try:
         return datasets.Dataset.from_generator(generate, features, fingerprint=fingerprint, writer_batch_size=256)
@@ -49,7 +54,7 @@ def cached_table(generate: Callable[[], Iterator[dict[str, Any]]], inputs: Any, 
 
 
 def hold_out(rows: np.ndarray, count: float | str | None, split: str) -> np.ndarray:
-    """The part of `rows` for `split`, in their order. `count` may be a share. Which they are depends on it alone."""
+    """The part of `rows` for `split`, in their order. `count` may be a fraction. The seed plays no part."""
     count = count if isinstance(count, int | float) else 0
     count = max(1, round(count * len(rows))) if 0 < count < 1 else int(count)
     if count >= len(rows):

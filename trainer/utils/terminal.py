@@ -17,8 +17,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 VERBOSITY_VARIABLES = {
     "transformers": "TRANSFORMERS_VERBOSITY",
     "datasets": "DATASETS_VERBOSITY",
-    "huggingface_hub": "HF_HUB_VERBOSITY",
-}
+}  # not the hub's client, whose warnings show that a download waits for a rate limit
 SILENCED_LOGGERS = ("DeepSpeed", "torch._subclasses.fake_tensor", "torch.distributed.elastic.multiprocessing.api")
 
 

@@ -18,6 +18,14 @@ class Numeral(str):
     __slots__ = ()
 
 
+# Options for a JSON decoder. pandas writes NaN for a missing value.
+AS_TYPED: dict[str, Any] = {
+    "parse_int": Numeral,
+    "parse_float": Numeral,
+    "parse_constant": lambda name: None if name == "NaN" else Numeral(name),
+}
+
+
 class Columns:
     """Names count in any letter case. It remembers which were read, so that the others can be named."""
 
@@ -80,7 +88,7 @@ def parsed(value: Any) -> Any:
     """A structure may come as JSON in a string, as it must in a CSV's cell."""
     if isinstance(value, str):
         with suppress(ValueError, RecursionError):
-            return json.loads(value)
+            return json.loads(value, **AS_TYPED)
     return value
 
 

@@ -1,36 +1,35 @@
-"""Sources, tokenized once into `datasets`' cache and mapped from there, so that their size costs no memory."""
+"""The sources of a split, with their weights and held-out rows: tokenized once and cached, or streamed."""
 
+import heapq
 import inspect
 import json
+import math
+import random
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from itertools import islice
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-import datasets
 import numpy as np
 
 from trainer.errors import BadInput
-from trainer.tasks.causal_lm.encode import Encoder
-from trainer.tasks.causal_lm.reader import Reader, Record, as_row, measured
-from trainer.tasks.causal_lm.report import Report
-from trainer.tasks.keys import Source
+from trainer.tasks.causal_lm.reader import Reader, Record, Report, as_row, measured
 from trainer.tasks.sources import cached_table, hold_out, weighted
-from trainer.utils.files import checksum
+from trainer.utils import content
 
 # An edit to any of these files has the data read anew.
-_CODE = ("corpus", "reader", "report", "rows", "json_rows", "encode", "columns", "messages", "template", "turns")
-_IDS, _COUNT = datasets.Value("binary"), datasets.Value("int64")  # as bytes, since `datasets` is slow on lists
-FEATURES = datasets.Features(
-    input_ids=_IDS, labels=_IDS, length=_COUNT, terms=_COUNT, crc=_COUNT, report=datasets.Value("string")
-)
+_CODE = ("corpus", "reader", "rows", "encode", "columns", "messages", "template")
+# The ids are bytes, since `datasets` is slow on lists.
+_TYPES = {"input_ids": "binary", "labels": "binary", "length": "int64", "terms": "int64", "crc": "int64"}
 
 
 @dataclass(frozen=True)
 class Corpus:
     table: Any
     kept: np.ndarray  # the rows of `table` that this split has, each as often as it appears in an epoch
-    corrected: bool = False  # version 0.1.0 may have given other rows, which would move those that are held out
 
     def __len__(self) -> int:
         return len(self.kept)
@@ -43,17 +42,19 @@ class Corpus:
 
 
 class CachedSources:
-    """The sources of one key, end to end."""
+    """End to end, and mapped from the cache of `datasets`, so that their size costs no memory."""
 
     def __init__(self, readers: list[Reader], held_out: float = 0) -> None:
+        import datasets  # a plan does without it
+
         self.readers, self.count = readers, held_out
         tables, self.reports = zip(*map(_tokenized, readers), strict=True)
         said: set[str] = set()
         for reader, report in zip(readers, self.reports, strict=True):
-            report.say(f"{reader.key}, {reader.source}" if readers[1:] else reader.key, reader.encoder, said)
+            report.say(reader.name, reader.encoder, said)
         self.ends = np.cumsum([len(table) for table in tables]) - 1  # where each table has its report
         rows = np.delete(np.arange(self.ends[-1] + 1), self.ends)
-        self.all = Corpus(datasets.concatenate_datasets(list(tables)), rows, any(r.corrected for r in self.reports))
+        self.all = Corpus(datasets.concatenate_datasets(list(tables)), rows)
 
     def held_out(self) -> Corpus:
         return replace(self.all, kept=hold_out(self.all.kept, self.count, "eval"))
@@ -66,11 +67,6 @@ class CachedSources:
         """They were said when the sources were read."""
 
 
-def load_corpus(key: str, source: str, tokenizer: Any, max_length: int, vocabulary: int) -> Corpus:
-    """The rows of `source` that have something to learn. `tokenizer` is the error to raise, if there is none."""
-    return CachedSources([Reader(key, Source.of(key, source), Encoder(tokenizer, max_length), vocabulary)]).rows()
-
-
 def _tokenized(reader: Reader) -> tuple[Any, Report]:
     """The table's last row holds the report, so that a cached source says the same."""
 
@@ -79,16 +75,17 @@ def _tokenized(reader: Reader) -> tuple[Any, Report]:
         yield from (record | {"report": ""} for record in reader.records(report))
         yield measured([], []) | {"report": json.dumps(asdict(report))}
 
-    encoder, code = reader.encoder, [checksum(Path(__file__).with_stem(name)) for name in _CODE]
-    code += [checksum(Path(inspect.getfile(type(encoder)))), type(encoder).__name__]
+    encoder, code = reader.encoder, [content.of_file(Path(__file__).with_stem(name)) for name in _CODE]
+    code += [content.of_file(Path(inspect.getfile(type(encoder)))), type(encoder).__name__]
     settings = reader.source.columns, reader.vocabulary, encoder.max_length, encoder.as_chat, encoder.splits_text
-    table = cached_table(generate, [reader.content(), code, _describe(encoder.tokenizer), settings], FEATURES)
+    inputs = [reader.version(), code, _describe(encoder.tokenizer), settings]
+    table = cached_table(generate, inputs, _TYPES | {"report": "string"})
     return table, Report(**json.loads(table[-1]["report"]))
 
 
 def _describe(tokenizer: Any) -> Any:
     """All that decides how `tokenizer` encodes."""
-    if isinstance(tokenizer, BadInput):
+    if tokenizer is None:
         return None
     backend = getattr(tokenizer, "backend_tokenizer", None)
     return (
@@ -96,3 +93,78 @@ def _describe(tokenizer: Any) -> Any:
         tokenizer.chat_template,
         tokenizer.special_tokens_map,
     )
+
+
+class StreamedSources:
+    """Read as the run goes, and interleaved in proportion to their weights. When one ends, the others go on."""
+
+    def __init__(self, readers: list[Reader], held_out: float = 0) -> None:
+        self.readers, self.count = readers, int(held_out)
+        self.reports = [Report() for _ in readers]  # of the pass that has got furthest
+        self._said: list[tuple[Any, int]] = [(None, 0)] * len(readers)  # the report's kinds and rows, when last said
+        self._warned: set[str] = set()
+
+    def held_out(self) -> list[Any]:
+        return [as_row(record) for _, record in self._first]
+
+    def rows(self) -> Iterator[Any]:
+        streams = [self._weighted(number) for number in range(len(self.readers))]
+        return (as_row(record) for _, record in self._interleaved(streams))
+
+    def say_totals(self) -> None:
+        for number, report in enumerate(self.reports):
+            if report.rows > self._said[number][1]:
+                self._say(number, " so far")
+
+    @cached_property
+    def _first(self) -> list[tuple[int, Record]]:
+        """The rows that are held out, each with the number of its source."""
+        if not self.count:
+            return []
+        rows = self._interleaved([self._pass(number) for number in range(len(self.readers))])
+        first = list(islice(rows, self.count + 1))
+        if len(first) <= self.count:
+            raise BadInput(f"data.eval holds out {self.count} rows, but data.train has only {len(first)}. Lower it.")
+        return first[:-1]
+
+    def _weighted(self, number: int) -> Iterator[Record]:
+        """A weight of 2.5 is two passes, and a third that takes a seeded half. None has a held-out row."""
+        weight = self.readers[number].source.weight
+        held_out = sum(source == number for source, _ in self._first)
+        for done in range(math.ceil(weight)):
+            yield from _sampled(islice(self._pass(number), held_out, None), weight - done)
+
+    def _interleaved(self, streams: list[Iterator[Record]]) -> Iterator[tuple[int, Record]]:
+        def timed(number: int) -> Iterator[tuple[float, int, Record]]:
+            weight = self.readers[number].source.weight
+            return ((place / weight, number, row) for place, row in enumerate(streams[number], 1))
+
+        return (each[1:] for each in heapq.merge(*map(timed, range(len(streams))), key=itemgetter(0)))
+
+    def _pass(self, number: int) -> Iterator[Record]:
+        """Says what is cut, left out or not used when it first comes up, since the stream may never end."""
+        report = Report()
+        for record in self.readers[number].records(report):
+            if report.rows >= self.reports[number].rows:
+                self.reports[number] = report
+                if report.kinds() != self._said[number][0]:
+                    self._say(number, " so far")
+            yield record
+        self.reports[number] = report
+        if (report.kinds(), report.rows) != self._said[number]:
+            self._say(number, "")
+
+    def _say(self, number: int, extent: str) -> None:
+        reader, report = self.readers[number], self.reports[number]
+        report.say(reader.name, reader.encoder, self._warned, extent)
+        self._said[number] = report.kinds(), report.rows
+
+
+def _sampled(rows: Iterator[Record], fraction: float) -> Iterator[Record]:
+    """One row, at a seeded place, of each 1 / `fraction`."""
+    draws = random.Random(0)
+    taken, place = 0, draws.random()
+    for seen, row in enumerate(rows, 1):
+        if seen * fraction >= taken + place:
+            yield row
+            taken, place = taken + 1, draws.random()

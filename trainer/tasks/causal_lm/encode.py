@@ -10,14 +10,12 @@ from os.path import commonprefix
 from typing import Any
 
 from trainer.tasks.causal_lm import messages
-from trainer.tasks.causal_lm.columns import BadRow, Columns, Numeral  # noqa: F401  (released programs import it from here)
+from trainer.tasks.causal_lm.columns import BadRow, Columns
 from trainer.tasks.causal_lm.data_keys import ANSWERS
-from trainer.tasks.causal_lm.messages import CHAT_COLUMNS, ROLES, Turn
-from trainer.tasks.causal_lm.template import Template
-from trainer.tasks.causal_lm.turns import render_chat
+from trainer.tasks.causal_lm.messages import CHAT_COLUMNS, Turn
+from trainer.tasks.causal_lm.template import Template, render_chat
 
 IGNORED = -100
-KNOWN_ROLES = set(ROLES)
 FORMATS = (
     "text; prompt, and completion or response; instruction, response or output, and optionally context or input; "
     "messages or conversations; input_ids, and optionally labels"
@@ -32,7 +30,7 @@ _STRETCH = re.compile(r".{65536}.*?(?<=\w)(?= \w)|.+", re.DOTALL)
 
 @dataclass
 class Encoded:
-    """Of a long row that is to be cut, only enough to show that it is longer than max_length."""
+    """A row's tokens. A long row that will be cut is tokenized only a little past max_length."""
 
     ids: list[int]
     labels: list[int]
@@ -40,17 +38,13 @@ class Encoded:
     losses: set[str] = field(default_factory=set)  # what the chat template left out
     unused: list[str] = field(default_factory=list)  # columns
     format: str = ""  # chat, instruction, prompt, text or input_ids
-    corrected: bool = False  # version 0.1.0 may have encoded it otherwise
-
-    def __iter__(self) -> Iterator[list[int]]:
-        return iter((self.ids, self.labels))
 
 
 class Encoder:
     def __init__(
         self, tokenizer: Any, max_length: int = sys.maxsize, as_chat: bool = False, splits_text: bool = False
     ) -> None:
-        """Rows of input_ids need no tokenizer, so it may be the error to raise for any other row."""
+        """Rows of input_ids need no tokenizer, so it may be None."""
         self.tokenizer, self.max_length, self.as_chat, self.splits_text = tokenizer, max_length, as_chat, splits_text
 
     def encode(self, typed: Any) -> Encoded:
@@ -81,8 +75,8 @@ class Encoder:
         return ids if row_format == "chat" or ids[: len(self._bos)] == self._bos else self._bos + ids
 
     def _tokenized(self, row: Columns) -> Encoded:
-        if isinstance(self.tokenizer, Exception):
-            raise self.tokenizer
+        if self.tokenizer is None:
+            raise BadRow("it is text, but the model has no usable tokenizer. Set model.tokenizer to one that has")
         if messages.is_chat(row):
             return self._chat(messages.read_chat(row))
         if "prompt" in row and "completion" in row:
@@ -122,7 +116,7 @@ class Encoder:
             spans.append((start, len(text)))
         ids, labels = self._labelled(text, spans)
         bos = [] if ids[: len(self._bos)] == self._bos else self._bos
-        return Encoded(bos + ids, [IGNORED] * len(bos) + labels, {self._eos}, format=row_format, corrected=True)
+        return Encoded(bos + ids, [IGNORED] * len(bos) + labels, {self._eos}, format=row_format)
 
     def _answer(self, prompt: str, answer: str, row_format: str) -> Encoded:
         whole = self.splits_text and row_format == "text"
@@ -139,7 +133,7 @@ class Encoder:
         rendered = render_chat(self._template, chat)
         ids, labels = self._labelled(rendered.text, rendered.spans)  # the template writes its own BOS
         stops = {self._template.tokens[stop] for stop in rendered.stops}
-        return Encoded(ids, labels, stops, rendered.losses, format="chat", corrected=True)
+        return Encoded(ids, labels, stops, rendered.losses, format="chat")
 
     def _labelled(self, text: str, spans: list[tuple[int, int]]) -> tuple[list[int], list[int]]:
         """The ids of `text`, and labels for those that overlap a span of its characters."""
@@ -259,7 +253,7 @@ def _given_ids(row: Columns) -> Encoded:
             raise BadRow(f"it has {len(ids)} input_ids but {len(values)} values in {name}")
         return values
 
-    given = labels = beside("labels") if row.find("labels") else ids
+    labels = beside("labels") if row.find("labels") else ids
     for name in filter(row.filled, ("completion_mask", "assistant_masks")):
         labels = [label if kept else IGNORED for label, kept in zip(labels, beside(name), strict=True)]
     if row.filled("attention_mask"):
@@ -267,4 +261,4 @@ def _given_ids(row: Columns) -> Encoded:
         if set(mask) - {0, 1} or 0 in bytes(mask).strip(b"\0"):
             raise BadRow("its attention_mask should be ones, with zeros only for padding at either end")
         ids, labels = list(compress(ids, mask)), list(compress(labels, mask))
-    return Encoded(ids, labels, format="input_ids", corrected=labels != given)
+    return Encoded(ids, labels, format="input_ids")

@@ -1,6 +1,9 @@
 """A chat in OpenAI's, ShareGPT's, Anthropic's or TRL's form -> the one form that chat templates take."""
 
+import ast
 import json
+import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +20,7 @@ ROLES = {
     **dict.fromkeys(("tool", "function", "ipython", "observation", "environment"), "tool"),
     **dict.fromkeys(("tool_response", "tool_result", "function_response", "function-response"), "tool"),
 }
+_STARTS_AS_TURNS = re.compile(r"""\s*\[\s*\{.*?["'](role|from)["']: ?["'](system|user|human|assistant|gpt)["']""", re.S)
 
 
 @dataclass
@@ -38,19 +42,53 @@ class Chat:
 
 def is_chat(row: Columns) -> bool:
     name = row.find(*CHAT_COLUMNS)
-    if name and (name != "conversation" or isinstance(parsed(row.values[name]), list)):  # that may be an id
+    if name and (name != "conversation" or as_turns(row.values[name]) is not None):  # that may be an id
         return True
     answer = row.find(*ANSWERS)
     if not (answer and row.find("prompt")) or ("instruction" in row and answer != "completion"):
         return False
-    return isinstance(row.values["prompt"], list) or isinstance(row.values[answer], list)
+    if as_turns(row.values["prompt"]) is not None or isinstance(row.values[answer], list):
+        return True
+    return is_answered(as_turns(row.values[answer]) or [])
+
+
+def as_turns(value: Any) -> list[Any] | None:
+    """The turns in a column, or None if it holds text. One turn is a list of one, and a string may spell them."""
+    if isinstance(value, list):
+        return value
+    spelt = _spelt(value) if isinstance(value, str) and value.lstrip().startswith(("[", "{")) else value
+    turns = spelt if isinstance(spelt, list) else [spelt]
+    return turns if turns and all(map(_is_turn, turns)) else None
+
+
+def _spelt(text: str) -> Any:
+    """JSON, or Python's spelling, which pandas writes into a CSV."""
+    if (value := parsed(text)) is not text:
+        return value
+    with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        return ast.literal_eval(text.strip())
+    if _STARTS_AS_TURNS.match(text) and text.rstrip().endswith("}]"):
+        raise BadRow(f"it has turns in a string that is not valid JSON: {text:.80}")
+    return text
+
+
+def is_answered(messages: list[Any]) -> bool:
+    return bool(messages) and _turns(messages)[-1].role == "assistant"
+
+
+def _is_turn(value: Any) -> bool:
+    """Any other JSON is text to learn."""
+    keys = {str(key).lower(): inner for key, inner in value.items()} if isinstance(value, dict) else {}
+    role = str(keys.get("from") or keys.get("role")).lower()
+    return role in ROLES and not keys.keys().isdisjoint(("content", "value", "tool_calls", "function_call"))
 
 
 def read_chat(row: Columns) -> Chat:
     if name := row.filled(*CHAT_COLUMNS) or row.find(*CHAT_COLUMNS):
-        context, turns = [], _turns(row.items(name))
+        context, turns = [], _turns(as_turns(row.take(name)) or row.items(name))
     else:
-        context, turns = _side(row, "prompt", "user"), _side(row, row.find(*ANSWERS) or "completion", "assistant")
+        answer = _side(row, row.find(*ANSWERS) or "completion", "assistant")
+        context, turns = _without_repeat(_side(row, "prompt", "user"), answer)
     if not turns:
         raise BadRow("its messages are empty")
     return with_columns(row, context, turns)
@@ -84,7 +122,22 @@ def read_history(row: Columns) -> list[tuple[str, str]]:
 
 
 def _side(row: Columns, name: str, role: str) -> list[Turn]:
-    return _turns(row.items(name)) if isinstance(row.values[name], list) else [Turn(role, row.text(name))]
+    turns = as_turns(row.take(name))
+    return [Turn(role, row.text(name))] if turns is None else _turns(turns)
+
+
+def _without_repeat(prompt: list[Turn], answer: list[Turn]) -> tuple[list[Turn], list[Turn]]:
+    """Many data sets give a whole chat as the answer. The prompt, or the part of it that is repeated, stands once."""
+    if not (prompt and answer) or answer[0].role == "assistant":
+        return prompt, answer
+    asked, said = ([(turn.role, (turn.content or "").strip()) for turn in turns] for turns in (prompt, answer))
+    for end in range(len(asked), len(said)):  # all of the prompt, perhaps after a system turn
+        if said[end - len(asked) : end] == asked:
+            return answer[:end], answer[end:]
+    for end in reversed(range(1, len(asked))):  # its last turns
+        if said[:end] == asked[-end:]:
+            return prompt, answer[end:]
+    return prompt, answer
 
 
 def _turns(messages: list[Any]) -> list[Turn]:
@@ -127,7 +180,7 @@ def _read_message(message: Columns) -> list[Turn]:
 
 def _is_supervised(message: Columns) -> bool:
     name = message.filled("weight", "train", "loss")
-    weight = parsed(message.text(name)) if name else 1
+    weight = with_numbers(parsed(message.text(name))) if name else 1
     if weight not in (0, 1):
         raise BadRow(f"a turn's {name} is {weight!s:.40}, but should be 0 or 1")
     return bool(weight)

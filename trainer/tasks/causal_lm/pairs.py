@@ -13,6 +13,7 @@ import numpy as np
 
 from trainer.tasks.causal_lm.columns import BadRow, Columns
 from trainer.tasks.causal_lm.encode import IGNORED, Encoded, Encoder
+from trainer.tasks.causal_lm.messages import CHAT_COLUMNS, as_turns, is_answered
 
 SHARED = ("system", "system_prompt", "history", "tools", "chat_template_kwargs")  # columns that both texts take
 
@@ -55,17 +56,37 @@ class PairEncoder(Encoder):
 
     def _exchanges(self, row: Columns) -> list[dict[str, Any]]:
         """Each text as a row for finetuning."""
-        chosen, rejected = answers = row.take("chosen"), row.take("rejected")
-        is_chat = isinstance(chosen, list)
-        if is_chat != isinstance(rejected, list):
+        chosen, rejected = (as_turns(row.take(name)) for name in ("chosen", "rejected"))
+        if chosen is None and rejected is None:
+            prompt, answers = self._texts(row)
+        elif chosen is None or rejected is None:
             raise BadRow("its chosen and rejected should both be text, or both be lists of messages")
-        # Many data sets have whole chats, and their question again as plain text.
-        is_whole = is_chat and len(chosen) > 1 and chosen[:1] == rejected[:1]
-        if row.filled("prompt") and (isinstance(row.values["prompt"], list) or not is_whole):
-            return [{"prompt": row.take("prompt"), "completion": answer} for answer in answers]
-        if not is_whole and (is_chat or self.as_chat or row.text("chosen")[:1] != row.text("rejected")[:1]):
+        elif len(chosen) > 1 and chosen[:1] == rejected[:1] and not as_turns(row.values.get("prompt")):
+            return [{"messages": chosen}, {"messages": rejected}]  # whole chats, perhaps with their question as text
+        else:
+            prompt, answers = _prompt(row), [chosen, rejected]
+        if prompt is None:
             raise BadRow(
                 f"it has no prompt, among its columns ({', '.join(row.values):.200}). Name the question's column "
                 "prompt, or, without data.as_chat, start both chosen and rejected with it"
             )
-        return [{"messages": answer} if is_chat else {"prompt": "", "completion": answer} for answer in answers]
+        return [{"prompt": prompt, "completion": answer} for answer in answers]
+
+    def _texts(self, row: Columns) -> tuple[Any, list[Any]]:
+        """The prompt, and the two answers. A prompt that both start with stands once."""
+        prompt, answers = _prompt(row), [row.text("chosen"), row.text("rejected")]
+        if prompt is None and not self.as_chat and answers[0][:1] == answers[1][:1]:
+            return "", answers
+        # A single word may well start an answer, as in "Hi" and "Hi there".
+        if isinstance(prompt, str) and prompt.split()[1:] and all(text.startswith(prompt) for text in answers):
+            return prompt, [text.removeprefix(prompt) for text in answers]
+        return prompt, answers
+
+
+def _prompt(row: Columns) -> Any:
+    """The column prompt, or else a column of turns that leads up to the answers. None if there is neither."""
+    if row.filled("prompt"):
+        return row.take("prompt")
+    name = row.filled(*CHAT_COLUMNS)
+    turns = as_turns(row.values[name]) if name else None
+    return row.take(name) if name and turns and not is_answered(turns) else None

@@ -15,7 +15,7 @@ from trainer.tasks.causal_lm import adapter, lora, vocabulary
 from trainer.tasks.causal_lm.base_model import BaseModel
 from trainer.tasks.causal_lm.method import transformer_in
 from trainer.tasks.causal_lm.model_keys import LanguageModel
-from trainer.tasks.causal_lm.prompts import prompt_ids
+from trainer.tasks.causal_lm.text import prompt_ids
 from trainer.tasks.exported import Options
 from trainer.utils import terminal
 

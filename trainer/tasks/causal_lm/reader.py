@@ -1,48 +1,121 @@
-"""One source -> its rows as tokens, one at a time. The cache and the stream are both fed from here."""
+"""One source -> its rows as tokens, and a report of what was cut, left out or not used."""
 
 import zlib
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from trainer.errors import BadInput
-from trainer.tasks import hub
 from trainer.tasks.causal_lm import rows
 from trainer.tasks.causal_lm.columns import BadRow
-from trainer.tasks.causal_lm.data_keys import ANSWERS, QUESTIONS, WHOLE_ROWS
+from trainer.tasks.causal_lm.data_keys import ANSWERS, QUESTIONS, WHOLE_ROWS, LanguageData
 from trainer.tasks.causal_lm.encode import FORMAT_COLUMNS, IGNORED, PREFERENCES, Encoded, Encoder
-from trainer.tasks.causal_lm.report import Report
+from trainer.tasks.hub import DataSet
 from trainer.tasks.keys import Source
-from trainer.utils.files import checksum, reading
+from trainer.tasks.sources import without_eval
+from trainer.utils import content, terminal
+from trainer.utils.files import reading
 
+MAX_NAMED = 50  # of the unused columns, and of the kinds of loss
 Record = dict[str, Any]  # a row's ids and labels as bytes, with its length, its count of loss terms and its checksum
 
 
-class Reader:
-    def __init__(self, key: str, source: Source, encoder: Encoder, vocabulary: int, streaming: bool = False) -> None:
-        self.key, self.source, self.encoder, self.vocabulary = key, source, encoder, vocabulary
-        self.files = [] if source.name or source.split else rows.list_files(key, source.path)
-        self._location = key, source.path, source.name, source.split
-        self._streams = streaming or hub.is_head(source.path, source.split)
+@dataclass
+class Report:
+    rows: int = 0  # as the source has them
+    cut: int = 0
+    split: int = 0
+    empty: int = 0  # with nothing to learn
+    unused: list[str] = field(default_factory=list)  # columns
+    losses: dict[str, tuple[int, str]] = field(default_factory=dict)  # each with its count of rows, and the first
+    stops: list[int] = field(default_factory=list)  # the tokens that end the answers
+    formats: dict[str, int] = field(default_factory=dict)  # each with its count of rows
 
-    def content(self) -> Any:
-        """Changes when the rows do."""
-        if not self.files:
-            return str(self.source) if self._streams else (self._table.cache_files, self._table._fingerprint)
-        checksums = {}
-        for file in self.files:
+    def add(self, row: Encoded, place: str) -> None:
+        self.rows += 1
+        self.add_unused(row.unused)
+        self.stops += sorted(row.stops.difference(self.stops))
+        if row.format:
+            self.formats[row.format] = self.formats.get(row.format, 0) + 1
+        for loss in sorted(row.losses):
+            if loss in self.losses or len(self.losses) < MAX_NAMED:
+                count, first = self.losses.get(loss, (0, place))
+                self.losses[loss] = count + 1, first
+
+    def add_unused(self, columns: list[str]) -> None:
+        self.unused += [name for name in columns if name not in self.unused][: MAX_NAMED - len(self.unused)]
+
+    def kinds(self) -> tuple[int, ...]:
+        """Changes when there is something of a new kind to say."""
+        return len(self.unused), len(self.losses), len(self.formats), self.cut > 0, self.empty > 0
+
+    def counts(self, max_length: int) -> str:
+        split = f"{self.split:,} split and " if self.split else ""
+        return (
+            f"{terminal.counted(self.rows, 'rows')}; {split}{self.cut:,} truncated to data.max_length={max_length}; "
+            f"{self.empty:,} with nothing to learn, left out"
+        )
+
+    def say(self, key: str, encoder: Encoder, said: set[str], extent: str = "") -> None:
+        """`said` holds the warnings and the notes that need no repeating, and gains these."""
+        names = ", ".join(f"{name or '(no name)':.40}" for name in self.unused)
+        warnings = [f"{key}: these columns are not used: {names}."] if names else []
+        for loss, (count, first) in self.losses.items():
+            warnings.append(f"{key}: in {terminal.counted(count, 'rows')}{extent}, {loss}. The first is {first}.")
+        notes = []
+        if self.cut and "text" in self.formats and not encoder.splits_text:
+            notes.append("With data.long_text=split, a long text goes on in further rows instead of being cut.")
+        if self.formats.keys() & {"instruction", "prompt"} and encoder.tokenizer.chat_template:
+            notes.append("These prompts do not go through the model's chat template. With data.as_chat=true, they do.")
+        if self.cut and encoder.splits_text:
+            notes.append("data.long_text=split is for text rows alone.")
+        if encoder.as_chat and (plain := " and ".join(sorted(self.formats.keys() - {"chat"}))):
+            warnings.append(f"{key}: data.as_chat is not used for its {plain} rows, which have no question and answer.")
+        for warning in warnings:
+            if warning not in said:
+                terminal.warn(warning)
+        terminal.say(
+            " ".join([f"{key}{extent}: {self.counts(encoder.max_length)}.", *(n for n in notes if n not in said)])
+        )
+        said.update(warnings, notes)
+
+
+class Reader:
+    def __init__(self, split: str, source: Source, data: LanguageData, encoder: Encoder, vocabulary: int) -> None:
+        self.key, self.source, self.encoder, self.vocabulary = f"data.{split}", source, encoder, vocabulary
+        self.name = f"{self.key}, {source}" if data.sources(split)[1:] else self.key
+        self.streaming, self.data_set = data.streaming, DataSet(self.key, source)
+        files = [] if source.name or source.split else rows.list_files(self.key, source.path)
+        self.files = without_eval(files, data) if split == "train" else files
+        if self.files[1:]:
+            names = ", ".join(file.name for file in self.files)
+            terminal.say(f"{self.key}: reading {len(self.files)} files: {names:.500}")
+
+    def version(self) -> Any:
+        """Changes when the rows do, or the paths that the report names."""
+        if self.files:
+            return self.files, self.file_digests()
+        with self.data_set.explained():
+            parts = [(part.split, part.spec if part.needs_length else part.bounds()) for part in self.data_set.parts]
+        return [(self.data_set.version(split), extent) for split, extent in parts]
+
+    def file_digests(self) -> list[str]:
+        """Of the files that are on this machine."""
+        files: list[Any] = self.files
+        if not files and self.data_set.is_local:
+            files = [file for part in self.data_set.parts for file in self.data_set.files(part.split)]
+        digests = []
+        for file in files:
             with reading(file):
-                checksums[str(file)] = checksum(file)  # the report names its path
-        return checksums
+                digests.append(content.of_file(file))
+        return digests
 
     def records(self, report: Report) -> Iterator[Record]:
         """The rows that have something to learn. `report` is up to date at each."""
         beside_rows: set[str] = set()
-        report.corrected = any(map(rows.is_compressed, self.files))
         for place, row in self._rows(beside_rows):
             try:
                 encoded = self._encode(row)
@@ -66,16 +139,12 @@ class Reader:
             )
 
     def _rows(self, beside_rows: set[str]) -> rows.Placed:
-        if self.files:
-            return chain.from_iterable(rows.read_file(file, beside_rows) for file in self.files)
-        return rows.read_dataset(hub.stream_split(*self._location) if self._streams else self._table, str(self.source))
-
-    @cached_property
-    def _table(self) -> Any:
-        return hub.load_split(*self._location)
+        yield from rows.read_files(self.files, beside_rows)
+        for part in () if self.files else self.data_set.parts:
+            yield from rows.read_part(self.data_set, part, self.streaming, beside_rows)
 
     def _encode(self, row: Any) -> Encoded:
-        """With the columns that the source maps under our names, and without those that would compete with them."""
+        """Renames the columns that the source maps, and leaves out those that would give the row another format."""
         columns = self.source.columns
         if not (columns and isinstance(row, dict)):
             return self.encoder.encode(row)

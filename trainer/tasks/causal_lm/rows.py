@@ -4,21 +4,32 @@ import bz2
 import csv
 import gzip
 import io
+import json
 import lzma
+import math
+import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
 from trainer.errors import BadInput, first_line
+from trainer.tasks.causal_lm.columns import AS_TYPED
 from trainer.tasks.causal_lm.encode import FORMAT_COLUMNS
-from trainer.tasks.causal_lm.json_rows import MAX_ROW_CHARACTERS, JsonStream, decode, require_small
+from trainer.tasks.hub import BLOCK_BYTES, DataSet, Part
 from trainer.tasks.keys import COMPRESSIONS, TEXT_SUFFIXES, find_source, text_suffix
 from trainer.tasks.sources import files_below, warn_of_strays
 from trainer.utils import terminal
 from trainer.utils.files import RepeatedKey, reading, unique_keys
 
+MAX_ROW_CHARACTERS = 16 * 2**20
+CHUNK_CHARACTERS = 2**14
+_JSON = json.JSONDecoder(**AS_TYPED, object_pairs_hook=unique_keys)
+_GAP = re.compile(r"[\s,]*")
+
+File = Any  # a Path or a HubFile
 Placed = Iterator[tuple[str, Any]]
 Numbered = Iterator[tuple[int, Any]]
 
@@ -27,7 +38,7 @@ def list_files(key: str, source: str) -> list[Path]:
     """The data files of `source`, but for hidden ones; none for a hub id."""
     found = find_source(key, source)
     every = [file for path in found for file in (sorted(files_below(path)) if path.is_dir() else [path])]
-    if copies := set(filter(is_compressed, every)) & {Path(f"{file}{end}") for file in every for end in COMPRESSIONS}:
+    if copies := set(every) & {Path(f"{file}{end}") for file in every for end in COMPRESSIONS}:
         terminal.warn(f"{key}: {min(copies)} is left out, as is any compressed file whose unpacked copy is read.")
     files = [file for file in every if text_suffix(file) and file not in copies]
     if found and not files:
@@ -36,114 +47,209 @@ def list_files(key: str, source: str) -> list[Path]:
             f"All but Parquet may be compressed as {', '.join(COMPRESSIONS)}; unpack any other archive."
         )
     warn_of_strays(key, sorted(set(every) - set(files) - copies), "of a kind that is read")
-    if len(files) > 1:
-        terminal.say(f"{key}: reading {len(files)} files: {', '.join(file.name for file in files):.500}")
     return files
 
 
-def is_compressed(path: Path) -> bool:
-    return path.suffix.lower() in COMPRESSIONS
-
-
-def read_file(path: Path, unused: set[str] | None = None) -> Placed:
+def read_files(files: list[File], unused: set[str]) -> Placed:
     """Adds to `unused` the keys that stand beside the rows, in a JSON object that holds them."""
-    suffix, unused = text_suffix(path), set() if unused is None else unused
-    if suffix == ".parquet":
-        return read_dataset(_parquet(path), str(path))
-    rows = _csv(path) if suffix in (".csv", ".tsv") else _text(path) if suffix == ".txt" else _json(path, unused)
-    return ((f"{path}, line {line}", row) for line, row in rows)
+    for path in files:
+        suffix = text_suffix(Path(str(path)))
+        if suffix == ".parquet":
+            yield from _read_table(_parquet(path), str(path))
+        else:
+            rows = (
+                _csv(path) if suffix in (".csv", ".tsv") else _text(path) if suffix == ".txt" else _json(path, unused)
+            )
+            yield from ((f"{path}, line {line}", row) for line, row in rows)
 
 
-def read_dataset(dataset: Iterable[dict[str, Any]], name: str) -> Placed:
-    for number, row in enumerate(dataset, 1):
+def read_part(data_set: DataSet, part: Part, streaming: bool, unused: set[str]) -> Placed:
+    """A data set's files are read as local ones are, since `datasets` would turn the answer 007 into 7."""
+    downloads = not (streaming or part.ends_early)
+
+    def whole_split() -> Placed:
+        if files := data_set.files(part.split, downloads):
+            return read_files(files, unused)
+        table = data_set.table(part.split) if downloads else data_set.stream(part.split)
+        return _read_table(table, f"{data_set.source.path} {part.split}")
+
+    if streaming and part.needs_length:
+        raise BadInput(
+            f"{data_set.key}: a stream has no length, so {part.spec} cannot be read. Name rows, as in train[:1000]."
+        )
+    with data_set.explained():
+        start, stop = part.bounds(sum(1 for _ in whole_split())) if part.needs_length else part.bounds()
+        yield from islice(whole_split(), start, stop)
+
+
+def _read_table(table: Iterable[dict[str, Any]], name: str) -> Placed:
+    for number, row in enumerate(table, 1):
         yield f"{name}, row {number}", {column: _without_nulls(value) for column, value in row.items()}
 
 
 def _without_nulls(value: Any) -> Any:
     """Arrow gives every object of a column the keys of all, so one tool's arguments would gain another's."""
     if isinstance(value, dict):
-        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
+        cleaned = {key: _without_nulls(inner) for key, inner in value.items()}
+        return {key: inner for key, inner in cleaned.items() if inner is not None}
     if isinstance(value, list) and value and isinstance(value[0], dict | list):
         return list(map(_without_nulls, value))
-    return value
+    return None if isinstance(value, float) and math.isnan(value) else value
 
 
-def _parquet(path: Path) -> Iterator[dict[str, Any]]:
+def _parquet(path: File) -> Iterator[dict[str, Any]]:
     import datasets
     import pyarrow.parquet
 
     try:
-        with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+        # With no threads and no reading ahead, so that nothing is fetched in vain or still under way at exit.
+        with path.open("rb") as raw:
+            file = pyarrow.parquet.ParquetFile(raw, buffer_size=BLOCK_BYTES, pre_buffer=False)
             features = datasets.Features.from_arrow_schema(file.schema_arrow)  # it decodes columns of JSON
-            for batch in file.iter_batches(batch_size=64, use_threads=False):
-                yield from map(features.decode_example, batch.to_pylist())
+            for group in range(file.num_row_groups):
+                for batch in file.iter_batches(batch_size=64, row_groups=[group], use_threads=False):
+                    yield from map(features.decode_example, batch.to_pylist())
     except (OSError, ValueError, pyarrow.ArrowException) as error:
         raise BadInput(f"{path} cannot be read as Parquet: {first_line(error)}") from None
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[TextIO]:
+def _opened(path: File) -> Iterator[TextIO]:
     import pyarrow
 
-    openers: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-    opener = (openers | {".zst": lambda path, _: pyarrow.input_stream(path, "zstd")}).get(path.suffix.lower(), open)
+    unpackers: dict[str, Callable[[Any], Any]] = {
+        ".gz": gzip.open,
+        ".bz2": bz2.open,
+        ".xz": lzma.open,
+        ".zst": lambda raw: pyarrow.input_stream(raw, "zstd"),
+    }
+    unpack = unpackers.get(Path(str(path)).suffix.lower(), lambda raw: raw)
     try:
-        with reading(path), io.TextIOWrapper(opener(path, "rb"), encoding="utf-8-sig") as file:
+        with reading(path), path.open("rb") as raw, io.TextIOWrapper(unpack(raw), encoding="utf-8-sig") as file:
             yield file
     except (EOFError, zlib.error, lzma.LZMAError) as error:
         raise BadInput(f"{path} cannot be unpacked: {first_line(error)}.") from None
 
 
-def _lines(path: Path) -> Iterator[str]:
+def _check_row(text: str, path: File, line: int) -> None:
+    if "\0" in text:
+        raise BadInput(f"{path}, line {line} holds NUL bytes, as the UTF-16 encoding does. Save it as UTF-8.")
+    if len(text) > MAX_ROW_CHARACTERS:
+        raise BadInput(f"{path}, line {line} is longer than {MAX_ROW_CHARACTERS:,} characters, the limit for a row.")
+
+
+def _lines(path: File) -> Iterator[str]:
     with _opened(path) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
-            require_small(len(line), path, number)
-            if "\0" in line:
-                raise BadInput(f"{path}, line {number} holds NUL bytes, as the UTF-16 encoding does. Save it as UTF-8.")
+            _check_row(line, path, number)
             yield line
 
 
-def _text(path: Path) -> Numbered:
+def _text(path: File) -> Numbered:
     return ((number, {"text": line.rstrip("\n")}) for number, line in enumerate(_lines(path), 1) if line.strip())
 
 
-def _json(path: Path, unused: set[str]) -> Numbered:
-    """One array, an object that holds one, or JSON Lines."""
+class _JsonValues:
+    """Decodes a file one value at a time, so that an array of any size costs no memory."""
+
+    def __init__(self, file: TextIO, path: File) -> None:
+        self.file, self.path = file, path
+        self.text, self.at, self.line = "", 0, 1
+
+    def peek(self) -> str:
+        """The next character that is neither white space nor a comma; none at the end of the file."""
+        while True:
+            self._move_to(_GAP.match(self.text, self.at).end())  # type: ignore[union-attr]
+            if self.at < len(self.text) or not self._read_more():
+                return self.text[self.at : self.at + 1]
+
+    def skip(self, character: str) -> bool:
+        if found := self.peek() == character:
+            self.at += 1
+        return found
+
+    def value(self) -> Any:
+        self.peek()
+        while True:
+            try:
+                value, end = _JSON.raw_decode(self.text, self.at)
+            except json.JSONDecodeError as error:
+                _check_row(self.text[self.at :], self.path, self.line)
+                # A value that is only cut short fails in the last line read so far.
+                if self.text.find("\n", error.pos) < 0 and self._read_more():
+                    continue
+                line = self.line + self.text.count("\n", self.at, error.pos)
+                start = f", in the value that starts on line {self.line}" if line > self.line else ""
+                raise BadInput(f"{self.path}, line {line} is not valid JSON: {error.msg}{start}.") from None
+            except (ValueError, RecursionError) as error:
+                raise BadInput(f"{self.path}, line {self.line} cannot be read: {error}.") from None
+            if end + 2 < len(self.text) or not self._read_more():  # a number may go on, as in 1e+5
+                self._move_to(end)
+                return value
+
+    def elements(self) -> Numbered:
+        """Those of the array that comes next, each with its line."""
+        self.skip("[")
+        while not self.skip("]"):
+            yield self.line, self.value()
+
+    def members(self) -> Iterator[str]:
+        """The keys of the object that comes next. The caller reads each one's value."""
+        self.skip("{")
+        while not self.skip("}"):
+            key = str(self.value())
+            self.skip(":")
+            yield key
+
+    def _move_to(self, end: int) -> None:
+        self.line += self.text.count("\n", self.at, end)
+        self.at = end
+
+    def _read_more(self) -> bool:
+        """Doubles what is held, so that a long row is decoded only a few times."""
+        held = len(self.text) - self.at
+        if more := self.file.read(max(CHUNK_CHARACTERS, min(held, MAX_ROW_CHARACTERS - held))):
+            self.text, self.at = self.text[self.at :] + more, 0
+        return bool(more)
+
+
+def _json(path: File, unused: set[str]) -> Numbered:
+    """One array, an object that holds one, or objects one after another, on a line each or indented."""
     holder = _key_of_rows(path)
     with _opened(path) as file:
-        stream = JsonStream(file, path)
-        if stream.peek() == "[":
-            yield from stream.elements()
-            if stream.peek():
+        values = _JsonValues(file, path)
+        if values.peek() == "[":
+            yield from values.elements()
+            if values.peek():
                 raise BadInput(
-                    f"{path}, line {stream.line}: the file goes on after its JSON array. Each row should be an object."
+                    f"{path}, line {values.line}: the file goes on after its JSON array. Each row should be an object."
                 )
         elif holder is not None:
-            for key in stream.keys():  # noqa: SIM118
+            for key in values.members():
                 if key == holder:
-                    yield from stream.elements()
+                    yield from values.elements()
                 else:
-                    stream.value()
+                    values.value()
                     unused.add(key)
-        else:
-            yield from _json_lines(path)
+        while values.peek():
+            yield values.line, values.value()
 
 
-def _key_of_rows(path: Path) -> str | None:
+def _key_of_rows(path: File) -> str | None:
     """The key of the only list of objects, if the file is one object that is not a row itself."""
     holders = []
     with _opened(path) as file, suppress(BadInput):  # the reader of the rows will name the fault
-        stream = JsonStream(file, path)
-        for key in stream.keys() if stream.peek() == "{" else ():
-            if key.strip().lower() in FORMAT_COLUMNS:
+        values = _JsonValues(file, path)
+        for key in values.members() if values.peek() == "{" else ():
+            if key.strip().lower() in {*FORMAT_COLUMNS, "chosen"}:
                 return None
-            if stream.peek() != "[":
-                stream.value()
+            if values.peek() != "[":
+                values.value()
                 continue
             holders.append(key)
-            if {type(element) for _, element in stream.elements()} != {dict}:
+            if {type(element) for _, element in values.elements()} != {dict}:
                 holders.pop()
-        if stream.peek():
+        if values.peek():
             return None
     if holders[1:]:
         raise BadInput(
@@ -152,21 +258,14 @@ def _key_of_rows(path: Path) -> str | None:
     return holders[0] if holders else None
 
 
-def _json_lines(path: Path) -> Numbered:
-    for number, line in enumerate(map(str.strip, _lines(path)), 1):
-        if line:
-            row, end = decode(line, 0, path, number)
-            if end < len(line):
-                raise BadInput(f"{path}, line {number} goes on after its JSON value. Put one object on each line.")
-            yield number, row
-
-
-def _csv(path: Path) -> Numbered:
+def _csv(path: File) -> Numbered:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     first = next((line for line in _lines(path) if line.strip(" \t\n,;")), "")
-    delimiter = "\t" if text_suffix(path) == ".tsv" else ","
+    delimiter = "\t" if text_suffix(Path(str(path))) == ".tsv" else ","
     with suppress(csv.Error):  # a single column has no delimiter to find
         delimiter = csv.Sniffer().sniff(first, ",;\t|").delimiter
+    if declared := re.match(r'"?sep=(.)"?$', first, re.IGNORECASE):  # a first line for Excel
+        delimiter = declared[1]
     spaced = 0 < first.count(delimiter) == first.count(f"{delimiter} ")  # typed as "a, b, c"
     raw: list[str] = []  # the lines of the row at hand
 
@@ -180,7 +279,7 @@ def _csv(path: Path) -> Numbered:
     line = 1
     try:
         for cells in reader:
-            if not any(cell.strip() for cell in cells):
+            if not any(cell.strip() for cell in cells) or (declared and not header and raw == [first]):
                 pass
             elif not header:
                 header = cells

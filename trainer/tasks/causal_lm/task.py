@@ -76,6 +76,12 @@ class CausalLM(Task):
     def loss_terms(self, dataset: Any) -> np.ndarray:
         return self.text.loss_terms(dataset)
 
+    def row_keys(self, dataset: Any) -> np.ndarray | None:
+        return self.text.row_keys(dataset)
+
+    def file_digests(self) -> dict[str, str]:
+        return self.text.file_digests()
+
     def data_fingerprint(self, dataset: Any) -> str:
         return self.text.fingerprint(dataset)
 

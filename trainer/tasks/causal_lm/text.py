@@ -1,32 +1,33 @@
 """The causal_lm task's data: its tokenizer and its splits. None of it needs the model's weights."""
 
 import hashlib
+import json
 import re
 from collections import Counter
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from transformers import AutoTokenizer
 
 from trainer.errors import BadInput, first_line
 from trainer.tasks import hub, sources
-from trainer.tasks.causal_lm import preview, prompts
+from trainer.tasks.causal_lm import preview
+from trainer.tasks.causal_lm.columns import BadRow
+from trainer.tasks.causal_lm.corpus import CachedSources, Corpus, StreamedSources
 from trainer.tasks.causal_lm.data_keys import LanguageData
 from trainer.tasks.causal_lm.encode import Encoder
-from trainer.tasks.causal_lm.json_rows import MAX_ROW_CHARACTERS
 from trainer.tasks.causal_lm.model_keys import LanguageModel
 from trainer.tasks.causal_lm.reader import Reader, column
-from trainer.tasks.causal_lm.streaming import StreamedSources
+from trainer.tasks.causal_lm.rows import MAX_ROW_CHARACTERS
 from trainer.tasks.keys import COMPRESSIONS, find_source
 from trainer.tasks.splits import Splits
-from trainer.utils import terminal
-from trainer.utils.files import reading
+from trainer.utils import content, terminal
+from trainer.utils.files import read_json, reading
 
-if TYPE_CHECKING:
-    from trainer.tasks.causal_lm.corpus import CachedSources
+RECORD = "training_format.json"  # in an export: the format that `predict` lays a prompt out in
 
 # What reading takes in host memory, each an upper bound of what was measured.
 LIBRARY_BYTES = 16 * 2**20
@@ -64,13 +65,23 @@ class TextData:
     def fingerprint(self, dataset: Any) -> str:
         return hashlib.sha256(column(dataset, "crc").tobytes()).hexdigest()
 
+    def row_keys(self, dataset: Any) -> np.ndarray | None:
+        return column(dataset, "length") << 32 | column(dataset, "crc") if isinstance(dataset, Corpus) else None
+
+    def file_digests(self) -> dict[str, str]:
+        """A stream's fingerprint covers only its first rows, so its local files count by their whole content."""
+        splits = [split for split in ("train", "eval") if self.data.streaming and self.data.sources(split)]
+        found = {split: [reader.file_digests() for reader in self._open(split).readers] for split in splits}
+        return {f"data.{split}": content.digest(digests) for split, digests in found.items()}
+
     def warnings(self) -> list[str]:
         """What the plan is to say of the data's keys."""
         if not self.settings.chat_template:
             return []
         markers = set(re.findall(r"<\|\w+\|>|<\w+_of_turn>", str(self.tokenizer.chat_template)))
         unknown = ", ".join(sorted(markers - self.tokenizer.get_vocab().keys()))
-        return [f"model.chat_template writes {unknown}, which this tokenizer spells out as plain text."] * bool(unknown)
+        warning = f"model.chat_template writes {unknown}, which this tokenizer spells out as plain text."
+        return [warning] if unknown else []
 
     def show(self, splits: Splits, count: int, as_json: bool) -> list[dict[str, list[int]]]:
         """For the command `data`. Returns the first `count` training rows."""
@@ -88,7 +99,7 @@ class TextData:
         return fixed + BYTES_PER_CHARACTER * longest + BYTES_PER_TOKEN * self.max_length
 
     def decode(self, ids: list[int]) -> str:
-        if isinstance(self.tokenizer, BadInput):
+        if self.tokenizer is None:
             return str(ids)
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
@@ -99,12 +110,12 @@ class TextData:
         self._sources["train"].say_totals()
         reports = self._sources["train"].reports
         if formats := sum((Counter(report.formats) for report in reports), Counter[str]()):
-            prompts.record_formats(folder, formats)
+            record_formats(folder, formats)
         return list(dict.fromkeys(token for report in reports for token in report.stops))
 
     @cached_property
     def tokenizer(self) -> Any:
-        """The tokenizer, or the error to raise if a row turns out to need one."""
+        """None if the model has none, which rows of input_ids can do without."""
         name = self.settings.tokenizer or self.settings.name
         cause = "it has no vocabulary"  # transformers makes an empty one for a folder with only a config
         try:
@@ -113,10 +124,9 @@ class TextData:
             hub.raise_if_connection_failed("model.tokenizer", name, error)
             tokenizer, cause = None, first_line(error)
         if tokenizer is None or len(tokenizer) <= len(tokenizer.get_added_vocab()) + 2:
-            missing = BadInput(f"model.tokenizer: {name} has no usable tokenizer ({cause}). Name one that has.")
             if self.settings.tokenizer or self.settings.chat_template:
-                raise missing
-            return missing
+                raise BadInput(f"model.tokenizer: {name} has no usable tokenizer ({cause}). Name one that has.")
+            return None
         if self.settings.chat_template:
             tokenizer.chat_template = self._chat_template(self.settings.chat_template)
         return tokenizer
@@ -142,18 +152,34 @@ class TextData:
         revision = self.settings.revision if name == self.settings.name else None
         return auto_class.from_pretrained(name, revision=revision, trust_remote_code=self.settings.trust_remote_code)
 
-    def _open(self, split: str) -> "CachedSources | StreamedSources":
-        from trainer.tasks.causal_lm.corpus import CachedSources  # a plan does without `datasets`
-
+    def _open(self, split: str) -> CachedSources | StreamedSources:
         if split not in self._sources:
             data = self.data
             encoder = self.encoder_class(self.tokenizer, self.max_length, data.as_chat, data.long_text == "split")
-            readers = [
-                Reader(f"data.{split}", source, encoder, self.vocabulary, data.streaming)
-                for source in data.sources(split)
-            ]
+            readers = [Reader(split, source, data, encoder, self.vocabulary) for source in data.sources(split)]
             self._sources[split] = (StreamedSources if data.streaming else CachedSources)(readers, data.held_out)
         return self._sources[split]
+
+
+def record_formats(folder: Path, rows: dict[str, int]) -> None:
+    """`rows` counts the training rows of each format. The commonest format with an answer is the one to prompt in."""
+    commonest = max(rows, key=lambda name: (name in ("chat", "instruction", "prompt"), rows[name]))
+    (folder / RECORD).write_text(json.dumps({"format": commonest}) + "\n")
+
+
+def prompt_ids(folder: Path, tokenizer: Any, text: str) -> list[int]:
+    """The tokens that training put before an answer to `text`, for the model in `folder`."""
+    record = Path(folder, RECORD)
+    row_format = read_json(record)["format"] if record.is_file() else "input_ids"
+    if row_format == "input_ids":
+        row_format, how = (
+            ("chat", "through the chat template") if tokenizer.chat_template else ("text", "as plain text")
+        )
+        terminal.warn(f"{folder} does not say how its training rows were laid out, so the prompt goes {how}.")
+    try:
+        return Encoder(tokenizer).prompt(text, row_format)
+    except BadRow as error:
+        raise BadInput(f"The prompt {text!r:.80} cannot be used: {error}.") from None
 
 
 def _largest_file(source: str) -> int:

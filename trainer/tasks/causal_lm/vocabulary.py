@@ -21,13 +21,9 @@ TOKENIZER_FILES = (
 GENERATION = "generation_config.json"
 
 
-def is_missing(tokenizer: Any) -> bool:
-    return tokenizer is None or isinstance(tokenizer, BadInput)
-
-
 def token_count(tokenizer: Any, rows: int) -> int:
     """0 where there is no tokenizer. `rows` are those of the model's embedding."""
-    if is_missing(tokenizer):
+    if tokenizer is None:
         return 0
     # Gemma 3's text models ship a tokenizer that ends with an image's placeholder, for which they have no row.
     return len(tokenizer) - (getattr(tokenizer, "image_token_id", None) == rows == len(tokenizer) - 1)
@@ -67,7 +63,7 @@ def grow(model: Any, size: int, pretrained: bool) -> None:
 
 def save_tokenizer(tokenizer: Any, settings: LanguageModel, folder: Path) -> None:
     """Its own files, which older libraries read too, with the run's template. A tokenizer that was edited is saved."""
-    if is_missing(tokenizer):
+    if tokenizer is None:
         return
     files = _files_of(settings.tokenizer or settings.name, settings)
     remove_tokenizer(folder)

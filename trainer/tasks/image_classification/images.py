@@ -1,35 +1,43 @@
-"""Labelled images from a folder of class folders, the hub or a generator. They are decoded only when read."""
+"""Labelled images from a folder of class folders, a data set or a generator. They are decoded only when read."""
 
 import hashlib
+import heapq
 import io
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
-from trainer.errors import BadInput, first_line
-from trainer.tasks import hub
-from trainer.tasks.image_classification.pixels import Side, height_width
-from trainer.tasks.keys import SYNTHETIC, Source, find_source
-from trainer.tasks.sources import cached_table, files_below, warn_of_strays
-from trainer.utils import terminal
+from trainer.errors import BadInput
+from trainer.tasks.hub import DataSet
+from trainer.tasks.image_classification.keys import ImageData
+from trainer.tasks.image_classification.pixels import Pixels, decode, open_image
+from trainer.tasks.keys import SYNTHETIC, Source, find_source, matches
+from trainer.tasks.sources import cached_table, files_below, warn_of_strays, without_eval
+from trainer.utils import content, terminal
 
 PHOTO_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif", ".tif", ".tiff", ".ppm", ".pgm"}
+LABEL_COLUMNS = ("label", "labels", "class", "category")
+SAMPLED_IMAGES = 2000  # that stand for all of them
+UNSEEN_PIXELS = 4_000_000  # that the plan allows for an image on the hub or in Parquet
 
 
 @dataclass(frozen=True)
 class Images:
-    """Rows of (an RGB image of `side` pixels, a label)."""
+    """Rows of (an RGB image of the model's size, a label)."""
 
     table: Any  # a `datasets` table of undecoded images; None generates them
     labels: np.ndarray
     classes: list[str]
-    kept: np.ndarray
-    side: Side
+    kept: np.ndarray  # the rows that this split has, each as often as it appears in an epoch
+    pixels: Pixels
+    digests: np.ndarray | None = None  # of each file, for class folders
+    trains: bool = False
 
     def __len__(self) -> int:
         return len(self.kept)
@@ -38,41 +46,48 @@ class Images:
         row = int(self.kept[index])
         label = int(self.labels[row])
         if self.table is None:
-            return _fit(_generate(row, label, len(self.classes)), self.side), label
-        return read_image(*self._bytes(row), self.side), label
+            return self.pixels.fit(_generate(row, label, len(self.classes))), label
+        stored = self.table[row]["image"]
+        file = io.BytesIO(stored["bytes"]) if stored["bytes"] else Path(stored["path"])
+        image = decode(stored["path"] or f"row {row + 1}", file, self.pixels.training_side if self.trains else None)
+        return self.pixels.fit(image), label
+
+    def describe(self, index: int) -> str:
+        row = int(self.kept[index])
+        path = self.table is not None and self.table[row]["image"]["path"]
+        return f"{path or f'row {row + 1}'}: {self.classes[self.labels[row]]}"
 
     def fingerprint(self) -> str:
-        """Of every label, and the bytes of up to 2,000 evenly spaced images."""
+        """Of every label, and of every file in class folders or some evenly spaced images of a data set."""
+        if self.digests is not None:
+            return content.digest([self.classes, self.labels[self.kept], self.digests[self.kept]])
         digest = hashlib.sha256(repr(self.classes).encode() + self.labels[self.kept].tobytes())
-        for row in self.kept[:: len(self) // 2000 + 1] if self.table is not None else ():
-            digest.update(self._bytes(int(row))[1])
+        for row in self.kept[:: len(self) // SAMPLED_IMAGES + 1] if self.table is not None else ():
+            stored = self.table[int(row)]["image"]
+            digest.update(stored["bytes"] or Path(stored["path"]).read_bytes())
         return digest.hexdigest()
 
-    def _bytes(self, row: int) -> tuple[str, bytes]:
-        stored = self.table[row]["image"]
-        return stored["path"] or f"row {row + 1}", stored["bytes"] or Path(stored["path"]).read_bytes()
 
-
-def load_images(key: str, source: str | Source, side: Side, classes: int, rows: int) -> Images:
-    """`classes` and `rows` are those of a synthetic source."""
-    source = Source.of(key, source) if isinstance(source, str) else source
+def load_images(key: str, source: Source, data: ImageData, pixels: Pixels, threads: int) -> Images:
     if source.path == SYNTHETIC:
-        labels = np.arange(2 * rows) % classes
+        classes, rows = data.classes or 10, data.synthetic_rows
         kept = np.arange(rows) + rows * (key == "data.eval")
-        return Images(None, labels, [str(label) for label in range(classes)], kept, side)
+        return Images(None, np.arange(2 * rows) % classes, [str(label) for label in range(classes)], kept, pixels)
     import datasets
 
-    if folders := class_folders(key, source):
-        by_class, strays = list_classes(key, folders)
-        paths = [path for paths in by_class.values() for path in paths]
+    digests = None
+    if found := list_classes(key, source, data):
+        by_class, strays = found
         warn_of_strays(key, strays, "an image of a class")
-        table = _verified_images(paths)
+        table = _verified([path for paths in by_class.values() for path in paths], threads)
+        digests = table.data.column("digest").to_numpy()
         names = list(by_class)
         labels = np.repeat(np.arange(len(names)), [len(paths) for paths in by_class.values()])
     else:
         table, names, labels = _from_data_set(key, source)
     terminal.say(f"{key}: {len(table):,} images in {len(names)} classes.")
-    return Images(table.cast_column("image", datasets.Image(decode=False)), labels, names, np.arange(len(table)), side)
+    table = table.select_columns(["image"]).cast_column("image", datasets.Image(decode=False))
+    return Images(table, labels, names, np.arange(len(table)), pixels, digests)
 
 
 def joined(parts: list[Images], classes: list[str]) -> Images:
@@ -83,92 +98,125 @@ def joined(parts: list[Images], classes: list[str]) -> Images:
     import datasets
 
     table = datasets.concatenate_datasets([part.table for part in parts])
-    return Images(table, labels, classes, np.arange(len(table)), parts[0].side)
+    known = [part.digests for part in parts if part.digests is not None]
+    digests = np.concatenate(known) if len(known) == len(parts) else None
+    return Images(table, labels, classes, np.arange(len(table)), parts[0].pixels, digests)
 
 
-def class_folders(key: str, source: Source) -> list[Path]:
-    """None for a data set, on the hub or in a folder that is laid out like one."""
-    return [] if source.name or source.split or source.columns else find_source(key, source.path)
+def most_pixels(source: Source, at_least: int | None) -> int:
+    """Of a decoded image, by the headers of the largest files and of some that are evenly spaced."""
+    files = (file for folder in matches(source.path) for file in files_below(folder))
+    paths = [file for file in files if file.suffix.lower() in PHOTO_SUFFIXES and file.exists()]
+    if not paths:
+        return 0 if source.path == SYNTHETIC else UNSEEN_PIXELS
+    most, largest = 0, heapq.nlargest(100, paths, key=lambda path: path.stat().st_size)
+    for path in {*largest, *paths[:: len(paths) // SAMPLED_IMAGES + 1]}:
+        with suppress(Exception), open_image(path, at_least) as image:  # a broken one is named when it is read
+            most = max(most, image.width * image.height)
+    return most
 
 
-def list_classes(key: str, folders: list[Path]) -> tuple[dict[str, list[Path]], list[Path]]:
-    """Each class's images, and the stray files."""
+def list_classes(key: str, source: Source, data: ImageData) -> tuple[dict[str, list[Path]], list[Path]] | None:
+    """Each class's images, and the stray files. None for a data set, on the hub or in a folder laid out like one."""
+    folders = [] if source.name or source.split or source.columns else find_source(key, source.path)
+    if not folders or any(map(_has_labels_in_metadata, folders)):
+        return None
     by_class: dict[str, list[Path]] = {}
     strays = []
     for folder in folders:
-        for path in files_below(folder):
+        files = list(files_below(folder))
+        inner: dict[str, set[str]] = {}  # the folders in each class's folder
+        for path in without_eval(files, data) if key == "data.train" else files:
             parts = path.parent.relative_to(folder).parts
-            if not parts or path.suffix.lower() not in PHOTO_SUFFIXES:
-                strays.append(path)
-            elif parts[0].lower() == "train" and len(parts) > 1:
-                raise BadInput(f"{key}: {folder} holds splits, not classes. Name {folder / parts[0]} instead.")
-            else:
+            if parts and path.suffix.lower() in PHOTO_SUFFIXES:
                 by_class.setdefault(parts[0], []).append(path)
+                inner.setdefault(parts[0], set()).update(parts[1:2])
+            else:
+                strays.append(path)
+        if splits := _splits_among(inner):
+            raise BadInput(
+                f"{key}: {folder} holds splits ({', '.join(splits):.200}), not classes. Name one, such as "
+                f"{folder / splits[0]}. If they are classes, put each one's images directly in its folder."
+            )
     if not by_class:
         raise BadInput(f"{key}: {folders[0]} should hold one subfolder of images per class, for two classes or more.")
     return dict(sorted(by_class.items())), strays
 
 
+def _splits_among(inner: dict[str, set[str]]) -> list[str]:
+    """Most folders hold the same class folders, or some of them. `train` is a class only if nothing says otherwise."""
+    most = max(inner.values(), key=len, default=set())
+    alike = [name for name, folders in inner.items() if len(folders) > 1 and folders <= most]
+    train = [name for name in inner if name.lower() == "train"]
+    has_test = any(name.lower() in ("test", "val", "valid", "validation") for name in inner)
+    if (len(alike) > 1 and 2 * len(alike) >= len(inner)) or (train and (has_test or inner[train[0]])):
+        return sorted(inner, key=lambda name: not name.lower().startswith("train"))
+    return []
+
+
+def _has_labels_in_metadata(folder: Path) -> bool:
+    """`datasets` reads a metadata file with a column file_name, in the folder or in that of each split."""
+    for path in (*folder.glob("metadata.*"), *folder.glob("*/metadata.*")):
+        with path.open(errors="replace") as file:
+            header = file.readline(2**16).lower()
+        if path.suffix == ".parquet" or ("file_name" in header and any(name in header for name in LABEL_COLUMNS)):
+            return True
+    return False
+
+
 def _from_data_set(key: str, source: Source) -> tuple[Any, list[str], np.ndarray]:
     import datasets
 
-    table = hub.load_split(key, source.path, source.name, source.split)
+    table = DataSet(key, source).rows()
 
-    def column(ours: str, kind: type) -> str:
-        found = [name for name, feature in table.features.items() if isinstance(feature, kind)]
-        if (name := source.columns.get(ours, next(iter(found), None))) not in found:
+    def of_type(kind: type) -> list[str]:
+        return [name for name, feature in table.features.items() if isinstance(feature, kind)]
+
+    def column(ours: str, usual: list[str], possible: list[str]) -> str:
+        if (name := source.columns.get(ours, next(iter(usual), None))) not in possible:
             raise BadInput(
-                f"{key}: {source} needs a column of images and one of class labels. It has {table.column_names}, "
-                f"and none {f'named {name} ' if name else ''}is of the type {kind.__name__}."
+                f"{key}: {source} has the columns {', '.join(table.column_names):.200}, and no {ours} column"
+                f"{f' named {name}' if name else ''}. Set {key}.columns.{ours} to one that holds {ours}s."
             )
-        if found[1:] and ours not in source.columns:
-            terminal.warn(f"{key}: of {', '.join(found)}, only {name} is used. {key}.columns.{ours} names another.")
+        if usual[1:] and ours not in source.columns:
+            terminal.warn(f"{key}: of {', '.join(usual)}, only {name} is used. {key}.columns.{ours} names another.")
         return str(name)
 
-    image, label = column("image", datasets.Image), column("label", datasets.ClassLabel)
-    if not (len(table) and (labels := table.data.column(label).to_numpy()).min() >= 0):
-        raise BadInput(f"{key}: {source} has no rows, or some with no {label}. Name another split.")
+    typed, plain = of_type(datasets.ClassLabel), of_type(datasets.Value)
+    image = column("image", of_type(datasets.Image), of_type(datasets.Image))
+    label = column("label", typed or [name for name in plain if name.lower() in LABEL_COLUMNS], typed + plain)
+    values = table.select_columns([label]).with_format("arrow")[:].column(0).to_pylist()
+    if not values or not {None, "", -1 if label in typed else None}.isdisjoint(values):
+        raise BadInput(f"{key}: {source} has no rows, or some with no {label}. Fill it in, or name another split.")
+    names, labels = (table.features[label].names, np.array(values)) if label in typed else _classes_of(key, values)
     images = table.select_columns([image])
-    return (images if image == "image" else images.rename_column(image, "image"), table.features[label].names, labels)
+    return images if image == "image" else images.rename_column(image, "image"), names, labels
 
 
-def _verified_images(paths: list[Path]) -> Any:
-    """A table of `paths`, once each has been decoded. `datasets` caches it, so that is done only once."""
-    import datasets
+def _classes_of(key: str, values: list[Any]) -> tuple[list[str], np.ndarray]:
+    """Each distinct string or number is a class."""
+    if isinstance(values[0], float):
+        if not all(value.is_integer() for value in values):
+            raise BadInput(f"{key}: its labels are not all whole numbers, so they are not classes.")
+        values = list(map(int, values))
+    names, labels = np.unique(values, return_inverse=True)
+    return list(map(str, names)), labels
 
-    def check(path: Path) -> dict[str, str]:
-        read_image(str(path), path.read_bytes(), side=1)
-        return {"image": str(path)}
 
-    def generate() -> Iterator[dict[str, str]]:
-        with ThreadPoolExecutor() as pool:
-            yield from pool.map(check, paths)
+def _verified(paths: list[Path], threads: int) -> Any:
+    """A table of `paths` and their digests, once each has been decoded. It is cached, so that is done only once."""
+
+    def check(path: Path) -> dict[str, Any]:
+        decode(str(path), path, at_least=1)
+        return {"image": str(path), "digest": int(content.of_file(path)[:15], 16)}
+
+    def generate() -> Iterator[dict[str, Any]]:
+        with ThreadPool(threads) as pool:
+            yield from pool.imap(check, paths)
 
     stamps = [(str(path), (stat := path.stat()).st_size, stat.st_mtime_ns) for path in paths]
-    return cached_table(generate, stamps, datasets.Features(image=datasets.Value("string")))
-
-
-def read_image(name: str, content: bytes, side: Side) -> Image.Image:
-    """Upright, in RGB, and fitted to `side`."""
-    try:
-        image = Image.open(io.BytesIO(content))
-        image.draft("RGB", (max(height_width(side)),) * 2)  # a JPEG can be decoded small, which is much faster
-        return _fit(_to_rgb(ImageOps.exif_transpose(image)), side)
-    except Exception as error:  # each of pillow's decoders raises its own
-        raise BadInput(f"{name} is a broken image ({first_line(error)}). Replace or remove it.") from None
-
-
-def _fit(image: Image.Image, side: Side) -> Image.Image:
-    height, width = height_width(side)
-    return ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
-
-
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if image.has_transparency_data:  # on white, as a viewer shows it
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    types = {"image": "string", "digest": "int64"}
+    return cached_table(generate, [stamps, types], types)
 
 
 def _generate(row: int, label: int, classes: int) -> Image.Image:

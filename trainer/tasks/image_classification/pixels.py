@@ -1,54 +1,193 @@
-"""How a model takes its images: their size and normalisation, as its preprocessor_config.json has them."""
+"""An image file -> a model's input, in the same way for evaluation, `predict` and the export's image processor.
+
+The CPU decodes an image and fits it to size, as bytes. The model's device scales them.
+"""
 
 import json
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor
+
+from trainer.errors import BadInput, first_line
+from trainer.tasks.hub import raise_if_connection_failed
 
 IMAGENET: dict[str, Any] = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
 Side = int | tuple[int, int]  # of a square, or (height, width)
+
+BYTES_PER_PIXEL = 12  # of an image that is being decoded, with its copies
 
 
 def height_width(side: Side) -> tuple[int, int]:
     return (side, side) if isinstance(side, int) else side
 
 
-def to_tensor(images: list[Image.Image], pixels: dict[str, Any]) -> Tensor:
-    """[images, 3, height, width], channels-last."""
-    values = torch.from_numpy(np.stack([np.asarray(image) for image in images])).float().div_(255)
-    # As the pretrained model saw its pixels: MobileViT, for one, takes BGR and no normalisation.
-    if pixels.get("do_flip_channel_order", pixels.get("do_flip_channels")):
-        values = values.flip(-1)
-    elif pixels.get("do_normalize", True):
-        values.sub_(torch.tensor(pixels["image_mean"])).div_(torch.tensor(pixels["image_std"]))
-    return values.permute(0, 3, 1, 2)
-
-
-def load(name: str) -> dict[str, Any]:
+def read_settings(name: str) -> dict[str, Any]:
+    """A model's preprocessor_config.json; empty if it has none."""
     from transformers import ImageProcessingMixin
 
-    with suppress(OSError):  # a model without a preprocessor's config
-        return IMAGENET | ImageProcessingMixin.get_image_processor_dict(name)[0]
-    return IMAGENET
+    with suppress(OSError):
+        return ImageProcessingMixin.get_image_processor_dict(name)[0]
+    return {}
 
 
-def save(pixels: dict[str, Any], side: Side, folder: Path) -> None:
-    size = side if isinstance(side, int) else {"height": side[0], "width": side[1]}
-    sizes = {"size": size, "crop_size": size} if "crop_size" in pixels else {"size": size}
-    (folder / "preprocessor_config.json").write_text(json.dumps(pixels | sizes, indent=1))
-
-
-def own_side(pixels: dict[str, Any], config: dict[str, Any]) -> Any:
+def own_side(settings: dict[str, Any], config: dict[str, Any]) -> Any:
     """The Side that a model was trained on, or None if its files do not say."""
-    crop = pixels.get("do_center_crop") is not False and pixels.get("crop_size")
-    size = crop or pixels.get("size") or config.get("image_size")
+    crop = settings.get("do_center_crop") is not False and settings.get("crop_size")
+    size = crop or settings.get("size") or config.get("image_size")
     if isinstance(size, dict):
         size = (size["height"], size["width"]) if size.get("height") else size.get("shortest_edge")
     if isinstance(size, list | tuple):
         return size[0] if size[0] == size[1] else tuple(size)
     return size
+
+
+class Pixels:
+    """Scales an image to cover `side`, and crops it at its centre. `settings` describe that to transformers."""
+
+    bytes_per_pixel = BYTES_PER_PIXEL
+
+    def __init__(self, side: Side, base: dict[str, Any], stretches: bool = False) -> None:
+        """No transformers processor covers an oblong, so a transformers model `stretches` its images to one."""
+        self.height, self.width = height_width(side)
+        self.stretches = stretches and self.height != self.width
+        self.settings = {key: base.get(key) or usual for key, usual in IMAGENET.items()}
+        mean, std = (np.broadcast_to(values, 3).tolist() for values in self.settings.values())
+        self.channels = [(n, 1 / 255 / std[n], -mean[n] / std[n]) for n in range(3)]  # each a source, gain and offset
+        self.settings |= {"size": {"height": self.height, "width": self.width}, "resample": 2}  # bilinear
+        if self.height == self.width:
+            self.settings |= {"image_processor_type": "BitImageProcessor", "size": self.width, "crop_size": self.width}
+        elif self.stretches:
+            self.settings |= {"image_processor_type": "ViTImageProcessor"}
+
+    @property
+    def training_side(self) -> int:
+        """A JPEG may be decoded this small for training, which hardly changes it. Evaluation decodes it whole."""
+        return 2 * max(self.height, self.width)
+
+    def fit(self, image: Image.Image) -> Image.Image:
+        size, bilinear = (self.width, self.height), Image.Resampling.BILINEAR
+        if self.height != self.width:
+            return image.resize(size, bilinear) if self.stretches else ImageOps.fit(image, size, bilinear)
+        # In whole pixels, as transformers does it.
+        width, height = (int(self.width * length / min(image.size)) for length in image.size)
+        left, top = (width - self.width) // 2, (height - self.height) // 2
+        return image.resize((width, height), bilinear).crop((left, top, left + self.width, top + self.height))
+
+    def scale(self, images: Tensor, channels_last: bool = False) -> Tensor:
+        """Bytes -> the model's input. It goes by channel, since a tensor of means would have to be sent to the GPU."""
+        channels = [images[:, source].float().mul_(gain).add_(offset) for source, gain, offset in self.channels]
+        return torch.stack(channels, 3).permute(0, 3, 1, 2) if channels_last else torch.stack(channels, 1)
+
+    def save(self, folder: Path) -> None:
+        if self.settings != read_settings(str(folder)):  # or the base's file stays as it is
+            (folder / "processor_config.json").unlink(missing_ok=True)  # transformers would prefer it
+            (folder / "preprocessor_config.json").write_text(json.dumps(self.settings, indent=1))
+
+
+class ModelsOwnPixels(Pixels):
+    """The model's own processor makes the pixels. What it does to their values is measured on plain colours."""
+
+    bytes_per_pixel = 2 * BYTES_PER_PIXEL  # the processor makes copies of its own
+
+    def __init__(self, side: Side, base: dict[str, Any], name: str, trust_remote_code: bool) -> None:
+        from transformers import AutoImageProcessor
+
+        options = {"backend": "pil", "trust_remote_code": trust_remote_code}
+        self.height, self.width = height_width(side)
+        self.settings, self.processor = base, AutoImageProcessor.from_pretrained(name, **options)
+        if not self._gives_the_size():
+            sizes = self._sizes()
+            self.settings, self.processor = base | sizes, AutoImageProcessor.from_pretrained(name, **options, **sizes)
+            if not self._gives_the_size():
+                raise ValueError("it gives another size")
+        black, *colours = (
+            self._values(Image.new("RGB", (8, 8), colour))[:, self.height // 2, self.width // 2].astype(float)
+            for colour in ("#000", "#f00", "#0f0", "#00f")
+        )
+        gains = (np.array(colours) - black).T / 255  # [the model's channel, the image's]. MobileViT takes BGR
+        sources = np.abs(gains).argmax(1).tolist()
+        self.channels = [(source, float(gains[n, source]), float(black[n])) for n, source in enumerate(sources)]
+
+    def fit(self, image: Image.Image) -> Image.Image:
+        """Undoes the processor's scaling, which `scale` does again."""
+        rgb = np.zeros((self.height, self.width, 3), np.uint8)
+        for values, (source, gain, offset) in zip(self._values(image), self.channels, strict=True):
+            rgb[..., source] = np.rint((values - offset) / gain).clip(0, 255)
+        return Image.fromarray(rgb)
+
+    def _values(self, image: Image.Image) -> np.ndarray:
+        return np.asarray(self.processor(image)["pixel_values"][0])
+
+    def _gives_the_size(self) -> bool:
+        shapes = {self._values(Image.new("RGB", size)).shape for size in ((8, 12), (12, 8))}
+        return shapes == {(3, self.height, self.width)}
+
+    def _sizes(self) -> dict[str, Any]:
+        exact = {"height": self.height, "width": self.width}
+        keeps_shape = self.height == self.width and "shortest_edge" in dict(self.processor.size)
+        size = {"size": {"shortest_edge": self.width} if keeps_shape else exact}
+        return size | {"crop_size": exact} if self.processor.crop_size else size
+
+
+def for_transformers(side: Side, base: dict[str, Any], name: str, trust_remote_code: bool) -> Pixels:
+    """The model's own, unless it has no processor, or one that cannot give images of `side`."""
+    try:
+        return ModelsOwnPixels(side, base, name, trust_remote_code)
+    except Exception as error:  # each processor raises its own
+        raise_if_connection_failed("model.name", name, error)
+        return Pixels(side, base, stretches=True)
+
+
+def to_bytes(images: list[Image.Image]) -> Tensor:
+    """[images, 3, height, width] of uint8."""
+    return torch.from_numpy(np.stack([np.asarray(image) for image in images])).permute(0, 3, 1, 2)
+
+
+def decode(name: str, file: Path | IO[bytes], at_least: int | None) -> Image.Image:
+    """Upright and in RGB. A JPEG may be as small as `at_least` pixels a side, which is many times faster."""
+    try:
+        with open_image(file, at_least) as image:
+            ImageOps.exif_transpose(image, in_place=True)  # which loads it
+            return _in_rgb(name, image)
+    except (BadInput, MemoryError):
+        raise
+    except Exception as error:  # each of pillow's decoders raises its own
+        raise BadInput(f"{name} is a broken image ({first_line(error)}). Replace or remove it.") from None
+
+
+def open_image(file: Path | IO[bytes], at_least: int | None) -> Image.Image:
+    """Reads only its header."""
+    image = Image.open(file)
+    if at_least:
+        image.draft("RGB", (at_least, at_least))
+    return image
+
+
+def _in_rgb(name: str, image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):
+        image = _in_eight_bits(name, image)
+    if image.has_transparency_data:  # on white, as a viewer shows it
+        rgba = image if image.mode == "RGBA" else image.convert("RGBA")
+        image = Image.new("RGB", image.size, "white")
+        image.paste(rgba, mask=rgba)
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _in_eight_bits(name: str, image: Image.Image) -> Image.Image:
+    """16-bit grey runs to 65,535 and floats to 1. Pillow's `convert` would take both to run to 255."""
+    values = np.asarray(image)
+    low, high = values.min(), values.max()
+    is_16_bit = image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM")
+    if image.mode == "F" and 0 <= low <= high <= 1:
+        return Image.fromarray((values * 255 + 0.5).astype(np.uint8))
+    if is_16_bit and not 0 < high < 256:  # or it would turn black
+        return Image.fromarray((values >> 8).astype(np.uint8))
+    raise BadInput(
+        f"{name} holds {values.dtype.name} values from {low:g} to {high:g}, so which value is white cannot be known. "
+        "Save it in 8 bits, in 16 bits with white at 65,535, or as floats from 0 to 1."
+    )

@@ -7,7 +7,6 @@ import torch
 
 from trainer.tasks.exported import Options
 from trainer.tasks.image_classification import pixels
-from trainer.tasks.image_classification.images import read_image
 from trainer.tasks.image_classification.model import CNNTransformer, is_cnn_transformer, read_config
 from trainer.utils import files
 
@@ -23,24 +22,28 @@ def handles(folder: Path) -> bool:
 
 def predict(folder: Path, inputs: list[str], options: Options) -> Iterator[str]:
     """Each file's likeliest class, with the preprocessing of an evaluation."""
-    config, preprocessor = read_config(folder), pixels.load(str(folder))
-    side, images = pixels.own_side(preprocessor, config), []
+    config, settings = read_config(folder), pixels.read_settings(str(folder))
+    side, trusted = pixels.own_side(settings, config), options.trust_remote_code
+    is_ours = is_cnn_transformer(config)
+    prepared = (
+        pixels.Pixels(side, settings) if is_ours else pixels.for_transformers(side, settings, str(folder), trusted)
+    )
+    images = []
     for name in inputs:
-        with files.reading(Path(name)):
-            images.append(read_image(name, Path(name).read_bytes(), side))
+        with files.reading(Path(name)), Path(name).open("rb") as file:
+            images.append(prepared.fit(pixels.decode(name, file, at_least=None)))
 
-    if is_cnn_transformer(config):
+    if is_ours:
         model = CNNTransformer.from_pretrained(folder)
         names = model.id2label
     else:
         from transformers import AutoModelForImageClassification
 
-        trusted = options.trust_remote_code
         model = AutoModelForImageClassification.from_pretrained(folder, dtype=torch.float32, trust_remote_code=trusted)
         names = model.config.id2label
     model.to(options.device)
     for name, image in zip(inputs, images, strict=True):
         with torch.no_grad():
-            output = model(pixels.to_tensor([image], preprocessor).contiguous().to(options.device))
+            output = model(prepared.scale(pixels.to_bytes([image]).to(options.device)))
         share, label = getattr(output, "logits", output)[0].softmax(0).max(0)
         yield f"{name}: {names[int(label)]} ({float(share):.1%})"

@@ -17,7 +17,7 @@ from trainer.errors import BadInput, first_line
 from trainer.tasks import model_folder, pretrained, sources
 from trainer.tasks.base import Task
 from trainer.tasks.image_classification import pixels
-from trainer.tasks.image_classification.images import Images, class_folders, joined, list_classes, load_images
+from trainer.tasks.image_classification.images import Images, joined, list_classes, load_images, most_pixels
 from trainer.tasks.image_classification.keys import ImageData, ImageModel, Shape
 from trainer.tasks.image_classification.model import (
     MODEL_TYPE,
@@ -26,10 +26,12 @@ from trainer.tasks.image_classification.model import (
     read_config,
     shape_in,
 )
-from trainer.tasks.image_classification.pixels import IMAGENET, Side, height_width
+from trainer.tasks.image_classification.pixels import Pixels, Side, height_width
 from trainer.tasks.keys import SYNTHETIC
 
 DEFAULT_SIDE = ImageModel.model_fields["image_size"].default
+WORKERS = 4
+LARGE_IMAGE = 13_000_000  # pixels. Above that, each worker would take too much RAM, so the rank itself decodes
 
 
 class ImageClassification(Task):
@@ -43,16 +45,19 @@ class ImageClassification(Task):
         collate       rows -> (normalised images [rows, 3, height, width], labels [rows])
         loss          sums over that batch; the logits are `model(images)`, or its `.logits` for a transformers model
 
-    Every image has `self.side` pixels: a number, or (height, width).
+    Every image has `self.side` pixels: a number, or (height, width). If neither `collate` nor `loss` is overridden,
+    the images go from one to the other as bytes, and are normalised on the GPU.
     """
 
-    loader_threads = 4  # pillow decodes and resizes outside the GIL
+    loader_threads = WORKERS  # pillow decodes and resizes outside the GIL
     skeleton_bound = "data.classes"
 
     def __init__(self, model: dict[str, Any], data: dict[str, Any]) -> None:
         self.settings, self.data = ImageModel.parse(model, "model"), ImageData.parse(data, "data")
         self._shape: Shape | None = None  # None for a transformers model
-        self.pixels, self._own_side = IMAGENET, DEFAULT_SIDE
+        self._processor: dict[str, Any] = {}  # the base's preprocessor_config.json
+        self._own_side = DEFAULT_SIDE
+        self._stored_classes: list[str] | None = None  # those of a run that exists
         if name := self.settings.name:
             self._read_model_files(name)
         else:
@@ -65,12 +70,18 @@ class ImageClassification(Task):
                 f"model.image_size: {name} cannot take images of {self.side} pixels ({fault}). "
                 f"It takes {self._own_side or DEFAULT_SIDE}: set that, or auto."
             )
+        if self._shape:
+            self.pixels = Pixels(self.side, self._processor)
+        else:
+            self.pixels = pixels.for_transformers(
+                self.side, self._processor, str(name), self.settings.trust_remote_code
+            )
 
     def build_model(self) -> nn.Module:
         # A subclass's skeleton is built through here, and needs no weights either.
         if torch.get_default_device().type == "meta":
             return self._skeleton()
-        return self._build(self._classes, weights=True)
+        return self._build(self._model_classes, weights=True)
 
     def dataset(self, split: str) -> Images:
         own = "eval" if split == "eval" and self.data.sources("eval") else "train"
@@ -81,10 +92,12 @@ class ImageClassification(Task):
         kept = sources.hold_out(images.kept, self.data.held_out, split) if own == "train" else images.kept
         if own == split:
             kept = sources.weighted(f"data.{own}", self.data.sources(own), kept, np.cumsum(list(map(len, parts))))
-        return replace(images, kept=kept)
+        return replace(images, kept=kept, trains=split == "train")
 
     def loss(self, model: Any, batch: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
         images, labels = batch
+        if images.dtype == torch.uint8:
+            images = self.pixels.scale(images, channels_last=bool(self._shape))
         logits = (model(images) if self._shape else model(pixel_values=images).logits).float()
         smoothing = self.settings.label_smoothing if model.training else 0.0
         return {
@@ -102,8 +115,10 @@ class ImageClassification(Task):
         return ImageOps.mirror(image) if self.data.flip and rng.random() < 0.5 else image, label
 
     def collate(self, rows: list[tuple[Image.Image, int]]) -> tuple[Tensor, Tensor]:
-        images = pixels.to_tensor([image for image, _ in rows], self.pixels)
-        return images if self._shape else images.contiguous(), torch.tensor([label for _, label in rows])
+        images = pixels.to_bytes([image for image, _ in rows])
+        if self._overrides("collate", "loss"):
+            images = self.pixels.scale(images, channels_last=bool(self._shape))
+        return images, torch.tensor([label for _, label in rows])
 
     def build_skeleton(self) -> nn.Module:
         with torch.device("meta"):
@@ -113,14 +128,43 @@ class ImageClassification(Task):
         height, width = height_width(self.side)
         return (Image.new("RGB", (width, height)), 0), 1
 
+    def row_keys(self, dataset: Any) -> np.ndarray | None:
+        return dataset.digests[dataset.kept] if isinstance(dataset, Images) and dataset.digests is not None else None
+
+    def describe_row(self, dataset: Any, index: int) -> str:
+        return dataset.describe(index) if isinstance(dataset, Images) else super().describe_row(dataset, index)
+
+    @cached_property
+    def loader_workers(self) -> int:  # type: ignore[override]
+        return WORKERS if self._training_pixels <= LARGE_IMAGE else 0
+
+    def decoding_bytes(self) -> int:
+        return self._most_pixels * self.pixels.bytes_per_pixel
+
+    def reading_bytes(self) -> int:
+        return max(1, self.loader_workers) * self.decoding_bytes()
+
     def lighter_settings(self) -> list[dict[str, Any]]:
         smaller = [np.maximum(1, np.array(self.side) * share // 4).tolist() for share in (3, 2)]
         return [{"model.image_size": side} for side in smaller if not self._fault_of(side)]
 
     def plan_warnings(self) -> list[str]:
-        if self.side != DEFAULT_SIDE or self._own_side in (None, self.side):
-            return []
-        return [f"model.image_size is {self.side}, but the model's own is {self._own_side}. For that, set it to auto."]
+        side, warnings = self.side, []
+        if side == DEFAULT_SIDE and self._own_side not in (None, side):
+            warnings += [
+                f"model.image_size is {side}, but the model's own is {self._own_side}. For that, set it to auto."
+            ]
+        if self._processor and not self._shape and type(self.pixels) is Pixels:
+            warnings += [
+                f"The model's image processor cannot give images of {side} pixels. The export has a plain one."
+            ]
+        return warnings
+
+    def notes(self) -> dict[str, Any]:
+        return {"classes": self._model_classes} if self._stored_classes or "_train_sources" in vars(self) else {}
+
+    def recall(self, notes: dict[str, Any] | None) -> None:
+        self._stored_classes = (notes or {}).get("classes")
 
     def data_fingerprint(self, dataset: Any) -> str:
         return dataset.fingerprint() if isinstance(dataset, Images) else super().data_fingerprint(dataset)
@@ -133,12 +177,12 @@ class ImageClassification(Task):
                 "size": self.settings.size,
                 "shape": asdict(self._shape),
                 "image_size": self.side,
-                "id2label": dict(enumerate(self._classes)),
+                "id2label": dict(enumerate(self._model_classes)),
             }
             (folder / "config.json").write_text(json.dumps(config, indent=1))
         else:
             model_folder.save(model, state, folder, self.settings)
-        pixels.save(self.pixels, self.side, folder)
+        self.pixels.save(folder)
 
     def _read_model_files(self, name: str) -> None:
         config = read_config(name)
@@ -155,14 +199,16 @@ class ImageClassification(Task):
         if others := [key for key, value in self.settings.shape_keys().items() if value != own.get(key)]:
             keys = " and ".join(f"model.{key}" for key in others)
             raise BadInput(f"model.name: {name} has a shape of its own, which {keys} would change. Leave them out.")
-        self.pixels = pixels.load(name)
-        self._own_side = pixels.own_side(self.pixels, config)
+        self._processor = pixels.read_settings(name)
+        self._own_side = pixels.own_side(self._processor, config)
+
+    def _overrides(self, *methods: str) -> bool:
+        return any(getattr(type(self), name) is not getattr(ImageClassification, name) for name in methods)
 
     def _fault_of(self, side: Side) -> str | None:
         """Why a transformers model cannot take images of `side`, tried without weights. A subclass may know better."""
-        ours = type(self).loss is ImageClassification.loss and type(self).build_model is ImageClassification.build_model
         usual = self._own_side or DEFAULT_SIDE
-        if self._shape or not ours or side == usual:
+        if self._shape or self._overrides("loss", "build_model") or side == usual:
             return None
 
         def attempt(side: Side) -> str | None:
@@ -184,6 +230,11 @@ class ImageClassification(Task):
     def _classes(self) -> list[str]:
         return self._two_or_more([name for part in self._train_sources for name in part.classes])
 
+    @property
+    def _model_classes(self) -> list[str]:
+        """A run keeps its own names, whatever the folders are called by now."""
+        return self._stored_classes or self._classes
+
     def _two_or_more(self, names: list[str]) -> list[str]:
         """Sources share the classes that have the same name."""
         if len(classes := list(dict.fromkeys(names))) < 2:
@@ -193,17 +244,26 @@ class ImageClassification(Task):
             )
         return classes
 
+    @cached_property
+    def _training_pixels(self) -> int:
+        return max(most_pixels(source, self.pixels.training_side) for source in self.data.sources("train"))
+
+    @cached_property
+    def _most_pixels(self) -> int:
+        evaluated = self.data.sources("train" if self.data.held_out else "eval")
+        return max([self._training_pixels, *(most_pixels(source, None) for source in evaluated)])
+
     def _read(self, split: str) -> list[Images]:
-        synthetic = self.data.classes or 10, self.data.synthetic_rows
-        return [load_images(f"data.{split}", source, self.side, *synthetic) for source in self.data.sources(split)]
+        key, threads = f"data.{split}", max(1, self.loader_workers)
+        return [load_images(key, source, self.data, self.pixels, threads) for source in self.data.sources(split)]
 
     def _skeleton(self) -> nn.Module:
-        if "_train_sources" in vars(self):
-            return self._build(self._classes, weights=False)
-        # A plan reads no image, so for a data set it allows for ImageNet's classes unless it is told.
+        if classes := ImageClassification.notes(self).get("classes"):
+            return self._build(classes, weights=False)
+        # A plan reads no data set, so it allows for ImageNet's classes unless it is told.
         count = self.data.classes or (10 if self.data.train == SYNTHETIC else 1000)
-        if all(found := [class_folders("data.train", source) for source in self.data.sources("train")]):
-            count = len(self._two_or_more([name for each in found for name in list_classes("data.train", each)[0]]))
+        if all(found := [list_classes("data.train", source, self.data) for source in self.data.sources("train")]):
+            count = len(self._two_or_more([name for by_class, _ in filter(None, found) for name in by_class]))
         return self._build(list(map(str, range(count))), weights=False)
 
     def _build(self, classes: list[str], weights: bool) -> nn.Module:
@@ -216,12 +276,11 @@ class ImageClassification(Task):
         config.label2id = {name: label for label, name in enumerate(classes)}
         name, kind = str(self.settings.name), AutoModelForImageClassification
         model = pretrained.load_model(kind, name, config, self.settings, weights, ignore_mismatched_sizes=True)
-        if len(classes) == self.config.num_labels and config.id2label != self.config.id2label:
-            # The old head was loaded because it has the same size, but it is for other classes.
+        if len(classes) == self.config.num_labels:  # the old head was loaded, since it has the same size
             body = set(model.base_model.modules())
             for layer in model.modules():
-                if isinstance(layer, nn.Linear) and layer not in body:
-                    layer.reset_parameters()
+                if isinstance(layer, nn.Linear) and layer not in body and layer.out_features == len(classes):
+                    _relabel(layer, self.config.id2label, classes)
         return model
 
     def _build_cnn_transformer(self, shape: Shape, classes: list[str], weights: bool) -> nn.Module:
@@ -232,6 +291,20 @@ class ImageClassification(Task):
             model = CNNTransformer.from_pretrained(name, drop_path).train()
         except (OSError, RuntimeError) as error:
             raise BadInput(f"model.name: {name} cannot be loaded: {first_line(error)}") from None
-        if model.id2label != (names := dict(enumerate(classes))):
-            model.head, model.id2label = nn.Linear(shape.width, len(classes)), names
+        if len(classes) == len(model.id2label):
+            _relabel(model.head, model.id2label, classes)
+        else:
+            model.head = nn.Linear(shape.width, len(classes))
+        model.id2label = dict(enumerate(classes))
         return model
+
+
+@torch.no_grad()
+def _relabel(head: nn.Linear, id2label: dict[int, str], classes: list[str]) -> None:
+    """Puts the head's rows in the order of `classes`. For other classes it starts anew."""
+    rows = {name: row for row, name in id2label.items()}
+    if rows.keys() != set(classes):
+        head.reset_parameters()
+        return
+    for parameter in head.parameters():
+        parameter.copy_(parameter[[rows[name] for name in classes]])
