@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.config import Settings
-from trainer.modeling import quantized
+from trainer.modeling import fusing, quantized
 from trainer.modeling.placement import DTYPES, weight_dtype
 from trainer.runtime import cpu_tuning
 from trainer.utils.compat import tree_map_only
@@ -19,6 +19,9 @@ UNCAST = (nn.RNNBase, nn.Bilinear, nn.EmbeddingBag, nn.AdaptiveLogSoftmaxWithLos
 def adapt_layers(model: nn.Module, settings: Settings, device: torch.device) -> None:
     for module in model.modules():
         _adapt(module, weight_dtype(settings))
+        fusing.fuse_rms_norm(module)
+        if settings.zero_stage < 3:  # ZeRO-3 gathers a weight only when its own module is called
+            fusing.fuse_lora(module)
     quantized.compute_in(model, DTYPES[settings.precision])
     if device.type == "cpu" and settings.precision == "fp32":
         cpu_tuning.speed_up(model)

@@ -122,7 +122,7 @@ class Profile:
         return self._takes_half_weights.get(settings.precision, True)
 
     def cost(self, settings: Settings) -> Cost:
-        rows, settings = math.ceil(settings.micro_batch / self.row_size), replace(settings, compile=False)
+        rows, settings = math.ceil(settings.micro_batch / self.row_size), _as_traced(settings)
         key = (*_traced(settings), rows)
         while self._ways and key not in self._costs:
             try:
@@ -139,7 +139,7 @@ class Profile:
         """Of so many copies of any row, for their time. If it cannot be traced, it counts as part of a full one."""
         if row is not self.row:
             with suppress(Exception):
-                return self._trace(row, replace(settings, compile=False), rows, training=True).cost()
+                return self._trace(row, _as_traced(settings), rows, training=True).cost()
         full = self.cost(settings)
         part = rows * size / (math.ceil(settings.micro_batch / self.row_size) * self.row_size)
         scaled = ("flops", "attention_flops", "convolution_flops", "traffic", "offloaded")
@@ -198,6 +198,11 @@ class Profile:
             self._tracers[key] = Tracer(row, self._dry_run.budget(way.real, way.skip), way.real)
         run = partial(self._dry_run.run, settings=settings, real=way.real, skip=way.skip, training=training)
         return self._tracers[key].trace((*_traced(settings), training), run, rows)
+
+
+def _as_traced(settings: Settings) -> Settings:
+    """One trace serves every engine, compiled or not."""
+    return replace(settings, compile=False, zero_stage=0)
 
 
 def _traced(settings: Settings) -> tuple[Any, ...]:

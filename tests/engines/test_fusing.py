@@ -1,0 +1,53 @@
+"""The fused RMSNorm and LoRA, against transformers' and peft's own code."""
+
+import copy
+
+import peft
+import pytest
+import torch
+
+from tests.support import models
+from trainer.modeling import fusing
+
+
+def fused(model):
+    model = copy.deepcopy(model)
+    for module in model.modules():
+        fusing.fuse_rms_norm(module)
+        fusing.fuse_lora(module)
+    return model
+
+
+def loss_gradients_and_operations(model):
+    ids = torch.arange(24).view(2, 12)
+    with torch.profiler.profile() as profile:
+        loss = model(ids, labels=ids).loss
+    loss.backward()
+    return loss, [p.grad for p in model.parameters()], {event.key for event in profile.key_averages()}
+
+
+def randomized(model):
+    torch.manual_seed(0)
+    for name, parameter in model.named_parameters():
+        if "norm" in name or "lora_B" in name:
+            parameter.data.normal_()
+    return model
+
+
+@pytest.mark.parametrize(("name", "is_plain"), [("llama", True), ("gemma2", False)])  # Gemma adds 1 to the weight
+def test_a_norm_is_fused_only_where_it_equals_torchs(name, is_plain):
+    model = randomized(models.language_model(name))
+    *found, operations = loss_gradients_and_operations(fused(model))
+    torch.testing.assert_close(found, loss_gradients_and_operations(model)[:2])
+    assert ("aten::rms_norm" in operations) == is_plain
+
+
+@pytest.mark.parametrize(
+    ("options", "is_plain"), [({"use_rslora": True}, True), ({"use_dora": True}, False), ({"lora_bias": True}, False)]
+)
+def test_plain_lora_adds_into_the_bases_output(options, is_plain):
+    config = peft.LoraConfig(r=4, lora_alpha=7, target_modules=["query_key_value", "dense"], **options)
+    model = randomized(peft.get_peft_model(models.language_model("gpt_neox"), config))
+    *found, operations = loss_gradients_and_operations(fused(model))
+    torch.testing.assert_close(found, loss_gradients_and_operations(model)[:2], atol=1e-5, rtol=1e-4)
+    assert ("aten::addmm_" in operations) == is_plain
