@@ -5,8 +5,8 @@ memory_gib: 0
 peer_to_peer: true
 timed: true         # a plan's times come from a short product on this machine
 # Round figures for two cores. They only rank plans, so that the choice does not vary with a timing.
-tflops: 0.3
-fp32_tflops: 0.2
+product_tflops: 0.21
+fp32_tflops: 0.14
 bandwidth_gbs: 20
 link_gbs: 1         # gloo between processes
 runtime_gib: 0

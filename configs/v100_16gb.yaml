@@ -1,12 +1,14 @@
-# NVIDIA V100, 16 GB. Capability 7.0 means fp16 with loss scaling: no bf16, TF32 or FlashAttention.
-# Only torch's cu126 builds hold kernels for it.
+# NVIDIA V100, 16 GB. Only torch's cu126 builds hold kernels for it.
 name: v100_16gb
-matches: V100       # a pattern for the name that the driver reports
+matches: V100
 capability: 7.0
-memory_gib: 15.78   # as torch reports it: https://github.com/kchengiva/Shift-GCN/issues/34
+memory_gib: 15.78  # as torch reports it: https://github.com/kchengiva/Shift-GCN/issues/34
 peer_to_peer: true
-tflops: 112         # NVIDIA's dense fp16 figure for the PCIe card
-fp32_tflops: 14     # without TF32, from the card's cores and clock
-bandwidth_gbs: 900  # of its memory: NVIDIA's figure
-link_gbs: 12        # PCIe 3.0 x16 in practice, each way; a rule of thumb, not measured on this card
-runtime_gib: 0.7    # CUDA context and library workspaces; an estimate, not measured on this card
+tflops: 112  # NVIDIA's dense 16-bit figure for the PCIe card
+# Large matrix products, as users report them for a V100S:
+# https://github.com/zzc0721/torch-performance-test-data (database.md)
+product_tflops: 89
+fp32_tflops: 13.5
+bandwidth_gbs: 900  # NVIDIA's figure
+link_gbs: 12  # PCIe 3.0 x16 in practice
+runtime_gib: 0.7  # an estimate

@@ -23,10 +23,12 @@ class Card(Section):
     capability: Amount  # CUDA's compute capability; 0 for the CPU
     memory_gib: Amount
     peer_to_peer: bool = True
-    tflops: Size = 100  # dense, in 16 bits
-    fp32_tflops: Size | None = None
+    tflops: Size = 100  # the data sheet's, dense and in 16 bits; MFU is a fraction of it
+    product_tflops: Size | None = None  # what a large 16-bit matrix product reaches
+    fp32_tflops: Size | None = None  # the same in fp32
     bandwidth_gbs: Size = 900
     link_gbs: Size = 12  # PCIe in practice, each way, from pinned memory
+    nvlink_gbs: Size | None = None  # between the GPUs of a machine, each way
     compile_speedup: Size = 1  # of a micro-batch under torch.compile, as measured on this card
     timed: bool = False  # its speeds are not known, so a plan times them
     runtime_gib: Amount = 0.8

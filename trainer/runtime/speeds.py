@@ -12,8 +12,8 @@ import torch
 from trainer.runtime import cpu_tuning
 from trainer.runtime.cards import Card
 
-# What a large product and a large element-wise kernel reach of a data sheet's figures. Both are estimates.
-PRODUCT_SHARE, BANDWIDTH_SHARE = 0.7, 0.8
+PRODUCT_SHARE = 0.8  # of the data sheet, that a large matrix product reaches on a GPU whose file does not say
+BANDWIDTH_SHARE = 0.8  # of the data sheet, that a large element-wise kernel reaches
 CPU_SHARE = 0.8  # of its best timings, that a CPU keeps up through a step; measured
 FP32_SLOWER = 8  # than 16 bits, for a card whose file does not say
 TIMED_SECONDS = 0.02  # an operation is made larger until it takes this long
@@ -30,10 +30,10 @@ class Speeds:
 
 
 def stated(card: Card, dtype: torch.dtype) -> Speeds:
-    tflops = card.tflops if dtype.itemsize == 2 else card.fp32_tflops or card.tflops / FP32_SLOWER
-    return Speeds(
-        tflops * 1e12, PRODUCT_SHARE * tflops * 1e12, BANDWIDTH_SHARE * card.bandwidth_gbs * 1e9, card.link_gbs * 1e9
-    )
+    peak, products = card.tflops, card.product_tflops or PRODUCT_SHARE * card.tflops
+    if dtype.itemsize == 4:
+        peak = products = card.fp32_tflops or products / FP32_SLOWER
+    return Speeds(peak * 1e12, products * 1e12, BANDWIDTH_SHARE * card.bandwidth_gbs * 1e9, card.link_gbs * 1e9)
 
 
 def timed(card: Card, dtype: torch.dtype, ranks: int) -> Speeds:
