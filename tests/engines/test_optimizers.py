@@ -1,6 +1,7 @@
 """Any optimizer and any groups, against a plain torch loop, across a resume on another engine."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 
 import trainer
 from tests.support import reference
-from tests.support.processes import fit_many
+from tests.support.processes import ROOT, fit_many
 from tests.support.tasks import Nested
 from trainer.config import Train
 from trainer.engines.optimizer_traits import traits
@@ -136,6 +137,17 @@ def test_adamw_8bit_is_that_of_bitsandbytes(tmp_path):
     check(tmp_path, Wide(), {"optimizer": "adamw_8bit"}, lambda m: [AdamW8bit(decayed(m.parameters()), lr=0.01)])
 
 
+def test_a_checkpoint_with_bitsandbytes_own_state_resumes_paged(tmp_path):
+    """tests/data/adamw_8bit is from the release that stored format 2, after 3 of these steps. Never remake it."""
+    from bitsandbytes.optim import AdamW8bit
+
+    shutil.copytree(ROOT / "tests/data/adamw_8bit", tmp_path / "run")
+    fit(tmp_path / "run", Wide(), {"optimizer": "adamw_8bit"}, paged_share=1)
+    expected = plain(Wide(), lambda model: [AdamW8bit(decayed(model.parameters()), lr=0.01)])
+    weights = load_file(tmp_path / "run/model/model.safetensors")
+    reference.assert_follows(expected, tmp_path / "run", weights, 1e-4, 1e-4)
+
+
 def test_an_optimizer_that_couples_the_parameters_gets_them_all(tmp_path):
     check(tmp_path, Nested(), {"optimizer": f"{__file__}:Coupled"}, lambda m: [Coupled(decayed(m.parameters()), 0.01)])
 
@@ -177,7 +189,7 @@ def test_another_optimizer_updates_fp32_masters_beside_half_weights(tmp_path):
         ("torch.optim:Adagrad", 4, True, True),
         ("torch.optim:Muon", 4, True, False),
         ("torch.optim:Adafactor", 0.07, True, False),
-        ("adamw_8bit", 2.1, True, False),
+        ("adamw_8bit", 2.03, True, False),
         (f"{__file__}:Coupled", 0, False, False),
     ],
 )

@@ -14,7 +14,7 @@ from tests.support.processes import QUIET
 from tests.support.tasks import Nested
 from trainer.engines import paging
 from trainer.engines.gradients import LossScale, gradient_norm
-from trainer.engines.paged_adamw import PagedAdamW
+from trainer.engines.paged_adamw import PagedAdamW, PagedAdamW8bit
 
 SHAPES = [(70, 130), (33,), (), (5, 1000), (64, 64)]
 
@@ -52,6 +52,33 @@ def test_fifty_small_steps_give_the_bits_of_fp32_adamw(stored, dtype, share):
         assert torch.equal((ours.float() - theirs).abs(), (theirs.to(dtype).float() - theirs).abs())
 
 
+@pytest.mark.parametrize(("dtype", "share"), [(torch.bfloat16, 1), (torch.float16, 0.5), (torch.float32, 0)])
+def test_8_bit_moments_follow_bitsandbytes_on_fp32_weights(dtype, share):
+    from bitsandbytes.optim import AdamW8bit
+
+    torch.manual_seed(0)
+    plain = [nn.Parameter(0.02 * torch.randn(shape)) for shape in SHAPES]
+    parameters = [nn.Parameter(weight.detach().to(dtype, copy=True)) for weight in plain]
+    optimizer, theirs = PagedAdamW8bit(parameters, {}, 5e-6, weight_decay=0.1), AdamW8bit(plain, 5e-6, weight_decay=0.1)
+    optimizer.allocate(parameters, share)
+    for parameter, weight in zip(parameters, plain, strict=True):
+        optimizer.write(parameter, "weight", weight)
+    for _ in range(5):
+        for parameter, weight in zip(parameters, plain, strict=True):
+            parameter.grad = torch.randn(weight.shape).to(dtype)
+            weight.grad = parameter.grad.float() / 1024
+        optimizer.step(divisor=1024)
+        theirs.step()
+    for parameter, weight in zip(parameters, plain, strict=True):  # one step moves a weight by 5e-6
+        torch.testing.assert_close(optimizer.read(parameter, "weight"), weight.detach(), atol=3e-8, rtol=0)
+
+
+def test_a_weight_that_is_nan_is_read_as_nan():
+    (parameter,), optimizer = loaded_optimizer([torch.ones(4)], torch.bfloat16, 0, lr=0)
+    parameter.data[1] = torch.nan
+    assert optimizer.read(parameter, "weight").isnan().tolist() == [False, True, False, False]
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_weight_that_the_task_prunes_in_place_goes_on_from_zero(dtype):
     loaded = torch.linspace(-1, 1, 100)
@@ -70,7 +97,7 @@ def test_a_bf16_weight_and_its_remainder_hold_every_fp16_and_any_fp32_number():
     values = values[values.isfinite()]
     (parameter,), optimizer = loaded_optimizer([values], torch.bfloat16, 0, lr=0)
     assert torch.equal(optimizer.read(parameter, "weight").view(torch.int32), values.view(torch.int32))
-    assert sum(state.nbytes for state in optimizer.state[parameter].values() if state.ndim) == 10 * len(values)
+    assert sum(each.nbytes for each in optimizer.state[parameter].values() if torch.is_tensor(each)) == 10 * len(values)
 
 
 @given(st.lists(st.integers(1, 3 * 2**30), min_size=1, max_size=40), st.floats(0, 1))

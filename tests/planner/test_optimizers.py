@@ -60,7 +60,7 @@ def test_only_adamw_is_paged():
     paged, unpaged = plan({}, *tight), plan({"optimizer_args": {"amsgrad": True}}, *tight)
     assert paged.fits and paged.paged_share and not (unpaged.fits or unpaged.paged_share)
     for stage in (0, 2):
-        with pytest.raises(trainer.BadInput, match=r"only train.optimizer=adamw can be paged"):
+        with pytest.raises(trainer.BadInput, match=r"only adamw and adamw_8bit can be paged"):
             plan(SGD, "plan.paged_share=0.5", f"plan.zero_stage={stage}")
 
 

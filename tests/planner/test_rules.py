@@ -49,6 +49,64 @@ def test_the_micro_batch_doubles_while_that_pays_and_under_batch_norm_while_it_f
     assert plan(Stack(tokens=256, norm=nn.BatchNorm1d), *fixed).micro_batch == 256 > found.micro_batch
 
 
+def test_short_rows_page_less_than_full_ones_and_the_plan_still_fits_a_full_one(plan):
+    class Texts(Stack):
+        size_unit = "tokens"
+
+        def dataset(self, split):
+            return [torch.ones(n, 1) for n in [2048] + [self.tokens] * 255] if split == "train" else None
+
+        def row_sizes(self, dataset):
+            return [len(row) for row in dataset]
+
+        def collate(self, rows):
+            return torch.cat(rows)[None]
+
+    full, short = (plan(Texts(tokens=tokens), "hardware.device_gib=5.5") for tokens in (2048, 16))
+    assert short.fits and short.micro_batch == 2048 < full.micro_batch and short.paged_share < full.paged_share
+    same = plan(
+        Texts(tokens=2048),
+        "hardware.device_gib=5.5",
+        *(f"plan.{key}={value}" for key, value in short.settings().items()),
+    )
+    assert same.device.peak_gib == short.device.peak_gib
+
+
+def test_rows_that_interact_stay_in_one_micro_batch_or_the_split_is_offered(plan):
+    task, fixed = Stack(tokens=1024), ["train.batch_size=64", "plan.engine=accelerate", "plan.checkpointing=false"]
+    assert plan(task, *fixed).micro_batch < 64
+    task.rows_interact = True
+    assert plan(task, *fixed).micro_batch == 64
+    tight = [*fixed, "hardware.device_gib=6", "plan.offload_activations=false"]
+    (offer,) = (each[0] for each in plan(task, *tight).suggestions if each[0].startswith("plan.micro_batch="))
+    rows = int(offer.split("=")[1])
+    assert plan(task, *tight, offer).fits and not plan(task, *tight, f"plan.micro_batch={rows + 1}").fits
+
+
+@pytest.mark.parametrize(("more", "said"), [([], False), (["plan.micro_batch=8"], True), (["hardware.count=2"], True)])
+def test_a_split_step_under_batch_norm_is_named(plan, more, said):
+    assert any("BatchNorm" in reason for reason in plan(Stack(2, 2, nn.BatchNorm1d), *more).reasons) == said
+
+
+@pytest.mark.needs("engines/deepspeed")
+def test_a_task_with_after_step_is_refused_zero_3(plan):
+    class Averaging(Stack):
+        def after_step(self, model, metrics):
+            return None
+
+    with pytest.raises(trainer.BadInput, match="after_step needs the model's whole weights"):
+        plan(Averaging(), "plan.zero_stage=3")
+
+
+def test_heavy_paging_says_what_8_bit_moments_would_save(plan):
+    paged, lean = (plan(Stack(), "hardware.device_gib=4.6", f"train.optimizer={n}") for n in ("adamw", "adamw_8bit"))
+    (reason,) = (reason for reason in paged.reasons if "adamw_8bit" in reason)
+    assert f"save {1 - lean.step_seconds / paged.step_seconds:.0%} of a step" in reason
+    assert lean.paged_share < paged.paged_share and not any(
+        "adamw_8bit would" in reason for reason in plan(Stack()).reasons
+    )
+
+
 def test_half_weights_must_gain_two_percent(plan):
     found, half = (plan(Stack(tokens=2**13), *more) for more in ([], ["plan.half_weights=true"]))
     assert not found.half_weights and 1 < found.step_seconds / half.step_seconds < 1.02

@@ -65,7 +65,8 @@ class AccelerateEngine(Engine):
             clipping = max(1.0, (norm + 1e-6) / self.train.clip) if self.train.clip else 1.0
             self.optimizer.step(divisor=scale * clipping)
         self._scale = self._scale and self._scale.after(overflow=skipped)
-        self.optimizer.zero_grad(set_to_none=False)
+        # A lone GPU saves the pass that zeroes them, and the one that adds to zero. Under DDP they are its buckets.
+        self.optimizer.zero_grad(set_to_none=self.group.size == 1)
         return norm
 
     def read(self, name: str, slot: str) -> Tensor:

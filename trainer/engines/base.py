@@ -15,7 +15,7 @@ from trainer.config import Plan, Train
 from trainer.engines.any_optimizer import AnyOptimizer, Place
 from trainer.engines.gradients import LossScale
 from trainer.engines.optimizer_traits import traits
-from trainer.engines.paged_adamw import Lag, PagedAdamW
+from trainer.engines.paged_adamw import Lag, PagedAdamW, PagedAdamW8bit
 from trainer.modeling import placement
 from trainer.modeling.checkpointing import frozen_statistics
 from trainer.objective import Objective
@@ -113,12 +113,13 @@ class Engine(ABC):
         """Undoes what the library did to the process, so that another run can follow."""
 
     def _make_optimizer(self, most_elements: float = math.inf) -> PagedAdamW | AnyOptimizer:
-        groups = parameter_groups(
-            self.objective.task, self.model, self.train, traits(self.train).group_options, most_elements
-        )
-        if traits(self.train).pages:
-            return PagedAdamW(groups, self.train.lr, **self.train.optimizer_args)
-        return AnyOptimizer(groups, traits(self.train), self.trainable, self.group)
+        train, kind = self.train, traits(self.train)
+        groups = parameter_groups(self.objective.task, self.model, train, kind.group_options, most_elements)
+        if not kind.pages:
+            return AnyOptimizer(groups, kind, self.trainable, self.group)
+        if kind.moments == torch.uint8:
+            return PagedAdamW8bit(groups, self.trainable, train.lr, **train.optimizer_args)
+        return PagedAdamW(groups, train.lr, **train.optimizer_args)
 
     def _allocate_state(self, stepped: list[Tensor], sharded: bool) -> None:
         if isinstance(self.optimizer, PagedAdamW):

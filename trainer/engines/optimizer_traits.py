@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from trainer.config import Train
+from trainer.engines.paged_adamw import BLOCK
 from trainer.errors import BadInput, first_line, nearest
 from trainer.modeling.quantized import require_bitsandbytes
 from trainer.storage import plain_state
@@ -27,6 +28,7 @@ class Traits:
     state_bytes: float  # for each element of a parameter
     group_options: frozenset[str]
     pages: bool = False  # it is the built-in AdamW
+    moments: torch.dtype = torch.float32  # of the built-in AdamW
     separable: bool = True  # one parameter's update does not depend on another's
     elementwise: bool = True  # nor one element's on another's, so that it may be handed ZeRO's flat shares
     matrices_only: bool = False  # as Muon is; AdamW takes the other parameters
@@ -48,7 +50,7 @@ def traits(train: Train) -> Traits:
     if (key := (build.func, repr(arguments))) not in _learnt:
         try:
             with torch.random.fork_rng([]):
-                _learnt[key] = _learn(build, train.optimizer.lower() == "adamw")
+                _learnt[key] = _learn(build, train.optimizer.lower())
         except Exception as error:  # the optimizer's own code
             raise BadInput(
                 f"train.optimizer: {train.optimizer} cannot be used with the train.optimizer_args {arguments}: "
@@ -57,6 +59,11 @@ def traits(train: Train) -> Traits:
     if train.weight_decay and "weight_decay" not in _learnt[key].group_options:
         raise BadInput(f"train.weight_decay is set, but {train.optimizer} has no weight decay. Set it to 0.")
     return _learnt[key]
+
+
+def with_8_bit_moments(adamw: Traits) -> Traits:
+    """Each block of a tensor has two fp32 scales, so ZeRO may not cut the tensor."""
+    return replace(adamw, state_bytes=2 + 8 / BLOCK, moments=torch.uint8, elementwise=False)
 
 
 def _find(name: str) -> Any:
@@ -74,10 +81,12 @@ def _find(name: str) -> Any:
     return found
 
 
-def _learn(build: partial[Optimizer], is_adamw: bool) -> Traits:
+def _learn(build: partial[Optimizer], name: str) -> Traits:
     options = frozenset(build([torch.zeros(SHAPE, requires_grad=True)], lr=0.01).defaults)
-    if is_adamw and build.keywords.keys() <= {"betas", "eps"}:
-        return Traits(build, 8, frozenset({"weight_decay", "betas", "eps"}), pages=True)
+    if name in NAMED and build.keywords.keys() <= {"betas", "eps"}:
+        options = frozenset({"weight_decay", "betas", "eps"})
+        adamw = Traits(build, 8, options, pages=True)
+        return adamw if name == "adamw" else with_8_bit_moments(adamw)
     weights, *gradients = torch.randn(1 + STEPS, 2, *SHAPE, generator=torch.Generator().manual_seed(0))
     scale = torch.logspace(-2, 0, weights.numel()).view_as(weights)  # so that no two parts have one norm
 
@@ -105,4 +114,4 @@ def _learn(build: partial[Optimizer], is_adamw: bool) -> Traits:
         flat = None
     elementwise = separable and flat is not None and agrees(flat) and all(t.shape in ((), SHAPE) for t in state)
     state_bytes = sum(tensor.nbytes for tensor in state if tensor.ndim) / weights.numel()
-    return Traits(build, state_bytes, options, False, separable, elementwise, matrices_only=flat is None)
+    return Traits(build, state_bytes, options, separable=separable, elementwise=elementwise, matrices_only=flat is None)

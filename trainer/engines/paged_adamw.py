@@ -1,8 +1,9 @@
-"""AdamW on exact fp32 master weights, for weights of any width, with any share of its state in host RAM."""
+"""AdamW on exact fp32 master weights, for weights of any width, with any fraction of its state in host RAM."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import islice
+from itertools import compress, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,8 @@ from trainer.engines import paging
 from trainer.optimizer import MOMENTS, split_into_groups
 
 LARGEST_CHUNK = 2**23  # elements in one update; it bounds the staging buffers and the fp32 temporaries
+# As in bitsandbytes' AdamW8bit: the elements that share a scale, and the size below which moments stay in fp32.
+BLOCK, SMALLEST_8_BIT = 256, 4096
 Lag = tuple[slice, int | None]  # a span of a parameter, and the updates that it has missed; None if it misses this one
 
 
@@ -22,24 +25,34 @@ class Piece(NamedTuple):
     lag: int = 0
 
 
-def state_dtypes(weight: torch.dtype) -> dict[str, torch.dtype]:
+class Update(NamedTuple):
+    """A piece's tensors, all on its weight's device."""
+
+    piece: Piece
+    master: Tensor
+    gradient: Tensor
+    state: dict[str, Tensor]
+
+
+def state_dtypes(weight: torch.dtype, moments: torch.dtype = torch.float32) -> dict[str, torch.dtype]:
     """A bf16 number is the top half of an fp32 one, so there the master needs only 16 bits more."""
     master = {torch.bfloat16: {"remainder": torch.int16}, torch.float16: {"master": torch.float32}}
-    return dict.fromkeys(MOMENTS, torch.float32) | master.get(weight, {})
+    return dict.fromkeys(MOMENTS, moments) | master.get(weight, {})
 
 
-def state_width(weight: torch.dtype) -> int:
-    return sum(dtype.itemsize for dtype in state_dtypes(weight).values())
+def state_width(weight: torch.dtype, moments: torch.dtype = torch.float32) -> int:
+    return sum(dtype.itemsize for dtype in state_dtypes(weight, moments).values())
 
 
 def chunk_elements(total: int) -> int:
-    return min(LARGEST_CHUNK, max(paging.ALIGNMENT, paging.power_of_two(total // 32)))
+    return min(LARGEST_CHUNK, max(BLOCK, paging.power_of_two(total // 32)))
 
 
 class PagedAdamW(torch.optim.Optimizer):
     """Runs torch's fused kernel, which needs no compiler, on the same pieces wherever their state lies."""
 
-    slots = MOMENTS  # its state, which a checkpoint holds tensor by tensor
+    slots: tuple[str, ...] = MOMENTS  # its state, which a checkpoint holds tensor by tensor
+    moments = torch.float32
 
     def __init__(self, groups: Any, lr: float, **options: Any) -> None:
         defaults = {"lr": lr, "lr_scale": 1.0, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0}
@@ -53,16 +66,17 @@ class PagedAdamW(torch.optim.Optimizer):
         """Makes the state. It is a step of its own, since ZeRO replaces the parameters of a new optimizer."""
         sizes, device = [_flat(p).numel() for p in parameters], parameters[0].device
         self._chunk = chunk_elements(sum(sizes))
-        paged = [p for p, chosen in zip(parameters, paging.choose_paged(sizes, paged_share), strict=True) if chosen]
+        chosen = compress(parameters, paging.choose_paged(sizes, paged_share))
+        paged = [p for p in chosen if self._moments_dtype(p) == self.moments]
         self._paged = set(paged)
         if paged:
-            self._pager = paging.Pager(device, self._chunk * max(state_width(p.dtype) for p in paged))
-        wanted = [(_flat(p).numel(), dtype) for p in paged for dtype in state_dtypes(p.dtype).values()]
+            self._pager = paging.Pager(device, self._chunk * max(state_width(p.dtype, self.moments) for p in paged))
+        wanted = [(_flat(p).numel(), dtype) for p in paged for dtype in self._dtypes(p).values()]
         on_host = iter(paging.host_zeros(wanted, pin))
         for parameter, size in zip(parameters, sizes, strict=True):
             state = self.state[parameter]
-            state["step"] = torch.zeros((), device=device)
-            for slot, dtype in state_dtypes(parameter.dtype).items():
+            state["step"] = 0
+            for slot, dtype in self._dtypes(parameter).items():
                 state[slot] = (
                     next(on_host) if parameter in self._paged else torch.zeros(size, dtype=dtype, device=device)
                 )
@@ -76,7 +90,7 @@ class PagedAdamW(torch.optim.Optimizer):
         for group in self.param_groups:
             group["lr"] = lr * group["lr_scale"]
         for state in filter(None, self.state.values()):
-            state["step"].fill_(updates)
+            state["step"] = updates
 
     @torch.no_grad()
     def step(self, closure: None = None, divisor: float = 1.0) -> None:  # type: ignore[override]
@@ -100,7 +114,8 @@ class PagedAdamW(torch.optim.Optimizer):
             flat = torch.empty(len(weight))  # in host RAM, since the device may be full
             for piece in self._pieces(parameter):
                 beside = {name: part.cpu() for name, part in self._state(piece).items() if name not in MOMENTS}
-                flat[piece.span] = _master(weight[piece.span].cpu(), beside)
+                rounded = weight[piece.span].cpu()
+                flat[piece.span] = _master(rounded, beside).masked_fill(rounded.isnan(), math.nan)
         else:
             flat = weight if slot == "weight" else state[slot]
         return (flat.view(parameter.dtype) if parameter.is_complex() else flat).view(parameter.shape)
@@ -122,16 +137,27 @@ class PagedAdamW(torch.optim.Optimizer):
 
     def _update(self, group: dict, chunk: list[Piece], states: list[dict[str, Tensor]], divisor: float) -> None:
         weights = [_flat(parameter)[span] for parameter, span, _ in chunk]
-        steps = [self.state[p]["step"] - lag if lag else self.state[p]["step"] for p, _, lag in chunk]
+        gradients = [_flat(parameter.grad)[span].float() for parameter, span, _ in chunk]
         masters = list(map(_master, weights, states))
+        self._adamw(group, list(map(Update, chunk, masters, gradients, states)), divisor)
+        for master, weight, state in zip(masters, weights, states, strict=True):
+            _store_master(master, weight, state)
+
+    def _adamw(self, group: dict, updates: list[Update], divisor: float) -> None:
+        first = updates[0].master
+        counts = [self._earlier_updates(update.piece) for update in updates]
+        steps = first.new_full([len(counts)], counts[0])  # filled on the GPU, since a copy from the host would wait
+        for index, count in enumerate(counts):
+            if count != counts[0]:
+                steps[index].fill_(count)
         adamw(
-            params=masters,
-            grads=[_flat(parameter.grad)[span].float() for parameter, span, _ in chunk],
-            exp_avgs=[state["exp_avg"] for state in states],
-            exp_avg_sqs=[state["exp_avg_sq"] for state in states],
+            params=[update.master for update in updates],
+            grads=[update.gradient for update in updates],
+            exp_avgs=[update.state["exp_avg"] for update in updates],
+            exp_avg_sqs=[update.state["exp_avg_sq"] for update in updates],
             max_exp_avg_sqs=[],
-            state_steps=list(torch.stack(steps)),  # copies
-            grad_scale=None if divisor == 1 else masters[0].new_full((), divisor),
+            state_steps=list(steps),
+            grad_scale=None if divisor == 1 else first.new_full((), divisor),
             lr=group["lr"],
             beta1=group["betas"][0],
             beta2=group["betas"][1],
@@ -141,8 +167,15 @@ class PagedAdamW(torch.optim.Optimizer):
             amsgrad=False,
             maximize=False,
         )
-        for master, weight, state in zip(masters, weights, states, strict=True):
-            _store_master(master, weight, state)
+
+    def _earlier_updates(self, piece: Piece) -> int:
+        return self.state[piece.parameter]["step"] - piece.lag
+
+    def _moments_dtype(self, parameter: Tensor) -> torch.dtype:
+        return self.moments
+
+    def _dtypes(self, parameter: Tensor) -> dict[str, torch.dtype]:
+        return state_dtypes(parameter.dtype, self._moments_dtype(parameter))
 
     def _chunks(self, parameters: list[Tensor]) -> list[list[Piece]]:
         """Resident chunks are spread among the paged ones, so that their updates overlap the copies."""
@@ -168,7 +201,7 @@ class PagedAdamW(torch.optim.Optimizer):
 
     def _state(self, piece: Piece) -> dict[str, Tensor]:
         parameter, span, _ = piece
-        return {slot: self.state[parameter][slot][span] for slot in state_dtypes(parameter.dtype)}
+        return {slot: self.state[parameter][slot][span] for slot in self._dtypes(parameter)}
 
     @contextmanager
     def _states_on_device(self, chunk: list[Piece]) -> Iterator[list[dict[str, Tensor]]]:
@@ -181,6 +214,83 @@ class PagedAdamW(torch.optim.Optimizer):
             yield states
 
 
+class PagedAdamW8bit(PagedAdamW):
+    """bitsandbytes' kernel on the same masters and pieces. Each moment is a byte, with a scale for each block."""
+
+    slots = ()  # its state goes by `saved_state`
+    moments = torch.uint8
+
+    def __init__(self, groups: Any, names: Mapping[str, Tensor], lr: float, **options: Any) -> None:
+        super().__init__(groups, lr, **options)
+        self._named = names
+
+    def allocate(self, parameters: Sequence[Tensor], paged_share: float = 0.0, pin: bool = False) -> None:
+        from bitsandbytes.functional import create_dynamic_map
+
+        super().allocate(parameters, paged_share, pin)
+        device = parameters[0].device
+        self._codes = [create_dynamic_map(signed=signed).to(device) for signed in (True, False)]
+        for parameter in parameters:  # the scales are too small to be worth paging
+            blocks = math.ceil(_flat(parameter).numel() / BLOCK)
+            self.state[parameter]["scales"] = torch.zeros(2, blocks, device=device)
+
+    def saved_state(self) -> Iterator[tuple[str, Any]]:
+        """For each parameter, its part of a `state_dict` of bitsandbytes'."""
+        self.finish_copies()
+        for name, parameter in self._named.items():
+            yield name, {"state": {0: self._by_stored_name(parameter)}}
+
+    def load_state(self, name: str, state: Any) -> None:
+        stored = state["state"].get(0, {})  # nothing, for a parameter that was never updated
+        stored = stored.get("__bnb_optimizer_quant_state__", stored)
+        self.finish_copies()
+        for key, tensor in self._by_stored_name(self._named[name]).items():
+            tensor.copy_(stored[key].flatten()) if key in stored else tensor.zero_()
+
+    def _by_stored_name(self, parameter: Tensor) -> dict[str, Tensor]:
+        if not (state := self.state[parameter]):  # it has no elements
+            return {}
+        first, second = state["scales"]
+        return {"state1": state["exp_avg"], "state2": state["exp_avg_sq"], "absmax1": first, "absmax2": second}
+
+    def _moments_dtype(self, parameter: Tensor) -> torch.dtype:
+        return self.moments if parameter.numel() >= SMALLEST_8_BIT else torch.float32
+
+    def _adamw(self, group: dict, updates: list[Update], divisor: float) -> None:
+        from bitsandbytes.functional import optimizer_update_8bit_blockwise
+
+        in_fp32 = []
+        for update in updates:
+            piece, master, gradient, state = update
+            if state["exp_avg"].dtype == torch.float32:
+                in_fp32.append(update)
+                continue
+            blocks = slice(piece.span.start // BLOCK, math.ceil(piece.span.stop / BLOCK))
+            scales = self.state[piece.parameter]["scales"][:, blocks]
+            optimizer_update_8bit_blockwise(
+                "adam",
+                gradient,
+                master,
+                state["exp_avg"],
+                state["exp_avg_sq"],
+                beta1=group["betas"][0],
+                beta2=group["betas"][1],
+                beta3=0.0,
+                alpha=0.0,
+                eps=group["eps"],
+                step=self._earlier_updates(piece) + 1,
+                lr=group["lr"],
+                qmap1=self._codes[0],
+                qmap2=self._codes[1],
+                absmax1=scales[0],
+                absmax2=scales[1],
+                weight_decay=group["weight_decay"],
+                gnorm_scale=1 / divisor,
+            )
+        if in_fp32:
+            super()._adamw(group, in_fp32, divisor)
+
+
 def _flat(tensor: Any) -> Tensor:
     """A flat view. A complex number counts as two real ones, as in torch's AdamW."""
     return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).detach().view(-1)
@@ -189,16 +299,22 @@ def _flat(tensor: Any) -> Tensor:
 def _master(weight: Tensor, state: dict[str, Tensor]) -> Tensor:
     """Where a task has changed a weight in place, as pruning and clamping do, the master follows."""
     if "remainder" in state:
-        master = weight.float().view(torch.int32).add_(state["remainder"]).view(torch.float32)
-        return torch.where(master.isnan(), weight, master, out=master)  # a new zero, with an old remainder below it
+        # The weight's bits, shifted left by 16, plus the remainder. The third operand widens the result to 32 bits.
+        bits = torch.addcmul(state["remainder"], weight.view(torch.int16), _shift_by_16(weight.device))
+        # A weight that was set to zero, with its old remainder below it, comes out as NaN.
+        return bits.view(torch.float32).nan_to_num_(0.0, math.inf, -math.inf)
     if "master" in state:
         master = state["master"]
         return torch.where(master.to(weight.dtype) == weight, master, weight, out=master)
     return weight
 
 
+def _shift_by_16(device: torch.device) -> Tensor:
+    return torch.full([1], 2**16, dtype=torch.int32, device=device)
+
+
 def _store_master(master: Tensor, weight: Tensor, state: dict[str, Tensor]) -> None:
-    """It spoils `master`. A copy of a tensor onto itself costs nothing."""
+    """Overwrites `master`. A copy of a tensor onto itself costs nothing."""
     if "remainder" in state:
         # By the bits. A cast rounds ties to even, and half of those would overflow the signed remainder.
         halves = master.view(torch.int16)

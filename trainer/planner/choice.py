@@ -6,7 +6,7 @@ from dataclasses import replace
 from trainer import recipe
 from trainer.config import Config, Plan, Settings
 from trainer.errors import BadInput, DoesNotFit
-from trainer.planner.forecast import with_time
+from trainer.planner.forecast import own_workload, with_time
 from trainer.planner.layouts import layout_of
 from trainer.planner.profile import Profile
 from trainer.planner.reasons import give_reasons
@@ -18,7 +18,7 @@ from trainer.tasks.splits import Splits
 
 
 def make_plan(config: Config, splits: Splits, machine: Machine, to_run: bool = False) -> Plan:
-    """A plan `to_run` is timed on the data's own rows if it fits. Its settings do not depend on them."""
+    """A built-in task's data is read only for a plan `to_run`, and only once it is known that the run fits."""
     warnings = []
     if config.deepspeed:
         from trainer.engines.deepspeed.check import check_recipe
@@ -27,7 +27,11 @@ def make_plan(config: Config, splits: Splits, machine: Machine, to_run: bool = F
     failed = [Settings(**settings) for settings in reports.failed_settings()]
     profile = Profile(splits, machine.card.is_gpu)
     planner = Planner(config, profile, machine, failed)
-    found = planner.best()
+    found, dataset = planner.best(), None
+    if (to_run and found.plan.fits) or profile.task.largest_row() is None:
+        dataset = splits.train
+        planner.workload = own_workload(planner, dataset)
+        found = planner.best() if found.fits else found
     if to_run and found.plan.engine != (simplest := planner.layouts[0]).engine:
         from trainer.engines.deepspeed import require_deepspeed
 
@@ -35,6 +39,7 @@ def make_plan(config: Config, splits: Splits, machine: Machine, to_run: bool = F
             require_deepspeed()
         except BadInput as error:
             without = Planner(recipe.load(config, {"plan.engine": simplest.engine}), profile, machine, failed)
+            without.workload = planner.workload
             if (slower := without.best()).fits:
                 faster = layout_of(found.plan).name
                 warnings.append(f"The run uses {simplest.name}, though {faster} is predicted to be faster: {error}")
@@ -51,8 +56,7 @@ def make_plan(config: Config, splits: Splits, machine: Machine, to_run: bool = F
         warnings=warnings + list(_warnings(plan, planner)),
         suggestions=[] if plan.fits else list(suggest(planner)),
     )
-    has_data = (to_run and plan.fits) or profile.task.largest_row() is None
-    return with_time(plan, planner, splits.train if has_data else None)
+    return with_time(plan, planner, dataset)
 
 
 def _warnings(plan: Plan, planner: Planner) -> Iterator[str]:

@@ -10,40 +10,41 @@ from trainer.config import Plan
 from trainer.modeling.placement import DTYPES
 from trainer.planner import speed
 from trainer.planner.reasons import explain_time
-from trainer.planner.search import Planner
+from trainer.planner.search import Planner, Workload
 from trainer.runtime import speeds
 from trainer.tasks.base import Rows
 from trainer.tasks.splits import read_row
 from trainer.tasks.stream import Stream, peek
 
 
+def own_workload(planner: Planner, dataset: Rows | Stream) -> Workload:
+    """Of a stream, the first rows stand for all."""
+    profile, step_rows, known = planner.profile, float(planner.config.train.batch_size), peek(dataset)
+    sizes = np.asarray(profile.task.row_sizes(known))
+    if not isinstance(dataset, Stream):  # an epoch's last step may be short
+        step_rows = len(sizes) / math.ceil(len(sizes) / step_rows)
+    step_size = step_rows * float(sizes.mean()) / planner.machine.count
+    if sizes.min() >= profile.row_size and profile.task.size_unit == "rows":
+        return Workload(profile.row, profile.row_size, step_size)
+    index = _typical(sizes, np.asarray(profile.task.loss_terms(known)))
+    return Workload(read_row(known, index), int(sizes[index]), step_size)
+
+
 def with_time(plan: Plan, planner: Planner, dataset: Rows | Stream | None) -> Plan:
-    profile, machine, train = planner.profile, planner.machine, planner.config.train
+    profile, machine, train, work = planner.profile, planner.machine, planner.config.train, planner.workload
     rates = planner.speeds
     if machine.card.timed:
         rates = speeds.timed(machine.card, DTYPES[plan.precision], machine.ranks_per_machine)
-
-    row, row_size, step_rows, steps = profile.row, profile.row_size, float(train.batch_size), train.max_steps
-    step_size = step_rows * row_size
-    if dataset is not None:
-        steps, known = count_steps(train, dataset), peek(dataset)
-        sizes = np.asarray(profile.task.row_sizes(known))
-        if not isinstance(dataset, Stream):  # an epoch's last step may be short
-            step_rows = len(sizes) / math.ceil(len(sizes) / train.batch_size)
-        step_size = step_rows * float(sizes.mean())
-        if sizes.min() < row_size or profile.task.size_unit != "rows":
-            index = _typical(sizes, np.asarray(profile.task.loss_terms(known)))
-            row, row_size = read_row(known, index), int(sizes[index])
-
-    device_size = step_size / machine.count
-    rows = max(1, int(min(plan.micro_batch, device_size) // row_size))
-    cost = profile.work(row, row_size, plan, rows)
-    terms = planner.terms(replace(plan, micro_batch=max(plan.micro_batch, row_size)))
-    time = speed.predict(terms, rates, cost, rows * row_size, device_size)
+    rows = max(1, int(min(plan.micro_batch, work.step_size) // work.row_size))
+    cost, traced_size = profile.work(work.row, work.row_size, plan, rows), rows * work.row_size
+    terms = planner.terms(replace(plan, micro_batch=max(plan.micro_batch, work.row_size)))
+    time = speed.predict(terms, rates, cost, traced_size, work.step_size)
     peak = None
     if machine.card.is_gpu and cost.flops:  # MFU counts no recomputation
-        needed = profile.work(row, row_size, replace(plan, checkpointing=False), rows).flops / (rows * row_size)
+        needed = profile.work(work.row, work.row_size, replace(plan, checkpointing=False), rows).flops / traced_size
         peak = machine.count * rates.peak / needed
+    steps = train.max_steps if dataset is None else count_steps(train, dataset)
+    step_size = train.batch_size * work.row_size if dataset is None else work.step_size * machine.count
     return replace(
         plan,
         on_full_rows=dataset is None,
@@ -52,7 +53,7 @@ def with_time(plan: Plan, planner: Planner, dataset: Rows | Stream | None) -> Pl
         steps=steps,
         seconds=steps and steps * time.total,
         peak_tokens_per_second=peak,
-        reasons=plan.reasons + list(explain_time(plan, time, planner)),
+        reasons=plan.reasons + list(explain_time(plan, time, planner, on_full_rows=dataset is None)),
     )
 
 

@@ -1,16 +1,21 @@
 """Why each choice of a plan was made, in a sentence. Each is worked out against the choice that was not taken."""
 
+import copy
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from trainer.config import GIB, Plan
+from trainer.engines.optimizer_traits import with_8_bit_moments
+from trainer.errors import BadInput
 from trainer.planner.layouts import HAS_DEEPSPEED, layout_of
 from trainer.planner.search import WORTHWHILE, Candidate, Planner
 from trainer.planner.speed import StepTime
 from trainer.planner.zero_terms import possible_saving
 from trainer.utils.terminal import counted
 
-NOTABLE = 0.1  # of a step: a cost from which the plan says what would shorten it
+NOTABLE = 0.1  # for a cost above this fraction of a step, the plan says what would shorten it
+HEAVY_PAGING = 0.25  # and for paging above this one, what 8-bit moments would save
 
 
 def give_reasons(plan: Plan, planner: Planner) -> Iterator[str]:
@@ -25,6 +30,9 @@ def give_reasons(plan: Plan, planner: Planner) -> Iterator[str]:
         yield "These settings are leaner than those that ran out of memory."
     else:
         yield from _choices(plan, planner)
+    if profile.has_batch_norm and (plan.micro_batch < planner.largest or plan.count > 1):
+        rows = counted(min(plan.micro_batch, planner.largest), plan.size_unit)
+        yield f"The step is split, so BatchNorm takes its statistics from {rows} at a time, and not from all of a step."
     yield _checkpointing(plan, planner)
     if plan.offload_activations:
         yield _offloaded_activations(plan, planner)
@@ -36,7 +44,7 @@ def give_reasons(plan: Plan, planner: Planner) -> Iterator[str]:
         yield f"Activations are measured on real rows: a trace fails ({profile.obstacle})."
 
 
-def explain_time(plan: Plan, time: StepTime, planner: Planner) -> Iterator[str]:
+def explain_time(plan: Plan, time: StepTime, planner: Planner, on_full_rows: bool) -> Iterator[str]:
     """What is slow beside the device's own work, and what would shorten it."""
     requested, machine, on_gpu = planner.requested, planner.machine, planner.machine.card.is_gpu
     spread = ["a larger train.batch_size, which spreads it over more rows"]
@@ -56,6 +64,22 @@ def explain_time(plan: Plan, time: StepTime, planner: Planner) -> Iterator[str]:
     for name, seconds, cures in costs:
         if seconds > NOTABLE * time.total:
             yield f"{name} adds {seconds / time.total:.0%} of a step. That share falls with {', or '.join(cures)}."
+    if time.paging > HEAVY_PAGING * time.total and planner.has_fp32_adamw and plan.in_memory:
+        yield from _with_8_bit_moments(plan, planner)
+    if on_full_rows and plan.size_unit != "rows" and plan.in_memory:
+        yield "This choice assumes full rows. A run reads the data, and takes the settings that are fastest for it."
+
+
+def _with_8_bit_moments(plan: Plan, planner: Planner) -> Iterator[str]:
+    other = copy.copy(planner)
+    other.optimizer = with_8_bit_moments(planner.optimizer)
+    with suppress(BadInput):  # the recipe asks for a layout that cannot run it
+        if (found := other.best()).fits:
+            saved = 1 - other.step_time(found.plan).total / planner.step_time(plan).total
+            yield (
+                f"train.optimizer=adamw_8bit would page {found.plan.paged_share:.0%} of a smaller state, and save "
+                f"{saved:.0%} of a step. It changes the result, so it is left to you."
+            )
 
 
 def _precision(plan: Plan, planner: Planner) -> str:
@@ -103,6 +127,8 @@ def _weights(plan: Plan, planner: Planner) -> str:
 
 
 def _micro_batch(plan: Plan, planner: Planner) -> str:
+    if planner.profile.task.rows_interact:
+        return "all of its part of a step, since the task's rows interact"
     if plan.micro_batch >= planner.largest:
         return "that is all of its share of a step"
     if not (doubled := planner.doubled(plan)):

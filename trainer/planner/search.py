@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from itertools import compress, product
 from typing import Any
 
+import torch
+
 from trainer.config import GIB, Config, Plan, PlanConfig, Precision, Settings
 from trainer.engines.optimizer_traits import traits
 from trainer.errors import BadInput
@@ -25,19 +27,28 @@ from trainer.runtime.limits import Machine
 from trainer.runtime.reports import OOM_RETRIES
 
 WORTHWHILE = 1.025  # twice the micro-batch must be this much faster to be worth its memory
-SIMPLER = 1.02  # and so must half weights, and again any layout but the simplest, to be worth their further parts
-LEANER = 0.85  # of a plan that ran out of memory, that the next may take
+SIMPLER = 1.02  # prefer fp32 weights, and the simplest layout, unless the other is at least 2% faster
+LEANER = 0.85  # after running out of memory, the next plan may take this fraction of the bytes
 
 
 @dataclass(frozen=True)
 class Candidate:
     plan: Plan
-    load: float  # the bytes at the card's peak that settings can change: all but the runtime and the data
+    load: float  # peak GPU bytes, not counting the CUDA context and the input data
     excess: float  # the bytes by which the card is too full; a CPU's are counted as host RAM
 
     @property
     def fits(self) -> bool:
         return self.plan.in_memory and self.excess <= 0
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The rows that plans are timed on. Whatever they are, a plan must fit on full ones."""
+
+    row: Any  # a typical one
+    row_size: int
+    step_size: float  # the mean of one GPU's part of a step
 
 
 class Planner:
@@ -54,7 +65,8 @@ class Planner:
         self.layouts = allowed_layouts(PlanConfig.parse(requested.model_dump() | {"precision": self.precision}, "plan"))
         self.rows = math.ceil(config.train.batch_size / machine.count)  # a device's share of a step
         self.largest = self.rows * profile.row_size  # the micro-batch that holds all of them
-        self.smallest = requested.micro_batch or profile.row_size
+        self.smallest = requested.micro_batch or (self.largest if profile.task.rows_interact else profile.row_size)
+        self.workload = Workload(profile.row, profile.row_size, self.largest)
         # A CPU's timings vary, and the choice must not: there the card's file ranks the plans.
         card, dtype = machine.card, DTYPES[self.precision]
         self.speeds = speeds.timed(card, dtype, 1) if card.is_gpu and card.timed else speeds.stated(card, dtype)
@@ -64,6 +76,10 @@ class Planner:
         if failed:
             self.failed_load = self.assess(failed[-1]).load
             self.ceiling = LEANER * self.failed_load if len(failed) < OOM_RETRIES else 0
+
+    @property
+    def has_fp32_adamw(self) -> bool:
+        return self.optimizer.pages and self.optimizer.moments == torch.float32
 
     def best(self) -> Candidate:
         """The fastest that fits, or else the nearest miss."""
@@ -186,13 +202,13 @@ class Planner:
         return Candidate(plan, load, max(device.short_gib * (1 - device.margin) * GIB, load - self.ceiling))
 
     def step_time(self, settings: Settings) -> StepTime:
-        """On full rows."""
-        cost = self.profile.cost(replace(settings, micro_batch=self.smallest))
-        traced = math.ceil(self.smallest / self.profile.row_size) * self.profile.row_size
-        whole_rows = max(settings.micro_batch, self.profile.row_size)  # a row is never split
-        return speed.predict(
-            self.terms(replace(settings, micro_batch=whole_rows)), self.speeds, cost, traced, self.largest
-        )
+        """From one trace of the smallest micro-batch, which serves all the larger ones."""
+        work = self.workload
+        rows = math.ceil(self.smallest / work.row_size)
+        cost = self.profile.work(work.row, work.row_size, replace(settings, micro_batch=self.smallest), rows)
+        whole_rows = max(settings.micro_batch, work.row_size)  # a row is never split
+        terms = self.terms(replace(settings, micro_batch=whole_rows))
+        return speed.predict(terms, self.speeds, cost, rows * work.row_size, work.step_size)
 
     def gain(self, before: Settings, after: Settings) -> float:
         return self.step_time(before).total / self.step_time(after).total

@@ -75,6 +75,7 @@ def _paging(terms: Terms, to_host: float, update: float) -> float:
 def _exchange(terms: Terms, speeds: Speeds, count: int, micro_batch: float) -> float:
     machine = terms.machine
     speed = speeds.link / (1 if machine.card.peer_to_peer else 2)  # or each copy passes through the host
+    speed = 1e9 * machine.card.nvlink_gbs if machine.card.nvlink_gbs else speed
     speed = min(speed, NETWORK) if machine.machines > 1 else speed
 
     def exposed(seconds: float) -> float:

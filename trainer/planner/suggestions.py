@@ -37,7 +37,10 @@ def _changes(planner: Planner) -> list[Change]:
     if config.deepspeed:
         freed["deepspeed"] = {}
     lighter = planner.profile.task.lighter_settings() if config.task else []
-    lighter = [*lighter, *[{"train.optimizer": "adamw_8bit"}] * planner.optimizer.pages]
+    lighter = [*lighter, *[{"train.optimizer": "adamw_8bit"}] * planner.has_fp32_adamw]
+    if planner.profile.task.rows_interact and not planner.requested.micro_batch:
+        row_size = planner.profile.row_size
+        lighter.append({"plan.micro_batch": range(row_size, planner.largest, row_size)})
     return [freed, {"train.keep": 1}, {"train.save_every": 0}, *lighter, *(freed | each for each in lighter if freed)]
 
 

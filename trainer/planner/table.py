@@ -1,6 +1,7 @@
 """A plan as a person reads it."""
 
 import io
+import re
 import shlex
 from collections.abc import Iterator
 
@@ -13,6 +14,10 @@ from trainer.planner.layouts import layout_of
 from trainer.utils import terminal
 
 BAR_WIDTH = 30
+REMARKS = {
+    "data.max_length": "the longest that fits",
+    "plan.micro_batch": "the largest that fits; it changes the result, since rows interact",
+}
 
 
 def show(plan: Plan) -> None:
@@ -76,7 +81,8 @@ def refusal(plan: Plan) -> str:
     if plan.suggestions:
         lines.append("It fits with any of these:")
         for overrides in map(shlex.join, plan.suggestions):
-            lines.append(f"  {overrides}" + "  # the longest that fits" * ("data.max_length=" in overrides))
+            remarks = [remark for key, remark in REMARKS.items() if re.search(rf"{key}=\d", overrides)]
+            lines.append("  # ".join([f"  {overrides}", *remarks]))
     else:
         lines.append("No override that was tried fits; it needs a larger machine.")
     return "\n".join([*lines, "To run it anyway, add plan.force=true."])

@@ -51,7 +51,7 @@ class Terms(ABC):
         """Why this layout cannot train this model, with the cure."""
         if self.settings.paged_share and not self.optimizer.pages:
             return (
-                f"plan.paged_share is {self.settings.paged_share:g}, but only train.optimizer=adamw can be paged, with "
+                f"plan.paged_share is {self.settings.paged_share:g}, but only adamw and adamw_8bit can be paged, with "
                 "no argument but betas and eps. Drop one."
             )
         return None
@@ -73,7 +73,8 @@ class Terms(ABC):
     def pageable_bytes(self) -> tuple[int, int]:
         """The optimizer's state that can be paged, and the staging buffers that paging takes on the device."""
         elements, dtype = self.optimized()
-        return state_width(dtype) * elements, paging.STAGING_BUFFERS * state_width(dtype) * chunk_elements(elements)
+        width = state_width(dtype, self.optimizer.moments)
+        return width * elements, paging.STAGING_BUFFERS * width * chunk_elements(elements)
 
     def _count_state(self, sizes: list[int], home: "Footprint", host: "Footprint") -> None:
         """The optimizer's, for tensors of `sizes`: at `home`, or paged."""
@@ -84,16 +85,18 @@ class Terms(ABC):
             stepped = STEP_BYTES * min(self.largest, max(sizes))
             home.during("optimizer", buffers=stepped + masters * (not self.optimizer.separable))  # or all gradients
             return
-        share, width = self.settings.paged_share, state_width(dtype)
+        share, width = self.settings.paged_share, state_width(dtype, self.optimizer.moments)
         paged = list(compress(sizes, paging.choose_paged(sizes, share))) if share else []
         # An engine's tensors may differ from those here, but no more than this share ever stays on a GPU.
         home.hold(optimizer=width * ((1 - share) * sum(sizes) if self.on_gpu else sum(sizes) - sum(paged)))
+        home.hold(optimizer=(self.state_bytes - 2 * self.optimizer.moments.itemsize) * sum(sizes))  # 8-bit scales
         if not paged:
             return
         home.hold(buffers=paging.STAGING_BUFFERS * width * chunk_elements(sum(sizes)))
         host.hold(**{"pinned" if host.pins else "optimizer": width * sum(paged)})
         if host.pins:
-            tensors = [paging.aligned(size) * slot.itemsize for size in paged for slot in state_dtypes(dtype).values()]
+            slots = state_dtypes(dtype, self.optimizer.moments).values()
+            tensors = [paging.aligned(size) * slot.itemsize for size in paged for slot in slots]
             host.hold(pinned_rounding=sum(paging.pack_blocks(tensors)[0]) - width * sum(paged))
 
     def _count_saving(self, host: "Footprint", largest_width: int) -> None:

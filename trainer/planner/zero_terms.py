@@ -53,6 +53,8 @@ class ZeroTerms(Terms):
             )
         if self.stage < 3:
             return None
+        if profile.task.has_after_step:
+            return "Task.after_step needs the model's whole weights, which ZeRO-3 shards. Set plan.zero_stage=2."
         if profile.quantized:
             return "ZeRO-3 cannot shard or offload 4-bit weights. Set plan.zero_stage=2, or drop model.quantize."
         if 0 in profile.trainable + profile.frozen:
@@ -178,7 +180,11 @@ class ZeroTerms(Terms):
 def possible_saving(plan: Plan, terms: Terms, rows: int) -> str:
     """Sharding divides the model's states among the devices, and nothing else."""
     profile, held = terms.profile, weight_dtype(plan)
-    state = state_width(held) if terms.optimizer.pages else terms.state_bytes + 4 * (held.itemsize == 2)
+    state = (
+        state_width(held, terms.optimizer.moments)
+        if terms.optimizer.pages
+        else terms.state_bytes + 4 * (held.itemsize == 2)
+    )
     states = plan.trainable * (2 * held.itemsize + state) + terms.frozen * terms.width
     if not terms.optimizer.shards:
         return f"ZeRO is left out, since {terms.config.train.optimizer} does not work element by element."

@@ -18,6 +18,7 @@ from torch import Tensor
 from trainer.engines.any_optimizer import AnyOptimizer
 from trainer.engines.base import Engine
 from trainer.engines.gradients import LossScale
+from trainer.engines.paged_adamw import PagedAdamW8bit
 from trainer.errors import BadInput, TrainerError, first_line
 from trainer.storage import plain_state, shards
 from trainer.utils import files, terminal
@@ -81,7 +82,7 @@ def load(engine: Engine, path: Path) -> None:
         engine.write(name, slot, tensors[f"{slot}/{name}"])
     for key, buffer in buffers.items():
         buffer.resize_(tensors[key].shape).copy_(tensors[key])
-    if isinstance(engine.optimizer, AnyOptimizer):
+    if isinstance(engine.optimizer, AnyOptimizer | PagedAdamW8bit):
         for name, outline in state["optimizer"].items():
             engine.optimizer.load_state(name, plain_state.join(outline, tensors))
     engine.updates, engine.missed = state["updates"], Counter(state.get("missed", {}))
@@ -150,7 +151,7 @@ def _tensors(engine: Engine, outlines: dict[str, Any]) -> Iterator[tuple[str, Te
         engine.group.watchdog.heartbeat()
         yield f"{slot}/{name}", read_finite(engine, name, slot)
     yield from ((key, buffer.clone()) for key, buffer in _buffers(engine).items())
-    if isinstance(engine.optimizer, AnyOptimizer):
+    if isinstance(engine.optimizer, AnyOptimizer | PagedAdamW8bit):
         for name, state in engine.optimizer.saved_state():
             engine.group.watchdog.heartbeat()
             outlines[name], tensors = plain_state.split(state, f"optimizer/{name}")
