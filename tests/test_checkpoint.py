@@ -178,8 +178,92 @@ def test_a_users_model_that_changed_shape_is_refused(tmp_path):
         fit(tmp_path, 4, task=task)
 
 
-def test_a_folder_with_other_files_is_never_touched(tmp_path):
-    (tmp_path / "thesis.tex").write_text("mine")
-    with pytest.raises(trainer.BadInput, match=r"holds other files, such as thesis\.tex"):
-        fit(tmp_path, 1)
-    assert contents(tmp_path) == {tmp_path / "thesis.tex": b"mine"}
+LINEAR = reference.TRAIN | {"save_every": 1, "keep": 9}
+
+
+@pytest.fixture(scope="module")
+def trunk(tmp_path_factory):
+    """A finished run of six steps, which has kept them all."""
+    return trainer.fit({"train": LINEAR, "output": tmp_path_factory.mktemp("trunk")}, Nested(), QUIET).output
+
+
+def branch(output, origin, *overrides, task=None):
+    recipe = {"train": LINEAR, "output": output, "resume_from": origin}
+    return trainer.fit(recipe, task or Nested(), [*QUIET, *overrides])
+
+
+def test_a_branch_with_an_unchanged_recipe_equals_the_unbroken_run(trunk, tmp_path):
+    before = contents(trunk)
+    branch(tmp_path, trunk / "checkpoints/step-2")
+    assert contents(trunk) == before
+    for key in ("step", "train/loss", "train/lr"):
+        assert [line[key] for line in reference.metrics(tmp_path)] == [
+            line[key] for line in reference.metrics(trunk)[2:]
+        ]
+    torch.testing.assert_close(*(stored(run / "checkpoints/step-6") for run in (tmp_path, trunk)), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("stage", [0, 2])
+def test_a_branch_with_a_new_rate_equals_a_plain_loop_that_changes_it_there(trunk, tmp_path, stage, capsys):
+    task = Nested()
+    model, rows = task.build_model(), task.dataset("train")
+    trained = [p for p in model.parameters() if p.requires_grad]
+    optimizer = torch.optim.AdamW([{"params": [p], "weight_decay": 0.1 * (p.ndim > 1)} for p in trained])
+    for step, (lr, clip) in enumerate([(0, 1), (1e-3, 1), *[(0.02, 0.5)] * 6]):
+        batch = rows[step % 3 * 6 :][:6]
+        (task.loss(model, task.collate(batch))["loss"] / len(batch)).backward()
+        nn.utils.clip_grad_norm_(trained, clip)
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        optimizer.step()
+        optimizer.zero_grad()
+
+    origin = shutil.copytree(trunk, tmp_path / "trunk") / "checkpoints/step-2"
+    keys = ["train.lr=0.02", "train.schedule=constant", "train.clip=0.5", f"plan.zero_stage={stage}"]
+    branch(tmp_path / "run", origin, *keys, "train.max_steps=4")
+    shutil.rmtree(tmp_path / "trunk")  # run again, it needs only its own checkpoints
+    branch(tmp_path / "run", origin, *keys, "train.max_steps=8")
+    assert [line["step"] for line in reference.metrics(tmp_path / "run")] == [3, 4, 5, 6, 7, 8]
+    torch.testing.assert_close(
+        load_file(tmp_path / "run/model/model.safetensors"), model.state_dict(), atol=1e-4, rtol=0
+    )
+    with pytest.raises(trainer.BadInput, match=r"resume_from was trunk/checkpoints/step-2 and is now"):
+        branch(tmp_path / "run", origin.with_name("step-3"), *keys)
+
+
+class Reversed(Nested):
+    def dataset(self, split):
+        return super().dataset(split)[::-1]
+
+
+@pytest.mark.parametrize(
+    ("inside", "overrides", "task", "message"),
+    [
+        ("", [], Nested, "is at step 6, but this run ends at step 6"),
+        ("checkpoints/step-9", [], Nested, "has not kept step-9. It has step-6, step-5"),
+        ("model", [], Nested, "has no checkpoint"),
+        ("", ["train.batch_size=2"], Nested, "train.batch_size was 6 and is now 2"),
+        ("", ["train.epochs=3"], Reversed, "data.train holds other rows"),
+        ("", ["output={}", "overwrite=true"], Nested, "output must be another folder"),
+    ],
+)
+def test_what_a_branch_refuses(trunk, tmp_path, inside, overrides, task, message):
+    with pytest.raises(trainer.BadInput, match=message):
+        branch(tmp_path / "run", trunk / inside, *(each.format(trunk) for each in overrides), task=task())
+    assert not (tmp_path / "run").exists()
+
+
+def test_an_unfinished_run_can_be_branched_with_mended_rows(tmp_path, capsys):
+    with pytest.raises(ZeroDivisionError):
+        trainer.fit({"train": LINEAR, "output": tmp_path / "a"}, Nested(), QUIET, lambda line: 0 / (2 - line["step"]))
+    assert branch(tmp_path / "b", tmp_path / "a", task=Reversed()).steps == 6
+    assert "data.train holds other rows than before. This run goes on" in capsys.readouterr().err
+
+
+def test_a_changed_rate_is_offered_a_branch_and_an_extended_run_says_where_its_rate_restarts(trunk, tmp_path, capsys):
+    recipe = {"train": LINEAR, "output": shutil.copytree(trunk, tmp_path / "run")}
+    with pytest.raises(trainer.BadInput, match=f"train.lr was .* resume_from={tmp_path}/run"):
+        trainer.fit(recipe, Nested(), [*QUIET, "train.lr=1e-4"])
+    trainer.fit(recipe, Nested(), [*QUIET, "train.max_steps=11"])
+    assert "the rate restarts at 0.0005." in capsys.readouterr().out
+    assert reference.metrics(tmp_path / "run")[6]["train/lr"] == pytest.approx(0.0005)

@@ -1,25 +1,31 @@
 """A run folder knows its run: what may change, what is refused, and what `overwrite` deletes."""
 
 import json
+import linecache
 import os
 import resource
 import shutil
+import signal
 import sys
 import tracemalloc
 from contextlib import redirect_stderr, redirect_stdout
 from types import SimpleNamespace
 
+import datasets
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
+from torch.utils.data import Dataset, Subset, TensorDataset
 from transformers import GPT2Config
 
 import trainer
-from tests.support import models, reference
+from tests.support import models, reference, tasks
 from tests.support.processes import QUIET, ROOT
 from tests.support.tasks import Nested
-from trainer.storage import identity, model_files, overwrite, task_code
+from trainer.storage import identity, model_files
+from trainer.storage.task_code import TaskCode
 from trainer.tasks.causal_lm.task import CausalLM
 
 TRAIN = {"batch_size": 4, "lr": 0.01, "schedule": "constant", "save_every": 2}
@@ -67,16 +73,18 @@ class Mine(trainer.Task):
 
 
 def mine(old="", new="", **arguments):
-    """The task as a notebook makes it: with no file."""
+    """The task as a notebook makes it: with no file, and its source in Python's cache of lines."""
     assert old in SOURCE
-    names = {}
-    exec(SOURCE.replace(old, new), names)
+    names, text = {"__name__": "__main__"}, SOURCE.replace(old, new)
+    cell = f"<cell {hash(text)}>"
+    linecache.cache[cell] = (len(text), None, text.splitlines(keepends=True), cell)
+    exec(compile(text, cell, "exec"), names)
     return names["Mine"](**arguments)
 
 
-def fit(output, task, *overrides, steps=4, **sections):
+def fit(output, task, *overrides, steps=4, on_step=None, **sections):
     recipe = {"train": TRAIN | {"max_steps": steps}, "output": output, "plan": {"micro_batch": 4}} | sections
-    return trainer.fit(recipe, task, [*QUIET, *overrides])
+    return trainer.fit(recipe, task, [*QUIET, *overrides], on_step)
 
 
 def contents(folder):
@@ -93,9 +101,15 @@ def edit_record(output, change):
     (output / "run.json").write_text(json.dumps(record))
 
 
-def as_released(record):
-    for key in record.keys() - {"format", "wandb_id", "logged", "finished", "identity"}:
-        del record[key]
+def interrupt(output, task, *overrides, at=3, **sections):
+    """Leaves the run unfinished and saved, as SIGTERM does."""
+
+    def on_step(metrics):
+        if metrics["step"] == at:
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(trainer.Stopped, match="run the same command"):
+        fit(output, task, *overrides, on_step=on_step, **sections)
 
 
 @pytest.fixture(autouse=True)
@@ -125,7 +139,7 @@ def run(finished, tmp_path):
         (lambda: mine("[:, 0]", "[:, 0] + 1"), "Net.forward"),
         (lambda: mine("SCALE = 2", "SCALE = 3"), "SCALE"),
         (lambda: mine("return 2", "return 4"), "power"),
-        (lambda: mine("    def loss", "    def augment(self, row, rng):\n        return row\n    def loss"), "augment"),
+        (lambda: mine("    def loss", "    def augment(self, row, rng):\n        return row\n    def loss"), "Mine"),
         (lambda: mine(weight=2.0), "task.factor"),
     ],
 )
@@ -146,14 +160,14 @@ def test_an_edited_task_never_gets_the_old_result(run, task, named):
     ],
 )
 def test_a_librarys_function_config_or_layer_that_a_task_holds_counts(make):
-    same, again, edited = (task_code.digests(mine(weight=make(edited))) for edited in (False, False, True))
+    same, again, edited = (TaskCode(mine(weight=make(edited))).values for edited in (False, False, True))
     assert same == again != edited and same.keys() == edited.keys()
 
 
 def test_a_corpus_of_bytes_that_a_task_holds_is_not_copied():
     task = mine(weight=bytes(2**24))
     tracemalloc.start()
-    task_code.digests(task)
+    TaskCode(task)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 2**24
@@ -171,7 +185,7 @@ def test_a_counter_in_a_layer_that_a_task_holds_hides_no_edit(tmp_path):
         return mine("self.factor * SCALE", "self.factor(torch.ones(()))", weight=layer)
 
     fit(tmp_path, task(0.1), steps=1)
-    with pytest.raises(trainer.BadInput, match=r"task\.factor\.negative_slope"):
+    with pytest.raises(trainer.BadInput, match=r"has changed \(task\.factor\)"):
         fit(tmp_path, task(0.2), steps=1)
 
 
@@ -197,21 +211,6 @@ def test_comments_the_files_place_and_a_tasks_own_counters_are_no_edit(run, tmp_
         fit(output, used)
     printed = capsys.readouterr()
     assert printed.out.count("already finished") == 3 and "has changed" not in printed.err
-
-
-def test_a_notebooks_cells_and_a_module_beside_the_task(tmp_path, monkeypatch):
-    names = {"__name__": "__main__"}
-    for cell in SOURCE.split("SCALE = 2"):
-        exec(cell + "\nSCALE = 2", names)
-    assert task_code.digests(names["Mine"]()) == task_code.digests(mine())
-    found = []
-    for number, body in enumerate(("return 2", "return 2  # two", "return 3")):
-        (tmp_path / str(number)).mkdir()
-        (tmp_path / f"{number}/beside.py").write_text(f"def two():\n    {body}\n")
-        monkeypatch.syspath_prepend(tmp_path / str(number))
-        found.append(task_code.digests(mine("return 2", "from beside import two; return two()")))
-        del sys.modules["beside"]
-    assert found[0] == found[1] != found[2]
 
 
 @pytest.mark.parametrize(("stage", "eval_every", "saved"), [(0, 0, 4), (2, 2, 2)])
@@ -243,7 +242,7 @@ def test_a_deleted_model_is_exported_again_with_the_mode_of_other_files(run, fin
         assert (run / name).stat().st_mode & 0o777 == 0o640
     shutil.rmtree(run / "model")
     shutil.rmtree(run / "checkpoints")
-    with pytest.raises(trainer.BadInput, match="its model is gone"):
+    with pytest.raises(trainer.BadInput, match="has no checkpoint"):
         fit(run, mine())
 
 
@@ -354,23 +353,9 @@ def test_a_released_folder_is_still_finished(tmp_path, capsys):
     assert "already finished" in printed.out and "an edit to the task's code cannot be seen" in printed.err
 
 
-@pytest.mark.parametrize(("released", "corrected"), [(True, True), (True, False), (False, True)])
-def test_other_rows_resume_only_where_a_released_runs_labels_were_corrected(run, released, corrected, capsys):
-    task = mine()
-    rows = {split: type("Rows", (list,), {"corrected": corrected})(task.dataset(split)) for split in ("train", "eval")}
-    rows["train"].reverse()
-    task.dataset = rows.get
-    if released:
-        edit_record(run, as_released)
-    if released and corrected:
-        assert fit(run, task, steps=5).steps == 5 and "have been corrected" in capsys.readouterr().err
-    else:
-        with pytest.raises(trainer.BadInput, match=r"data\.train holds other rows"):
-            fit(run, task, steps=5)
-
-
 def test_overwrite_deletes_what_is_ours_once_the_new_run_is_sure_to_start(run, tmp_path, capsys):
-    for name in ("notes.txt", "checkpoints/step-4-best"):
+    users = ["notes.txt", "deepspeed.json", "checkpoints/step-4-best", "checkpoints/step-2/notes", "model/README.md"]
+    for name in users:
         (run / name).write_text("mine")
     before = contents(run)
     for task, more, message in (
@@ -383,34 +368,46 @@ def test_overwrite_deletes_what_is_ours_once_the_new_run_is_sure_to_start(run, t
     assert contents(run) == before
     fit(run, mine(weight=3.0), "overwrite=true", steps=1)
     assert column(run) == pytest.approx([3 * json.loads(before[run / "metrics.jsonl"].splitlines()[0])["train/loss"]])
-    assert sorted(path.name for path in run.glob("checkpoints/*")) == ["step-1", "step-4-best"]
-    assert (run / "notes.txt").exists()
+    assert [path.parent.name for path in run.glob("checkpoints/*/state.json")] == ["step-1"]
+    assert f"replaces the run in {run}: it is finished" in capsys.readouterr().out
     assert json.loads((run / "run.json").read_text())["wandb_id"] != json.loads(before[run / "run.json"])["wandb_id"]
-    trainer.fit(run / "recipe.yaml", mine(weight=3.0), ["train.max_steps=2"])
+    trainer.fit(run / "recipe.yaml", mine(weight=3.0), ["train.max_steps=6", "train.keep=1"])
     assert "Resuming after step 1" in capsys.readouterr().out
+    assert [(run / name).read_text() for name in users] == ["mine"] * len(users)
 
 
-def test_overwrite_leaves_anothers_folder_alone(tmp_path):
-    (tmp_path / "model").write_text("mine")
-    with pytest.raises(trainer.BadInput, match="holds other files"):
+def test_overwrite_resumes_an_unfinished_run_of_the_same_settings_and_replaces_any_other(run, finished, capsys):
+    interrupt(run, mine(), "overwrite=true")
+    before = contents(run)
+    with pytest.raises(trainer.BadInput, match=r"differs only in task\.factor"):
+        fit(run, mine(weight=2.0), "overwrite=true")
+    assert contents(run) == before
+    for task, more, reason in (
+        (mine(), ["train.lr=1"], "train.lr was"),
+        (mine("nn.Tanh", "nn.ReLU"), [], "its task's"),
+    ):
+        fit(other := shutil.copytree(run, run.with_name(reason)), task, "overwrite=true", *more, steps=3)
+        assert f"replaces the run in {other}: {reason}" in capsys.readouterr().out
+    fit(run, mine(), "overwrite=true", "plan.micro_batch=2")
+    assert "Resuming after step 3" in capsys.readouterr().out and column(run) == pytest.approx(column(finished))
+
+
+@pytest.mark.parametrize("name", ["recipe.yaml", "model", "model/config.json", "checkpoints/step-2/weights.pt"])
+def test_a_users_file_stops_a_run_that_would_write_over_it(tmp_path, name):
+    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(trainer.BadInput, match="would write over"):
         fit(tmp_path, mine(), "overwrite=true")
-    assert contents(tmp_path) == {tmp_path / "model": b"mine"}
+    assert contents(tmp_path) == {tmp_path / name: b"mine"}
 
 
-@pytest.mark.parametrize("variable", ["TRAINER_ATTEMPT", "TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"])
-def test_a_restart_goes_on_from_the_new_run_and_never_from_the_old(run, variable, monkeypatch, capsys):
-    def resumes(count, steps):
-        monkeypatch.setenv(variable, count)
-        fit(run, mine(), "overwrite=true", steps=steps)
-        assert column(run, "step") == list(range(1, steps + 1))
-        return "Resuming" in capsys.readouterr().out
-
-    monkeypatch.setenv("SLURM_JOB_ID", "7")
-    assert not resumes("1", 5), "the first attempt ended before it had overwritten anything"
-    assert resumes("2", 6)
-    assert not resumes("0", 1), "the command was given again"
-    edit_record(run, lambda record: record.update(launch=dict.fromkeys(overwrite.this_launch(), "another")))
-    assert not resumes("1", 2)
+def test_a_log_in_a_new_folder_stops_no_run_and_nor_does_a_later_file_with_an_exports_name(tmp_path):
+    (tmp_path / "train.log").write_text("mine")
+    interrupt(tmp_path, mine())
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/config.json").write_text("mine")
+    assert fit(tmp_path, mine()).steps == 4
+    assert (tmp_path / "train.log").read_text() == (tmp_path / "model/config.json").read_text() == "mine"
 
 
 @pytest.mark.parametrize(
@@ -421,3 +418,208 @@ def test_a_model_that_is_not_the_planned_one_is_refused(tmp_path, skeleton):
     task.build_skeleton = lambda: skeleton(task.build_model())
     with pytest.raises(trainer.BadInput, match="built has 21 parameters, of which 21 train, but the plan"):
         fit(tmp_path, task)
+
+
+def test_a_released_run_refuses_other_rows(tmp_path):
+    class Nested(tasks.Nested):
+        def dataset(self, split):
+            return super().dataset(split)[::-1]
+
+    shutil.copytree(ROOT / "tests/data/format_1", tmp_path / "old")
+    train = reference.TRAIN | {"schedule": "constant", "shuffle": True, "max_steps": 3}
+    with pytest.raises(trainer.BadInput, match=r"data\.train holds other rows"):
+        trainer.fit({"train": train, "output": tmp_path / "old"}, Nested(), QUIET)
+
+
+def test_code_with_no_source_and_a_module_beside_the_task_count_too(tmp_path, monkeypatch):
+    def typed(text):
+        exec(text, names := {})
+        return TaskCode(names["Mine"]()).source
+
+    assert typed(SOURCE) == typed("\n" + SOURCE) != typed(SOURCE.replace("[:, 0]", "[:, 1]"))
+    found = []
+    for number, body in enumerate(("return 2", "return (2)  # two", "return 3")):
+        (tmp_path / str(number)).mkdir()
+        (tmp_path / f"{number}/beside.py").write_text(f"def two():\n    {body}\n")
+        monkeypatch.syspath_prepend(tmp_path / str(number))
+        found.append(TaskCode(mine("return 2", "from beside import two; return two()")).source)
+        del sys.modules["beside"]
+    assert found[0] == found[1] != found[2]
+
+
+class Held(Dataset):
+    def __init__(self, inputs, labels):
+        self.inputs, self._labels, self.reads = inputs, labels, []
+
+    def __len__(self):
+        return len(self.inputs)
+
+    def __getitem__(self, index):
+        self.reads.append(index)
+        return self.inputs[index], torch.tensor(self._labels[index])
+
+
+def as_table(inputs, labels):
+    return datasets.Dataset.from_dict({"x": inputs.tolist(), "y": labels.tolist()}).with_format("torch")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda inputs, labels: list(zip(inputs, labels, strict=True)),
+        lambda inputs, labels: Subset(TensorDataset(inputs, labels), range(500)),
+        lambda inputs, labels: Held(inputs, labels.tolist()),
+        as_table,
+    ],
+)
+def test_one_corrected_label_in_memory_is_seen(tmp_path, make):
+    def task(corrected):
+        labels = torch.zeros(500)
+        labels[7] = corrected
+        made = mine("self.calls += 1", "batch = list(batch.values()) if isinstance(batch, dict) else batch")
+        made.dataset = {"train": make(torch.ones(500, 3), labels)}.get
+        return made
+
+    interrupt(tmp_path, task(0), at=1)
+    with pytest.raises(trainer.BadInput, match=r"^data\.train.* holds other"):
+        fit(tmp_path, task(1))
+    assert fit(tmp_path, task(0), steps=2).steps == 2
+
+
+def test_the_identity_reads_few_rows_of_a_lazy_dataset():
+    rows = Held(torch.ones(5000, 3), np.zeros(5000))
+    mine().data_fingerprint(rows)
+    assert len(rows.reads) == 8
+
+
+PROJECT = """
+from pathlib import Path
+
+import torch
+import trainer
+
+HERE = Path(__file__).parent
+
+
+class Descent(torch.optim.SGD):
+    pass
+
+
+class Reads(trainer.Task):
+    def __init__(self, model, data):
+        self.start, self.rows, self.connection, self.key = model["start"], data["rows"], data.get("headers"), data.get("api_key")
+
+    def build_model(self):
+        model = torch.nn.Linear(1, 1)
+        model.weight.data = torch.load(self.start)
+        return model
+
+    def dataset(self, split):
+        if split == "train":
+            return (torch.tensor([float(line)]) for line in Path(self.rows).read_text().split())
+
+    def loss(self, model, batch):
+        with (HERE / "calls.log").open("a") as log, open("train.log", "a") as other:
+            print(len(batch), file=log), print(len(batch), file=other)
+        return model(batch).square().sum()
+"""
+RECIPE = """
+task: t.py:Reads
+model: {start: ./start.pt}
+data: {rows: ./rows.txt}
+train: {optimizer: 't.py:Descent', max_steps: 2, batch_size: 2}
+output: run
+"""
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    (folder := tmp_path / "project").mkdir()
+    for name, text in {"t.py": PROJECT, "r.yaml": RECIPE, "rows.txt": "1\n" * 200, "train.log": ""}.items():
+        (folder / name).write_text(text)
+    torch.save(torch.ones(1, 1), folder / "start.pt")
+    monkeypatch.chdir(folder)
+    return folder
+
+
+def test_files_count_by_their_whole_content_wherever_they_lie(project, monkeypatch, capsys):
+    trainer.fit("r.yaml", overrides=QUIET)
+    assert "The file of train.log changed during the run" in capsys.readouterr().err
+    monkeypatch.chdir(moved := project.rename(project.with_name("moved")))
+    trainer.fit("r.yaml", overrides=QUIET)
+    trainer.fit("r.yaml", overrides=[*QUIET, "train.max_steps=3"])
+    printed = capsys.readouterr()
+    assert "already finished" in printed.out and "Resuming after step 2" in printed.out and "changed" not in printed.err
+
+    (moved / "other").mkdir()
+    torch.save(torch.zeros(1, 1), moved / "other/start.pt")
+    (moved / "other/rows.txt").write_text("1\n" * 199 + "2\n")
+    for key, name in (("model.start", "start.pt"), ("data.rows", "rows.txt")):
+        with pytest.raises(trainer.BadInput, match=f"^{key} holds other data"):
+            trainer.fit("r.yaml", overrides=[*QUIET, "train.max_steps=4", f"{key}={moved}/other/{name}"])
+    (moved / "t.py").write_text(PROJECT.replace("    pass", "    kind = 2"))
+    with pytest.raises(trainer.BadInput, match=r"code has changed \(Descent"):
+        trainer.fit("r.yaml", overrides=[*QUIET, "train.max_steps=3"])
+
+
+def test_the_weights_at_a_handed_tasks_path_count(tmp_path):
+    def task(name, value):
+        (tmp_path / name).mkdir()
+        torch.save(torch.tensor(value), tmp_path / name / "weights.pt")
+        return mine("self.factor * SCALE", "SCALE", weight=str(tmp_path / name / "weights.pt"))
+
+    fit(tmp_path / "run", task("a", 1.0), steps=1)
+    assert fit(tmp_path / "run", task("copy", 1.0), steps=1).steps == 1
+    with pytest.raises(trainer.BadInput, match=r"task\.factor holds other data"):
+        fit(tmp_path / "run", task("b", 2.0), steps=1)
+
+
+@pytest.mark.needs("monitor/wandb")
+def test_secrets_are_never_stored_or_shown_and_can_be_rotated(project, capsys):
+    def keys(secret):
+        url = f"https://me:{secret}@example.org/rows?sig={secret}&part=1"
+        named = dict.fromkeys(("api_key", "password", "github_token", "api-key"), secret)
+        data = named | {"headers": {"Authorization": f"Basic {secret}"}, "url": url, "pad_token": "PAD"}
+        return {"data": data, "hardware.card": "cpu", "wandb.mode": "offline"}
+
+    trainer.fit("r.yaml", overrides=keys("first-s3cret"))
+    stored = contents(project / "run")
+    assert any(path.suffix == ".wandb" and b"part=1" in data for path, data in stored.items())
+    assert not [path for path, data in stored.items() if b"s3cret" in data]
+    rotated = keys("other-s3cret") | {"wandb.mode": "disabled"}
+    assert trainer.fit("r.yaml", overrides=rotated).steps == 2
+    rotated["data"] |= {"url": rotated["data"]["url"].replace("part=1", "part=2")}
+    with pytest.raises(trainer.BadInput, match=r"data\.url was .*sig=\*\*\*&part=1") as refusal:
+        trainer.fit("r.yaml", overrides=rotated)
+    with pytest.raises(trainer.BadInput, match=r"data\.pad_token was PAD and is now EOS"):
+        trainer.fit("r.yaml", overrides=rotated | {"data.pad_token": "EOS", "data": {"url": "elsewhere"}})
+    assert "s3cret" not in str(refusal.value) + "".join(capsys.readouterr())
+
+
+def test_a_finished_run_exports_again_when_another_step_is_asked_for(tmp_path, capsys):
+    def exported(*overrides):
+        task = mine("(x, x.sum())", "(x, x.sum() if split == 'train' else -9 * x.sum() - 9)")
+        fit(tmp_path, task, "train.eval_every=1", *overrides)
+        step = json.loads((tmp_path / "run.json").read_text())["exported"]
+        weight = load_file(tmp_path / f"checkpoints/step-{step}/part-00000.safetensors")["weight/0.weight"]
+        assert torch.equal(load_file(tmp_path / "model/model.safetensors")["0.weight"], weight)
+        return step
+
+    assert exported() == 4 and column(tmp_path, "eval/loss") == sorted(column(tmp_path, "eval/loss"))
+    assert exported("train.export=best") == 2
+    assert "that step, 1, was not kept" in capsys.readouterr().err
+    assert exported("train.export=last") == 4 and column(tmp_path, "step") == [1, 2, 3, 4]
+
+
+def test_a_task_gets_its_notes_back(tmp_path):
+    recalled = []
+
+    def task():
+        made = mine()
+        made.notes, made.recall = (lambda: {"classes": ["b", "a"]}), recalled.append
+        return made
+
+    fit(tmp_path / "run", task(), steps=1)
+    fit(tmp_path / "run", task(), steps=2)
+    fit(tmp_path / "branch", task(), f"resume_from={tmp_path}/run", steps=3)
+    assert recalled == [None, {"classes": ["b", "a"]}, {"classes": ["b", "a"]}]

@@ -12,7 +12,7 @@ from trainer.config import Config
 from trainer.errors import BadInput, nearest
 from trainer.planner.layouts import check_recipe
 from trainer.tasks.keys import is_hub_id, text_suffix
-from trainer.tasks.settings import BUILT_IN, DELETED
+from trainer.tasks.settings import BUILT_IN
 from trainer.utils import files, nested, secrets
 
 Recipe = str | os.PathLike[str] | Mapping[str, Any] | Config
@@ -159,11 +159,9 @@ def _task_keys(config: Config) -> dict[str, Any]:
     if config.task is None or ":" in config.task:
         return {}
     name = config.task.lower()
-    if name in DELETED:
-        raise BadInput(f"The recipe's task needs {DELETED[name]}, which this copy lacks.")
     if name not in BUILT_IN:
         raise BadInput(
-            f"task is {config.task}, which is not known.{nearest(name, BUILT_IN)} "
+            f"task is {config.task}, which is not known: there is no trainer/tasks/{name}/.{nearest(name, BUILT_IN)} "
             f"It can be {', '.join([*BUILT_IN, 'file.py:Class'])} or package.module:Class."
         )
     keys: dict[str, Any] = {"task": name}

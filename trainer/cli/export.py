@@ -99,7 +99,8 @@ def _from_checkpoint(run: Path, record: dict[str, Any], config: Config, checkpoi
         # As in the run, the task reads its data first.
         learnt = "what the task takes from it, such as class names or stop tokens"
         try:
-            if splits.fingerprints["data.train"] != record["identity"]["data.train"]:
+            rows = splits.fingerprints["data.train"]
+            if "source" in record and rows != record["identity"]["data.train"]:  # older records have other digests
                 terminal.warn(f"data.train holds other rows than in the run. Check {learnt}.")
         except (BadInput, OSError) as error:
             terminal.warn(f"{first_line(error)}\nThe export may lack {learnt}. If the data moved, add data.train=PATH.")

@@ -53,13 +53,27 @@ def save(engine: Engine, folder: Path, metrics: dict[str, Any], position: dict[s
             **({"optimizer": outlines} if outlines else {}),
         }
         (draft / STATE).write_text(json.dumps(state | {"checksum": _state_checksum(state)}, indent=1))
+        for file in list(folder.glob(f"step-{step}/*")):  # a user's, beside an earlier checkpoint of this step
+            if file not in _own_files(file.parent):
+                file.rename(draft / file.name)
 
 
 def prune(folder: Path, keep: int, spared: int | None) -> None:
     for old in stored(folder)[keep:]:
         if step_of(old) != spared:
-            # Renamed first, so that half a checkpoint never stands under a whole one's name.
-            rmtree(old.rename(old.with_name(f"{old.name}.partial")))
+            remove(old)
+
+
+def remove(path: Path) -> None:
+    """Deletes a checkpoint's own files. Any that a user has put beside them stay."""
+    draft = path.rename(path.with_name(f"{path.name}.partial"))  # half a checkpoint must not have a whole one's name
+    for file in _own_files(draft):
+        file.unlink()
+    draft.rename(path) if any(draft.iterdir()) else draft.rmdir()
+
+
+def _own_files(path: Path) -> list[Path]:
+    return [*path.glob(STATE), *path.glob("part-[0-9]*.safetensors")]
 
 
 def read_checkpoint(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -97,7 +111,8 @@ def metrics_of(path: Path) -> dict[str, Any] | None:
 
 def stored(folder: Path) -> list[Path]:
     """The checkpoints in `folder`, newest first."""
-    return sorted((path for path in folder.glob("*") if re.fullmatch(r"step-\d+", path.name)), key=step_of)[::-1]
+    found = (path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name) and _own_files(path))
+    return sorted(found, key=step_of, reverse=True)
 
 
 def step_of(path: Path) -> int:

@@ -1,5 +1,6 @@
 """A run's checkpoints: it goes on from one, saves more, and ends on the one to export."""
 
+import math
 from typing import Any
 
 from trainer.batching import BatchLoader
@@ -7,8 +8,9 @@ from trainer.checks.stopping import Stopping
 from trainer.engines.base import Engine
 from trainer.errors import TrainerError
 from trainer.monitor.memory import MemoryMonitor
+from trainer.schedule import learning_rate
 from trainer.storage import checkpoint
-from trainer.storage.folder import RunFolder
+from trainer.storage.folder import RunFolder, monitored
 from trainer.utils import terminal
 
 
@@ -27,12 +29,20 @@ class Checkpointer:
             with self.memory.phase("loading"):
                 checkpoint.load(self.engine, path)
             terminal.say(f"Resuming after step {self.resume_point.done}, from {path}.")
+        if self.resume_point.extends:
+            done, steps = self.resume_point.done, self.folder.goal()[0]
+            rate = learning_rate(self.engine.train, done, steps)
+            terminal.say(
+                f"The run had finished. Its schedule now spans {steps:,} steps, so the rate restarts at {rate:.3g}."
+            )
 
     def save(self, metrics: dict[str, Any], ends_here: bool) -> None:
         """Saves the step that `metrics` describe, unless that is done, and deletes what `train.keep` does not keep."""
         train = self.engine.train
         if ends_here:
             self.folder.mark_last_step(metrics["step"])
+        if self._saved == self.resume_point.done:
+            self.folder.note_state()
         if self._saved != metrics["step"]:
             self._saved = metrics["step"]
             epoch, steps = divmod(self._saved, self.loader.steps_per_epoch)
@@ -47,14 +57,22 @@ class Checkpointer:
         """Under `train.export: best`, the engine gets that step's weights back."""
         step = self.stopping.step_to_export or last
         if step != last:
-            self.engine.group.on_first_rank(lambda: self._require_valid(step))
+            step = self.engine.group.on_first_rank(lambda: self._best_kept(step, last))
             with self.memory.phase("loading"):
                 checkpoint.load(self.engine, self.path / f"step-{step}")
         return step
 
-    def _require_valid(self, step: int) -> None:
+    def _best_kept(self, best: int, last: int) -> int:
+        """The best step may be gone, if the run began with `train.export: last` or another `train.monitor`."""
+        train, kept = self.engine.train, list(map(checkpoint.step_of, checkpoint.stored(self.path)))
+        scores = monitored(self.folder.history(), train.monitor)
+        scores = {step: score for step, score in scores.items() if step in kept and math.isfinite(score)}
+        step = (min if train.monitor_mode == "min" else max)(scores, key=scores.__getitem__, default=last)
+        if step != best:
+            terminal.warn(f"train.export is best, but that step, {best}, was not kept. Of those kept, {step} is best.")
         if damage := checkpoint.damage_of(self.path / f"step-{step}"):
             raise TrainerError(
                 f"train.export is best, but the checkpoint of that step, {step}, cannot be used ({damage}). "
                 "The command `export` makes a model of any other that is kept."
             )
+        return step

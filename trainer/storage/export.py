@@ -53,7 +53,7 @@ def remove(folder: Path) -> None:
     for inner in sorted({folder, *(path.parent for path in paths)}, reverse=True):
         with suppress(OSError):  # it is not empty
             inner.rmdir()
-    listing.unlink(missing_ok=True)
+    listing.write_text("[]")
 
 
 def _replace(folder: Path, new: Path) -> None:

@@ -3,27 +3,32 @@
 import fcntl
 import json
 import math
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from io import StringIO
 from pathlib import Path
 from secrets import token_hex
-from typing import Any
+from shutil import rmtree
+from typing import Any, NoReturn
 
 from ruamel.yaml import YAML
 from torch import nn
 
 from trainer import recipe
 from trainer.batching import count_steps
-from trainer.config import Config, Plan
+from trainer.config import Config, Plan, Train
 from trainer.errors import BadInput, TrainerError
 from trainer.runtime.group import Group
-from trainer.storage import checkpoint, overwrite
-from trainer.storage.identity import Identity
+from trainer.storage import checkpoint, export
+from trainer.storage.identity import EXPORT_KEYS, MAY_BRANCH, Identity
 from trainer.tasks.splits import Splits
-from trainer.utils import secrets, terminal
+from trainer.utils import content, nested, secrets, terminal
 
 FORMAT = 1
+# What a run writes over. Any other file in its folder stays.
+WRITTEN = ["recipe.yaml", "plan.json", "metrics.jsonl", "memory.png", "checkpoints/step-*"]
+WRITTEN += [f"model/{name}" for name in export.USUAL_FILES]
 
 
 @dataclass(frozen=True)
@@ -44,7 +49,10 @@ class ResumePoint:
     unlogged: dict[str, Any] | None = None  # the metrics of a step that was saved, but not yet evaluated and logged
     ends_here: bool = False  # no further step is due
     eval_losses: dict[int, float] = field(default_factory=dict)  # so far, by step
-    replaces: bool = False  # the folder holds another run, which is to be overwritten
+    resumes: bool = False  # the checkpoint is this run's own, and not that of `resume_from`
+    extends: bool = False  # the run had finished, and now has further steps
+    replaces: str = ""  # why `overwrite` replaces the run that the folder holds
+    notes: dict[str, Any] | None = None  # for `Task.recall`
 
 
 class RunFolder:
@@ -59,6 +67,7 @@ class RunFolder:
     def __enter__(self) -> "RunFolder":
         with self._cleanup:  # if the folder is refused
             self.resume_point = self.group.on_first_rank(self._open)
+            self.splits.task.recall(self.resume_point.notes)
             opened = self._cleanup.pop_all()
         self._cleanup = opened
         return self
@@ -69,7 +78,7 @@ class RunFolder:
             self.group.gather(None)  # the first rank has let go of the folder
 
     def require_same_layers(self, model: nn.Module) -> None:
-        self.group.on_first_rank(lambda: self.identity.require_same_layers(self.record, model))
+        self.group.on_first_rank(lambda: self._require_same_layers(model))
 
     def begin(self, plan: Plan) -> None:
         """The run is sure to start: only now does it write, and take the place of one that it overwrites."""
@@ -79,13 +88,17 @@ class RunFolder:
         """So that a run whose last evaluation or export fails trains no further when it resumes."""
         self.group.on_first_rank(lambda: self.note(ends=[step, *self.goal()]))
 
+    def note_state(self) -> None:
+        """Records what the task itself changes as it runs, so that a resume does not take it for an edit."""
+        self.group.on_first_rank(self._note_state)
+
     def finish(self, last: int, exported: int) -> None:
-        self.group.on_first_rank(lambda: self._finish(last, exported))
+        self.group.on_first_rank(lambda: self.note(finished=last, exported=exported, goal=self.goal()))
 
     def result(self) -> Result:
         return self.group.on_first_rank(self._result)
 
-    def goal(self) -> list[int | None]:
+    def goal(self) -> list[Any]:
         """A run that ended early goes on only if one of these changes."""
         return [count_steps(self.config.train, self.splits.train), self.config.train.patience]
 
@@ -95,77 +108,196 @@ class RunFolder:
         try:
             self._made = not path.exists()
             path.mkdir(parents=True, exist_ok=True)
-            others = sorted({entry.name for entry in path.iterdir()} - {".lock", "run.json.partial"})
-            if others and not self._record_path.exists():
-                raise BadInput(f"output: {path} holds other files, such as {others[0]}. Name an empty or new folder.")
-            self._lock = self._lock_path.open("w")
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not self._record_path.exists():
+                _refuse_to_write_over(file for pattern in WRITTEN for file in path.glob(pattern))
+                _refuse_to_write_over(file for file in (path / "model", path / "checkpoints") if file.is_file())
+            lock = self._cleanup.enter_context(self._lock_path.open("a"))
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise BadInput(f"output: {path} is in use by another run. Wait for it, or set another output.") from None
         except OSError as error:
             raise BadInput(f"output: {path} cannot be used as a folder: {error.strerror}.") from None
-        self.record = self._read_record() if others else _new_record()
         self._cleanup.callback(self._close)
-        return self._find_resume_point()
+        self.record = read_record(path, "output") if self._record_path.exists() else _new_record()
+        self._edited: dict[str, Any] | None = None  # the record of a run that goes on with an edited task
 
-    def _find_resume_point(self) -> ResumePoint:
-        """It refuses a recipe or a task that does not continue the folder's run."""
-        if self.config.overwrite and "identity" in self.record and not overwrite.is_done(self.record.get("launch")):
-            overwrite.require_no_input_inside(self.config)
-            return ResumePoint(replaces=True)
-        finished = self.record["finished"] or 0
-        if not (finished or checkpoint.stored(self.path / "checkpoints")):
+        if not (self.record["finished"] or checkpoint.stored(path / "checkpoints")):
+            return self._start()
+        if self.config.overwrite and (reason := self._reason_to_replace()):
+            self._require_no_input_inside()
+            return replace(self._start(), replaces=reason)
+        return self._resume()
+
+    def _start(self) -> ResumePoint:
+        """A new run starts from nothing, or from the checkpoint that `resume_from` names."""
+        if not self.config.resume_from:
             return ResumePoint()
-        steps = count_steps(self.config.train, self.splits.train)
-        if finished and self.record.get("goal") == self.goal():  # it may have ended early, and would again
+        run, path = _find_origin(Path(self.config.resume_from).expanduser(), self.path)
+        record, done = read_record(run, "resume_from"), checkpoint.step_of(path)
+        free = {*MAY_BRANCH, "task", "resume_from"}
+        change = self.identity.difference(record, free)
+        # Mending a bad row is the way on for a run that the row has ended.
+        if change and (record["finished"] or self.identity.difference(record, free, other_data=True)):
+            raise BadInput(
+                f"resume_from: {change}. A run that starts from {path} may change only the rate, the schedule, the "
+                "clipping and the length. To start from its weights alone, export them and name that model."
+            )
+        if change:
+            terminal.warn(f"resume_from: {change}. This run goes on at the same position in the new rows.")
+        if done >= (steps := self.goal()[0]):
+            raise BadInput(f"resume_from: {path} is at step {done}, but this run ends at step {steps}. Lengthen it.")
+        self._note_edits(record, refuse=False)
+        return ResumePoint(done, checkpoint=path, notes=record.get("notes", {}))
+
+    def _reason_to_replace(self) -> str | None:
+        """None for an unfinished run of the same settings, which resumes: the command may have been restarted."""
+        if self.record["finished"]:
+            return "it is finished"
+        if change := self.identity.difference(self.record):
+            return change
+        if edits := self.identity.edits(self.record, "source"):
+            return f"its task's code has changed ({', '.join(edits):.300})"
+        if checkpoint.step_of(checkpoint.stored(self.path / "checkpoints")[0]) > self.goal()[0]:
+            return "it is past this run's last step"
+        if values := self.identity.edits(self.record, "values"):  # such as a start time, which is no setting
+            raise BadInput(
+                f"overwrite: the run in {self.path} is unfinished, and differs only in {', '.join(values):.300}. To go "
+                f"on with it, drop overwrite. To start afresh, set another output or delete {self.path}/checkpoints."
+            )
+        return None
+
+    def _resume(self) -> ResumePoint:
+        """It refuses a recipe or a task that does not continue the folder's run."""
+        record, train, steps = self.record, self.config.train, self.goal()[0]
+        finished = record["finished"] or 0
+        if finished and record.get("goal") == self.goal():  # it may have ended early, and would again
             steps = finished
-        self.identity.require_same(self.record, finished >= steps)
-        if finished >= steps and any(self.path.glob("model/*")):
-            return ResumePoint(finished, finished=True)
+        if change := self.identity.difference(record):
+            self._refuse(change)
+        self._note_edits(record, refuse=finished >= steps)
+        export_keys = {key: record["identity"].get(f"train.{key}", getattr(Train(), key)) for key in EXPORT_KEYS}
+        if (
+            finished >= steps
+            and any(self.path.glob("model/*"))
+            and export_keys == train.model_dump(include=EXPORT_KEYS)
+        ):
+            return ResumePoint(finished, finished=True, notes=record.get("notes", {}))
+
         path = checkpoint.latest_valid(self.path / "checkpoints")
         if finished and not path:
-            lack = "its model is gone, and it has no checkpoint" if finished >= steps else "has no checkpoint"
-            raise BadInput(f"output: the run in {self.path} is finished, but {lack}. Set another, or overwrite=true.")
+            raise BadInput(
+                f"output: the run in {self.path} is finished, and has no checkpoint to go on from or to export again. "
+                "Set another, or overwrite=true."
+            )
         if not path:
-            return ResumePoint()
+            return self._start()
         if (done := checkpoint.step_of(path)) > steps:
             raise BadInput(f"train.max_steps or train.epochs ends the run at step {steps}, but it is at step {done}.")
         history = [line for line in self.history() if line["step"] <= done]
-        unlogged = None if any(line["step"] == done for line in history) else checkpoint.metrics_of(path)
-        losses = series(history, "eval/loss")
-        ends_here = done == steps or self.record.get("ends") == [done, *self.goal()]
-        return ResumePoint(done, checkpoint=path, unlogged=unlogged, ends_here=ends_here, eval_losses=losses)
+        ends_here = done == steps or record.get("ends") == [done, *self.goal()]
+        return ResumePoint(
+            done,
+            checkpoint=path,
+            resumes=True,
+            extends=bool(finished) and not ends_here,
+            unlogged=None if any(line["step"] == done for line in history) else checkpoint.metrics_of(path),
+            ends_here=ends_here,
+            eval_losses=monitored(history, train.monitor),
+            notes=record.get("notes", {}),
+        )
 
-    def _begin(self, plan: Plan, resume_point: ResumePoint) -> None:
+    def _note_edits(self, record: dict[str, Any], refuse: bool) -> None:
+        """An edited task may mend a run that has steps left. It never gets a finished run's result."""
+        if "source" not in record and self.identity.code.source:
+            terminal.warn("The run was started by an earlier release, so an edit to the task's code cannot be seen.")
+        edits = ", ".join([*self.identity.edits(record, "source"), *self.identity.edits(record, "values")])
+        if edits and refuse:
+            self._refuse(f"task: its code has changed ({edits:.300})")
+        if edits:
+            self._edited = record
+            terminal.warn(f"The task's code has changed ({edits:.300}). The run goes on with the new code.")
+
+    def _require_same_layers(self, model: nn.Module) -> None:
+        """A checkpoint would load into a model that has other layers between the same weights."""
+        self.identity.note_layers(model)
+        if self._edited and self._edited["layers"] != self.identity.layers:
+            self._refuse("model: it has other layers than before")
+
+    def _refuse(self, change: str) -> NoReturn:
+        raise BadInput(
+            f"{change}, so the run in {self.path} cannot go on. Restore it; or, for a new run, set another output or "
+            "add overwrite=true."
+        )
+
+    def _require_no_input_inside(self) -> None:
+        doomed = [(self.path / name).resolve() for name in ("model", "checkpoints")]
+        keys = nested.flatten({"model": self.config.model, "data": self.config.data})
+        for key, value in (keys | {name: paths[0] for name, paths in self.identity.code.files.items()}).items():
+            if any(file.resolve().is_relative_to(path) for file in content.files_named(value) for path in doomed):
+                raise BadInput(f"overwrite would delete {value}, which is the new run's {key}. Set another output.")
+
+    def _clear(self) -> None:
+        """Deletes what the folder's run wrote and the new one does not write anew."""
+        try:
+            for path in checkpoint.stored(self.path / "checkpoints") + list(
+                self.path.glob("checkpoints/damaged-step-*")
+            ):
+                checkpoint.remove(path)
+            for path in self.path.glob(f"wandb/*run-*-{self.record['wandb_id']}*"):
+                rmtree(path)
+            (self.path / "memory.png").unlink(missing_ok=True)
+            export.remove(self.path / "model")
+        except OSError as error:
+            raise TrainerError(f"overwrite: {error.filename} could not be deleted: {error.strerror}.") from None
+
+    def _begin(self, plan: Plan, start: ResumePoint) -> None:
         """Records the run's settings, and drops the metrics of steps that will be taken again."""
-        facts = self.identity.facts()
-        if resume_point.replaces:
-            overwrite.clear(self.path)
-        history = self.history(warn=True)
-        if resume_point.replaces or not (resume_point.done or facts["identity"] == self.record.get("identity")):
-            self.record, history = _new_record(), []
-        logged = max([self.record["logged"], *(line["step"] for line in history)])
-        launch = overwrite.this_launch() if self.config.overwrite else None
-        ends = self.record.get("ends") if resume_point.ends_here else None
-        self.note(**facts, launch=launch, logged=logged, ends=ends, finished=None)
-        kept = (line for line in history if line["step"] <= resume_point.done)
+        facts, history, old = self.identity.facts(), self.history(warn=True), self.record
+        deepspeed = self.path / "deepspeed.json"
+        wrote_deepspeed = (self.path / "plan.json").exists() and self._stored_plan().deepspeed
+        if plan.deepspeed and not wrote_deepspeed and deepspeed.exists():
+            _refuse_to_write_over([deepspeed])
+        if start.replaces:
+            terminal.say(f"overwrite=true replaces the run in {self.path}: {start.replaces}.")
+            self._clear()
+
+        self.record = _new_record() | facts
+        if start.resumes or (facts["identity"] == old.get("identity") and not start.replaces):
+            # wandb already has the steps up to `logged`.
+            logged = max([old["logged"], *(line["step"] for line in history)])
+            self.record |= {"wandb_id": old["wandb_id"], "logged": logged}
+        if start.resumes:  # a file that was not there at the first start is the task's own work
+            self.record |= {key: old[key] for key in ("contents", "state") if key in old and "source" in old}
+        self.note(notes=self.splits.task.notes(), ends=old.get("ends") if start.ends_here else None)
+        self._cleanup.callback(self._note_state)
+        if "identity" not in old:
+            export.remove(self.path / "model")  # there is none yet: this records that any file there is the user's
+
+        kept = (line for line in history if start.resumes and line["step"] <= start.done)
         self._write("metrics.jsonl", "".join(json.dumps(line) + "\n" for line in kept))
         self._write("plan.json", json.dumps(secrets.mask(plan.to_dict()), indent=1))
-        (self.path / "deepspeed.json").unlink(missing_ok=True)
         if plan.deepspeed:
-            self._write("deepspeed.json", json.dumps(secrets.mask(plan.deepspeed), indent=1))
-        stored = recipe.resolved(self.config) | {"overwrite": False}  # or resuming with it would wipe the run
-        YAML().dump(json.loads(json.dumps(stored, default=repr)), text := StringIO())
+            self._write(deepspeed.name, json.dumps(secrets.mask(plan.deepspeed), indent=1))
+        elif wrote_deepspeed:
+            deepspeed.unlink(missing_ok=True)
+        stored = recipe.resolved(self.config) | {"overwrite": False}  # or running it would replace a finished run
+        YAML().dump(stored, text := StringIO())
         self._write("recipe.yaml", text.getvalue())
 
-    def _finish(self, last: int, exported: int) -> None:
-        state = sorted({*self.record.get("state", ()), *self.identity.changed_by_run()})
-        self.note(finished=last, exported=exported, goal=self.goal(), state=state)
+    def _note_state(self) -> None:
+        state = set(self.record.get("state", ()))
+        if changed := self.identity.changed_by_run() - state:
+            for name in sorted(changed & self.identity.files.keys()):
+                terminal.warn(f"The file of {name} changed during the run, so a resume will not compare it.")
+            with suppress(TrainerError):  # a full disk is reported by what matters more
+                self.note(state=sorted(state | changed))
+
+    def _stored_plan(self) -> Plan:
+        return Plan.from_dict(json.loads((self.path / "plan.json").read_text()))
 
     def _result(self) -> Result:
         metrics = {key: value for line in self.history() for key, value in line.items()}
-        plan = Plan.from_dict(json.loads((self.path / "plan.json").read_text()))
-        return Result(self.record["finished"], metrics, self.path, plan)
+        return Result(self.record["finished"], metrics, self.path, self._stored_plan())
 
     def history(self, warn: bool = False) -> list[dict[str, Any]]:
         """The lines of metrics.jsonl, but for garbled ones, and a last one that a kill cut short."""
@@ -184,15 +316,6 @@ class RunFolder:
             self._lock_path.unlink()
             if self._made and not any(self.path.iterdir()):
                 self.path.rmdir()
-        self._lock.close()
-
-    def _read_record(self) -> dict[str, Any]:
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            record = json.loads(self._record_path.read_text())
-            if record["format"] <= FORMAT and "identity" in record:
-                return record
-        self._lock.close()
-        raise BadInput(f"output: {self._record_path} is damaged, another program's, or from a newer release.")
 
     def _write(self, name: str, text: str) -> None:
         draft = self.path / f"{name}.partial"
@@ -207,9 +330,44 @@ class RunFolder:
             ) from None
 
 
+def read_record(run: Path, key: str) -> dict[str, Any]:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        record = json.loads((run / "run.json").read_text())
+        if record["format"] <= FORMAT and "identity" in record:
+            return record
+    raise BadInput(f"{key}: {run / 'run.json'} is missing, damaged, another program's, or from a newer release.")
+
+
+def _find_origin(named: Path, output: Path) -> tuple[Path, Path]:
+    """The run folder and the checkpoint that `resume_from` names. That folder is only read."""
+    run = named.parents[1] if named.parent.name == "checkpoints" and named.name.startswith("step-") else named
+    if run.resolve() == output.resolve():
+        raise BadInput(f"resume_from starts a new run, so output must be another folder than {run}.")
+    if not (kept := checkpoint.stored(run / "checkpoints")):
+        raise BadInput(f"resume_from: {run} has no checkpoint. Name a run's output, or its checkpoints/step-N.")
+    path, names = kept[0] if named == run else named, ", ".join(path.name for path in kept)
+    if path not in kept:
+        raise BadInput(f"resume_from: {run} has not kept {path.name}. It has {names}; train.keep says how many.")
+    if damage := checkpoint.damage_of(path):
+        raise BadInput(f"resume_from: {path} is damaged ({damage}). Name another of {names} in {path.parent}.")
+    return run, path
+
+
+def _refuse_to_write_over(files: Iterable[Path]) -> None:
+    if file := min(files, default=None):
+        raise BadInput(
+            f"output: the run would write over {file}, which it did not make. Move it, or set another output."
+        )
+
+
 def series(history: list[dict[str, Any]], key: str) -> dict[int, float]:
     """A metric by step. JSON has null for one that is not finite."""
     return {line["step"]: math.inf if line[key] is None else line[key] for line in history if key in line}
+
+
+def monitored(history: list[dict[str, Any]], key: str) -> dict[int, float]:
+    """A metric at the steps that were evaluated."""
+    return series([line for line in history if "eval/loss" in line], key)
 
 
 def _new_record() -> dict[str, Any]:

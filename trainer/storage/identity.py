@@ -3,73 +3,131 @@
 import hashlib
 import inspect
 import json
-import sys
+from collections.abc import Collection
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-from torch import nn
+import numpy as np
+import torch
+from torch import Tensor, nn
 
 from trainer.config import Config, Train
-from trainer.errors import BadInput
-from trainer.storage import model_files, task_code
+from trainer.storage import model_files
+from trainer.storage.task_code import TaskCode
+from trainer.tasks.base import Task
 from trainer.tasks.keys import Data, Pretrained
 from trainer.tasks.splits import Splits
-from trainer.utils import nested, secrets, terminal
+from trainer.tasks.stream import peek
+from trainer.utils import content, nested, secrets, terminal
+from trainer.utils.importing import import_place
 from trainer.utils.schema import Section
+from trainer.utils.seeds import seed_everything
 
-MAY_CHANGE = {"epochs", "max_steps", "eval_every", "patience", "save_every", "keep"}  # of the `train` keys
+EXPORT_KEYS = {"export", "monitor", "monitor_mode"}  # of the `train` keys, those that choose the step to export
+MAY_CHANGE = {"epochs", "max_steps", "eval_every", "patience", "save_every", "keep", *EXPORT_KEYS}  # on a resume
+MAY_BRANCH = {"train.lr", "train.min_lr", "train.schedule", "train.warmup_steps", "train.clip"}  # with `resume_from`
 SPLITS = {"data.train": "train", "data.eval": "eval"}
-PYTHON = sys.implementation.cache_tag  # bytecode can be compared within one version alone
+
+Record = dict[str, Any]  # a run folder's run.json
 
 
 class Identity:
-    """Models and data count by their content, wherever they lie. A `record` is a run folder's run.json."""
+    """Models, data and files count by their content, wherever they lie. Secrets do not count."""
 
     def __init__(self, config: Config, splits: Splits) -> None:
         self.config, self.splits, self.task = config, splits, splits.task
-        self.code = task_code.digests(self.task)  # before the run has touched the task
-        self.layers = ""
-        self._edited: list[str] = []
         # A built-in task has the keys with their defaults, even if it was handed to `fit` and the recipe has none.
         held = {"model": getattr(self.task, "settings", None), "data": getattr(self.task, "data", None)}
         self._sections: dict[str, Section] = {k: v for k, v in held.items() if isinstance(v, Pretrained | Data)}
+        self._has_default_fingerprint = getattr(self.task.data_fingerprint, "__func__", None) is Task.data_fingerprint
+        file, _, name = config.train.optimizer.rpartition(":")
+        self._optimizer = getattr(import_place(file, "train.optimizer"), name, None) if file.endswith(".py") else None
+        # These are taken before the run has touched the task or its data.
+        self.code = TaskCode(self.task, self._optimizer)
+        self.files = self._find_files()
+        self._contents = self._read_contents()
+        self.layers = ""
 
-    def facts(self) -> dict[str, Any]:
+    def facts(self) -> Record:
         """What a record holds of it."""
         return {
-            "identity": self._keys(handed=True),
+            "identity": self._keys(),
             "model": self._model,
             "layers": self.layers,
-            "code": self.code,
-            "python": PYTHON,
+            "contents": self._contents | self.task.file_digests(),
+            "source": self.code.source,
+            "values": self.code.values,
         }
 
     def changed_by_run(self) -> set[str]:
-        """The parts of the task that are its state, such as a counter or a cache, and not its code."""
-        return {name for name, _ in self.code.items() ^ task_code.digests(self.task).items()}
+        """The values and files that are the task's state, such as a counter or a log. They are not compared."""
+        code = TaskCode(self.task, self._optimizer)
+        contents = set(_differing(self._contents, self._read_contents()))
+        return {name for name, _ in self.code.values.items() ^ code.values.items()} | contents
 
-    def require_same(self, record: dict[str, Any], finished: bool) -> None:
-        """`finished` is whether the recipe would get the stored result, with no further step."""
-        self._compare_keys(record)
-        if record.get("model") and self._model:
-            self._compare_models(record["model"], self._model)
-        self._compare_rows(record)
-        self._compare_code(record, finished)
-
-    def require_same_layers(self, record: dict[str, Any], model: nn.Module) -> None:
-        """A checkpoint would load into a model that has other layers between the same weights."""
+    def note_layers(self, model: nn.Module) -> None:
         layers = [(name, type(module).__name__) for name, module in model.named_modules()]
         self.layers = hashlib.sha256(repr(layers).encode()).hexdigest()
-        if self._edited and self.layers != record["layers"]:
-            self._refuse(f"model: it has other layers than before ({', '.join(self._edited)} changed)")
 
-    def _keys(self, handed: bool) -> dict[str, Any]:
+    def difference(self, record: Record, free: Collection[str] = (), other_data: bool = False) -> str | None:
+        """The first change that keeps this run from going on from `record`. The keys in `free` may differ."""
+        stored = record.get("contents", {})  # a key that names a file counts by the file, and not by its path
+        contents = {name: digest for name, digest in self.facts()["contents"].items() if name in stored}
+        by_content = {*SPLITS, "model.tokenizer", *contents}  # the rows show what a tokenizer does
+        if record.get("model") and self._model:
+            by_content |= {"model.name", "model.adapter"}
+
+        before, now = self._defaults() | _comparable(record["identity"]), self._defaults() | self._keys()
+        if "model" not in record:  # the first release recorded no keys of a built-in task that was handed to `fit`
+            now = self._defaults() | self._keys(handed=False)
+        ignored = {*by_content, *free, *(f"train.{key}" for key in MAY_CHANGE)}
+        for key in sorted((before.keys() | now.keys()) - ignored):
+            if before.get(key) != now.get(key) and secrets.MASK not in (before.get(key), now.get(key)):
+                is_schedule = key in MAY_BRANCH
+                offer = f" (a new run with resume_from={self.config.output} can change it)" if is_schedule else ""
+                return f"{key} was {before.get(key)} and is now {now.get(key)}{offer}"
+
+        if record.get("model") and self._model and (change := model_files.difference(record["model"], self._model)):
+            return f"model.name holds {change}"
+        if other_data:
+            return None
+        for key in SPLITS:
+            if not self.has_same_rows(record, key):
+                tokenizer = before.get("model.tokenizer") != now.get("model.tokenizer")
+                return f"{'model.tokenizer is another, and ' if tokenizer else ''}{key} holds other rows than before"
+        for name in _differing(stored, contents):
+            if name not in record.get("state", ()):
+                return f"{name} holds other data than before"
+        return None
+
+    def edits(self, record: Record, part: str) -> list[str]:
+        """The names in the task's "source", or among its "values", that differ from the record's."""
+        differing = _differing(record.get(part, {}), getattr(self.code, part))
+        return [name for name in differing if part == "source" or name not in record.get("state", ())]
+
+    def has_same_rows(self, record: Record, key: str) -> bool:
+        stored = record["identity"].get(key)
+        if stored == self.splits.fingerprints[key]:
+            return True
+        if "source" in record or not (stored and self.splits.fingerprints[key]):
+            return False
+        if self._has_default_fingerprint:
+            return stored == self._released_fingerprints[key]
+        terminal.warn(
+            f"{key} gives other rows than when an earlier release started this run: the data has changed, or this "
+            "release reads it better. The steps so far stay. To train on these rows throughout, set another output."
+        )
+        return True
+
+    def _keys(self, handed: bool = True) -> dict[str, Any]:
         config = self.config
-        sections = {"model": config.model, "data": config.data, "train": config.train.model_dump(exclude=MAY_CHANGE)}
+        sections = {"model": config.model, "data": config.data, "train": config.train.model_dump()}
         if handed:
             sections |= {name: sections[name] | section.model_dump() for name, section in self._sections.items()}
-        return _stored_form(sections) | {"task": type(self.task).__name__} | self.splits.fingerprints
+        keys = _flat(sections) | {"task": type(self.task).__name__, "resume_from": config.resume_from}
+        return _comparable(keys) | self.splits.fingerprints
 
     def _defaults(self) -> dict[str, Any]:
         """A key that a run lacks had its default: ours, or that of the task's constructor."""
@@ -77,13 +135,29 @@ class Identity:
         own = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
         sections = {name: own[name] if isinstance(own.get(name), dict) else own for name in ("model", "data")}
         for name, section in (*self._sections.items(), ("train", Train())):
-            fields = type(section).model_fields
-            sections[name] = {
-                key: field.get_default(call_default_factory=True)
-                for key, field in fields.items()
-                if not field.is_required()
-            }
-        return _stored_form(sections)
+            sections[name] = type(section).model_construct().model_dump()
+        return _comparable(_flat(sections))
+
+    def _find_files(self) -> dict[str, list[Path]]:
+        """Those that the recipe or the task names."""
+        files = dict(self.code.files)
+        sections = {"model": self.config.model, "data": self.config.data}
+        # A built-in task's model counts by its tensors, and its data by its rows.
+        counted = {"model.name", "model.adapter", "model.tokenizer", *SPLITS} if self._sections else ()
+        for key, value in nested.flatten(sections).items():
+            if key not in counted and not secrets.is_secret(key, value):
+                files[key] = [file for leaf in nested.leaves(value) for file in content.files_named(leaf)]
+        return {name: paths for name, paths in files.items() if paths}
+
+    def _read_contents(self) -> dict[str, str]:
+        """Digests of those files, and of what the datasets hold in memory."""
+        contents = {}
+        for name, paths in self.files.items():
+            with suppress(OSError):  # if the task needs the file, it will say so
+                contents[name] = content.digest([content.of_file(path) for path in paths])
+        for key, split in SPLITS.items() if self._has_default_fingerprint else ():
+            contents |= content.held_by(getattr(self.splits, split), key)
+        return contents
 
     @cached_property
     def _model(self) -> dict[str, Any] | None:
@@ -94,66 +168,39 @@ class Identity:
         is_model = isinstance(name, str) and Path(name, "config.json").is_file()
         return model_files.describe(str(name), weights=True) if is_model else None
 
-    def _compare_keys(self, record: dict[str, Any]) -> None:
-        defaults = self._defaults()
-        before, now = defaults | record["identity"], defaults | self._keys(handed=not _is_early(record))
-        by_content = {*SPLITS, "model.tokenizer"}  # the rows show what a tokenizer does
-        if record.get("model") and self._model:
-            by_content |= {"model.name", "model.adapter"}
-        free = {f"train.{key}" for key in MAY_CHANGE}  # a record may be older than a key's place there
-        for key in sorted((before.keys() | now.keys()) - by_content - free):
-            if before.get(key) != now.get(key):
-                self._refuse(f"{key} was {before.get(key)} and is now {now.get(key)}")
-
-    def _compare_models(self, before: dict[str, Any], now: dict[str, Any]) -> None:
-        for key in sorted(before.keys() | now.keys()):
-            if before.get(key) != now.get(key):
-                change = f"another config ({key} was {before.get(key)!s:.80} and is now {now.get(key)!s:.80})"
-                self._refuse(f"model.name holds {'other weights than before' if key == 'weights' else change}")
-
-    def _compare_rows(self, record: dict[str, Any]) -> None:
-        before, now = record["identity"], self._keys(handed=not _is_early(record))
-        same_tokenizer = before.get("model.tokenizer") == now.get("model.tokenizer")
+    @cached_property
+    def _released_fingerprints(self) -> dict[str, str]:
+        """As the releases whose run.json has no "source" took them, from 1,000 rows."""
+        seed_everything(self.splits.seed)
+        found = {}
         for key, split in SPLITS.items():
-            if before.get(key) == now[key]:
-                continue
-            if not same_tokenizer:
-                self._refuse(f"model.tokenizer is another, and {key} holds other rows than before")
-            if not (_is_early(record) and before.get(key) and getattr(getattr(self.splits, split), "corrected", False)):
-                self._refuse(f"{key} holds other rows than before")
-            terminal.warn(
-                f"{key}: the run in {self.config.output} was started by an earlier release, whose labels for these "
-                "rows have been corrected since. Its steps so far stay, and any further ones take the corrected "
-                "labels. To train on those throughout, add overwrite=true."
-            )
-
-    def _compare_code(self, record: dict[str, Any], finished: bool) -> None:
-        if _is_early(record):
-            if finished and not type(self.task).__module__.startswith("trainer."):
-                terminal.warn("The run was made by an earlier release, so an edit to the task's code cannot be seen.")
-            return
-        shared = (record["code"].keys() & self.code.keys()) - set(record.get("state", ()))
-        edited = sorted(name for name in shared if record["code"][name] != self.code[name])
-        if edited and record["python"] != PYTHON:
-            terminal.warn("The run was started under another Python, so an edit to the task's code cannot be seen.")
-        elif edited and finished:
-            self._refuse(f"task: its code has changed ({', '.join(edited):.300})")
-        elif edited:
-            self._edited = edited
-            terminal.warn(f"The task's code has changed ({', '.join(edited):.300}). The run goes on with the new code.")
-
-    def _refuse(self, change: str) -> NoReturn:
-        raise BadInput(
-            f"{change}, so the run in {self.config.output} cannot go on. Restore it; or, for a new run, set another "
-            "output or add overwrite=true."
-        )
+            rows = peek(getattr(self.splits, split)) if self.splits.fingerprints[key] else []
+            digest = hashlib.sha256(str(len(rows)).encode())
+            for index in np.unique(np.linspace(0, len(rows) - 1, 1000 if len(rows) else 0, dtype=int)):
+                for leaf in nested.leaves(rows[int(index)]):
+                    if isinstance(leaf, Tensor):
+                        digest.update(leaf.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+                    elif isinstance(leaf, str | bytes | int | float) or hasattr(leaf, "__array_interface__"):
+                        digest.update(np.asarray(leaf).tobytes())
+            found[key] = digest.hexdigest()
+        return found
 
 
-def _is_early(record: dict[str, Any]) -> bool:
-    """Whether it is from a release that recorded the recipe's keys and the rows alone."""
-    return "code" not in record
+def _differing(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """The names that both have, with other values."""
+    return sorted(name for name in before.keys() & now.keys() if before[name] != now[name])
 
 
-def _stored_form(sections: dict[str, Any]) -> dict[str, Any]:
+def _flat(sections: dict[str, Any]) -> dict[str, Any]:
     keys = nested.flatten({name: section for name, section in sections.items() if section})
-    return json.loads(json.dumps(secrets.mask(keys), default=repr))
+    return json.loads(json.dumps(keys, default=repr))
+
+
+def _comparable(keys: dict[str, Any]) -> dict[str, Any]:
+    """With secrets masked, and without the folder of the optimizer's file or of the run that was branched from."""
+    keys = secrets.mask(keys)
+    if optimizer := keys.get("train.optimizer"):
+        keys["train.optimizer"] = Path(optimizer).name
+    if origin := keys.get("resume_from"):
+        keys["resume_from"] = str(Path(*Path(origin).parts[-3 if Path(origin).parent.name == "checkpoints" else -1 :]))
+    return keys

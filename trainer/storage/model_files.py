@@ -13,17 +13,18 @@ from torch import Tensor
 
 from trainer.errors import BadInput, first_line
 from trainer.tasks.hub import raise_if_connection_failed
+from trainer.utils import content
 
 # In transformers' order.
 WEIGHT_FILES = [
     f"{file}{index}" for file in ("model.safetensors", "pytorch_model.bin") for index in ("", ".index.json")
 ]
 NOT_THE_MODEL = {"_name_or_path", "transformers_version"}
-PIECES, PIECE_BYTES = 16, 2**14  # that are read of a tensor: about 75 MiB of a model of 8B parameters
+PIECES, PIECE_BYTES = 16, 2**14  # of each tensor, for "weights": the only digest that older records have
 
 
 def describe(name: str, weights: bool, revision: str | None = None, adapter: str | None = None) -> dict[str, Any]:
-    """The keys of the model's config, and under "weights" a digest that does not depend on how they are sharded."""
+    """The keys of the model's config, and digests of its weights that do not depend on how they are sharded."""
     try:
         config = json.loads(_find(name, "config.json", revision).read_text())
         paths = _weight_files(name, revision) if weights else []
@@ -35,7 +36,18 @@ def describe(name: str, weights: bool, revision: str | None = None, adapter: str
         raise_if_connection_failed("model.name", name, error)
         raise BadInput(f"model.name: {name} cannot be read: {first_line(error)}") from None
     kept = {key: value for key, value in config.items() if key not in NOT_THE_MODEL}
-    return kept | {"weights": hashlib.sha256(repr(digests).encode()).hexdigest()}
+    sampled = hashlib.sha256(repr([(name, pieces) for name, pieces, _ in digests]).encode()).hexdigest()
+    return kept | {"weights": sampled, "whole_weights": content.digest(digests)}
+
+
+def difference(before: dict[str, Any], now: dict[str, Any]) -> str | None:
+    """Between two results of `describe`."""
+    before = {"whole_weights": now["whole_weights"]} | before
+    for key in sorted(before.keys() | now.keys()):
+        if before.get(key) != now.get(key):
+            change = f"another config ({key} was {before.get(key)!s:.80} and is now {now.get(key)!s:.80})"
+            return "other weights than before" if key in ("weights", "whole_weights") else change
+    return None
 
 
 def _find(name: str, file: str, revision: str | None) -> Path:
@@ -62,13 +74,12 @@ def _weight_files(name: str, revision: str | None) -> list[Path]:
     return []
 
 
-def _digests(path: Path) -> list[tuple[str, str]]:
-    """The file is mapped, so only the pieces are read."""
+def _digests(path: Path) -> list[tuple[str, str, str]]:
     if path.suffix == ".safetensors":
         tensors = load_file(path)
     else:
         tensors = torch.load(path, "cpu", weights_only=True, mmap=is_zipfile(path))
-    return [(name, _digest(tensor)) for name, tensor in tensors.items() if isinstance(tensor, Tensor)]
+    return [(name, _digest(t), content.digest(t)) for name, t in tensors.items() if isinstance(t, Tensor)]
 
 
 def _digest(tensor: Tensor) -> str:

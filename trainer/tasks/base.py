@@ -1,7 +1,6 @@
 """The Task: three methods to write, and optional ones with defaults that suit most models."""
 
 import copy
-import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -15,7 +14,7 @@ from torch.utils.data import default_collate
 
 from trainer.modeling.checkpointing import find_blocks
 from trainer.tasks.leftovers import leaving_nothing
-from trainer.utils.nested import leaves
+from trainer.utils import content
 
 
 class Rows(Protocol):
@@ -136,15 +135,12 @@ class Task(ABC):
         """Takes a stored run's `notes`, before it is planned or exported. None is a new run."""
 
     def data_fingerprint(self, dataset: Rows) -> str:
-        """Changes when the data does, so that a resume can refuse. It reads up to 1,000 evenly spaced rows."""
-        digest = hashlib.sha256(str(len(dataset)).encode())
-        for index in np.unique(np.linspace(0, len(dataset) - 1, 1000, dtype=int)):
-            for leaf in leaves(dataset[int(index)]):
-                if isinstance(leaf, Tensor):
-                    digest.update(leaf.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
-                elif isinstance(leaf, str | bytes | int | float) or hasattr(leaf, "__array_interface__"):
-                    digest.update(np.asarray(leaf).tobytes())
-        return digest.hexdigest()
+        """Changes when the data does, so that a resume can refuse. Of a lazy dataset, it reads only a few rows."""
+        return content.fingerprint(dataset)
+
+    def file_digests(self) -> dict[str, str]:
+        """Digests of what `data_fingerprint` does not see, such as the rest of a stream, by the key to name."""
+        return {}
 
     def export_model(self, model: nn.Module, state: dict[str, Tensor], folder: Path) -> None:
         """Writes the trained weights, `state`. Those of `model` itself may be sharded: do not read them."""

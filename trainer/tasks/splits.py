@@ -11,6 +11,7 @@ from torch.utils.data import Dataset
 from trainer.errors import BadInput, TrainerError, first_line
 from trainer.tasks.base import Rows, Task
 from trainer.tasks.stream import Stream, peek
+from trainer.utils.content import is_in_memory
 from trainer.utils.seeds import seed_everything
 
 
@@ -82,7 +83,7 @@ class Splits:
     def _fingerprint(self, rows: Rows) -> str:
         # A task's own method is handed its own dataset, of which it may use more than the rows.
         is_default = getattr(self.task.data_fingerprint, "__func__", None) is Task.data_fingerprint
-        return self.task.data_fingerprint(_Numbered(rows) if is_default else rows)
+        return self.task.data_fingerprint(_Numbered(rows) if is_default and not is_in_memory(rows) else rows)
 
     def _fetch(self, split: str) -> Rows | Stream | None:
         rows = self._open(split)

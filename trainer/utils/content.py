@@ -1,8 +1,9 @@
 """Digests of data, by its content and wherever it lies."""
 
 import os
-from collections.abc import Callable, Mapping
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import cache, lru_cache
 from hashlib import file_digest
 from pathlib import Path
 from typing import Any
@@ -10,17 +11,28 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import Dataset
 from xxhash import xxh3_128  # several times as fast as SHA-256, for data that is read at every start
 
-SAMPLED_ROWS = 16  # of each split of a lazy dataset
+SAMPLED_ROWS = 8  # of each split of a lazy dataset
+FEW = 16  # a container with more items holds data, and one with fewer may hold settings
 PIECE = 2**22  # elements of an array that are copied at once
 MAX_DEPTH = 12
+MAX_PATH = 500  # characters; a longer text is not looked up as a path
+WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt"}
+MAX_WEIGHT_FILES = 100  # a folder with more holds a dataset
 _NUMBERS = {int, float, bool, complex, type(None)}
 
 
 def is_in_memory(rows: Any) -> bool:
     """A subclass may read its rows from anywhere."""
     return type(rows) in (list, tuple, Tensor, np.ndarray)
+
+
+def is_data(value: Any) -> bool:
+    """Whether `digest` reads it by its content, and not by its attributes."""
+    containers = Mapping | list | tuple | set | frozenset | range | bytes | bytearray | np.generic
+    return type(value) in _NUMBERS or isinstance(value, containers) or _is_array(value)
 
 
 def fingerprint(rows: Any) -> str:
@@ -31,38 +43,64 @@ def fingerprint(rows: Any) -> str:
     return digest([len(rows), [digest(rows[int(index)]) for index in indices]])
 
 
-def digest(value: Any, describe: Callable[[Any], Any] | None = None) -> str:
-    """Of numbers, texts, arrays and tables, in any containers.
+def held_by(dataset: Any, name: str, depth: int = 0) -> dict[str, str]:
+    """Digests of the arrays, tables and long lists that a dataset object keeps in memory, by attribute."""
+    if type(dataset).__module__ == "datasets.arrow_dataset":
+        batches = () if dataset.cache_files else dataset.with_format("arrow").iter(1000)
+        return {name: digest([digest(batch.to_pydict()) for batch in batches])}
+    if _is_array(dataset) or (isinstance(dataset, Mapping | list | tuple) and len(dataset) > FEW):
+        return {name: digest(dataset)} if depth else {}
+    parts: Iterable[tuple[Any, Any]] = ()
+    if isinstance(dataset, Dataset) or not depth:
+        parts = getattr(dataset, "__dict__", {}).items()
+    elif isinstance(dataset, Mapping | list | tuple) and depth < MAX_DEPTH:
+        parts = dataset.items() if isinstance(dataset, Mapping) else enumerate(dataset)
+    return {inner: each for key, part in parts for inner, each in held_by(part, f"{name}.{key}", depth + 1).items()}
 
-    An absolute path counts by its last name. Any other object counts by `describe(object)`, or by its attributes.
-    """
-    hasher, seen = xxh3_128(), {}
 
-    def attributes(item: Any) -> Any:
-        is_new = id(item) not in seen and not callable(item)
-        seen[id(item)] = item
-        return getattr(item, "__dict__", None) if is_new else None
+def digest(value: Any) -> str:
+    """Of numbers, texts, arrays and tables, in any containers. A path counts by its last name."""
+    hasher, seen, exists = xxh3_128(), {}, cache(os.path.isdir)
 
     def add(item: Any, depth: int) -> None:
         if type(item) in _NUMBERS or isinstance(item, np.generic | range):
             hasher.update(f"{item},".encode())
         elif isinstance(item, str | os.PathLike):
-            hasher.update(repr(_without_folder(os.fspath(item))).encode())
+            folder, _, name = str(item).rpartition("/")
+            hasher.update(repr(name if 0 < len(folder) < MAX_PATH and exists(folder) else str(item)).encode())
         elif isinstance(item, bytes | bytearray):
             hasher.update(xxh3_128(item).digest())
         elif isinstance(item, list | tuple) and _NUMBERS.issuperset(map(type, item)):
             hasher.update(repr(list(item)).encode())
         elif isinstance(item, Tensor | np.ndarray) and item.dtype != object:
             _add_array(item, hasher.update)
-        elif depth < MAX_DEPTH:
-            parts = item if isinstance(item, list | tuple) else _parts(item, describe or attributes)
+        elif depth < MAX_DEPTH and (is_data(item) or id(item) not in seen):
+            if not is_data(item):
+                seen[id(item)] = item  # objects may point at each other
             hasher.update(b"[")
-            for part in parts:
+            for part in _parts(item):
                 add(part, depth + 1)
             hasher.update(b"]")
 
     add(value, 0)
     return hasher.hexdigest()
+
+
+def is_folder(text: Any) -> bool:
+    """A plain word, such as "train", is not taken for the folder of that name."""
+    return (isinstance(text, os.PathLike) or "/" in text[1:]) and os.path.isdir(text)  # noqa: PTH112  (it never raises)
+
+
+def files_named(text: Any) -> list[Path]:
+    """The file that `text` names, or the weights in the folder that it names. Mostly it names neither."""
+    with suppress(OSError, ValueError, TypeError):
+        path = Path(text)
+        if path.is_file():
+            return [path.absolute()]
+        if is_folder(text):
+            weights = sorted(file.absolute() for file in path.iterdir() if file.suffix in WEIGHT_SUFFIXES)
+            return weights if len(weights) <= MAX_WEIGHT_FILES else []
+    return []
 
 
 def of_file(path: Path) -> str:
@@ -77,16 +115,26 @@ def _of_file(path: Path, *_version: int) -> str:
         return file_digest(file, xxh3_128).hexdigest()  # type: ignore[arg-type]
 
 
-def _parts(item: Any, describe: Callable[[Any], Any]) -> Any:
+def _is_array(value: Any) -> bool:
+    """Or a table or an image. A memory map is as lazy as its file."""
+    is_array = isinstance(value, Tensor) or any(
+        hasattr(type(value), name) for name in ("to_numpy", "__array_interface__")
+    )
+    return is_array and not isinstance(value, np.memmap | np.generic)
+
+
+def _parts(item: Any) -> Iterable[Any]:
+    if isinstance(item, list | tuple):
+        return item
     if isinstance(item, Mapping):
         return (part for pair in item.items() for part in pair)
     if isinstance(item, set | frozenset):
-        return sorted(digest(member, describe) for member in item)
+        return sorted(map(digest, item))
     if isinstance(item, np.ndarray):  # of objects
         return item.flat
-    if hasattr(type(item), "to_numpy") or hasattr(type(item), "__array_interface__"):  # a table or an image
+    if _is_array(item):
         return [np.asarray(item)]
-    return [describe(item)]
+    return [] if callable(item) else [getattr(item, "__dict__", None)]
 
 
 def _add_array(array: Tensor | np.ndarray, update: Callable[[Any], None]) -> None:
@@ -103,10 +151,3 @@ def _add_array(array: Tensor | np.ndarray, update: Callable[[Any], None]) -> Non
         elif not piece.is_meta:
             piece = piece.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
             update(piece.view(-1).view(torch.uint8).numpy())
-
-
-def _without_folder(text: Any) -> Any:
-    if isinstance(text, str) and text.startswith("/"):
-        folder, _, name = text.rpartition("/")
-        return name if os.path.isdir(folder) else text  # noqa: PTH112  (Path.is_dir raises on a long text)
-    return text

@@ -6,6 +6,7 @@ from typing import Annotated, Any, TypeVar, get_args
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from trainer.errors import BadInput, nearest
+from trainer.utils import secrets
 
 # What HF Trainer's and TRL's arguments are called here.
 HF_NAMES = {
@@ -112,7 +113,7 @@ def _describe(root: type[Section], fault: Mapping[str, Any], prefix: str) -> str
         return f"{reason}."
     if fault["type"] == "model_type":
         reason = "it should hold keys, indented below it"
-    return f"{key} is {fault['input']!r:.80}, but {reason}."
+    return f"{key} is {secrets.mask({key: fault['input']})[key]!r:.80}, but {reason}."
 
 
 def _dotted_keys(root: type[Section]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Masks passwords, keys and tokens. All that is stored, compared or sent passes here, as do warnings and errors."""
+"""Masks passwords, keys and tokens. All that is stored, compared or sent passes here, as does all output."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -11,7 +11,7 @@ _PASSWORD = re.compile(r"(.*_)?(\w*password|passwd|passphrase|pwd)|(db|user|smtp
 _SECRET = re.compile(
     r"(.*_)?(secrets?|credentials?|creds|auth|authorization|bearer|cookies?|(api|auth|access|hf|hub)token"
     r"|(api|access|secret|private|account|auth|license|subscription|encryption|signing|ssh|aws|azure|hf|hub|wandb"
-    r"|openai|anthropic)_?key(s|_id)?)"
+    r"|openai|anthropic)_?key(s|_id)?|(key|secrets?|credentials?|password)_(file|path))"
 )
 _TOKEN = re.compile(r"(.*_)?token")
 # A tokenizer's tokens are text, which the result depends on.
@@ -33,7 +33,7 @@ _ASSIGNMENT = re.compile(r"(?<![\w.-])([\w.-]+)(=)('[^']*'|\"[^\"]*\"|[^&;\s]+)"
 _HEADER = re.compile(r"(?i)(?<![\w-])(\w+(?:-\w+)+|authorization|cookie)(['\"]?: *['\"]?)([^\r\n'\"]+)")
 _SHORTEST = 6  # a shorter secret would turn up in other words
 
-_in_recipe: set[str] = set()
+_in_recipe: dict[str, str] = {}  # each text that is or holds a secret, and what to show for it
 
 
 def is_secret(name: Any, value: Any) -> bool:
@@ -62,19 +62,24 @@ def mask(value: Any) -> Any:
 
 
 def remember(recipe: Mapping[str, Any]) -> None:
-    """Has `scrub` know this recipe's secrets by their values."""
+    """Has `hide_known` know this recipe's secrets by their values."""
     _in_recipe.clear()
-    _in_recipe.update(text for text in _values(recipe) if len(text) >= _SHORTEST)
+    _in_recipe.update((text, shown) for text, shown in _values(recipe) if text != shown and len(text) >= _SHORTEST)
+
+
+def hide_known(text: str) -> str:
+    """Masks the recipe's own secrets and nothing else, so a user's text that only looks like one stays as it is."""
+    for secret in sorted(_in_recipe, key=len, reverse=True):
+        text = text.replace(secret, _in_recipe[secret])
+    return text
 
 
 def scrub(message: str) -> str:
     """Masks a message, which may quote one of the recipe's secrets with no name beside it."""
-    for text in sorted(_in_recipe, key=len, reverse=True):
-        message = message.replace(text, MASK)
-    return mask(message)
+    return mask(hide_known(message))
 
 
-def _values(value: Any, name: str = "") -> Iterator[str]:
+def _values(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
     if isinstance(value, Mapping):
         for key, item in value.items():
             yield from _values(item, f"{name}.{key}")
@@ -82,7 +87,9 @@ def _values(value: Any, name: str = "") -> Iterator[str]:
         for item in value:
             yield from _values(item, name)
     elif is_secret(name, value):
-        yield str(value)
+        yield str(value), MASK
+    elif isinstance(value, str):
+        yield value, mask(value)
 
 
 def _snake_case(name: str) -> str:

@@ -22,8 +22,8 @@ SILENCED_LOGGERS = ("DeepSpeed", "torch._subclasses.fake_tensor", "torch.distrib
 
 
 def plain(text: str, style: str = "") -> Text:
-    """`text` with its control characters spelt out."""
-    return Text(_CONTROL.sub(lambda match: repr(match[0])[1:-1], text), style)
+    """`text` with its control characters spelt out, and the recipe's secrets masked."""
+    return Text(_CONTROL.sub(lambda match: repr(match[0])[1:-1], secrets.hide_known(text)), style)
 
 
 def counted(count: int, plural: str) -> str:
