@@ -38,8 +38,8 @@ def install(monkeypatch, name, capability, gib, used_gib=0):
         (("NVIDIA A100 80GB PCIe", (8, 0), 79.2), ("a100_80gb", "bf16", True)),
         (("NVIDIA H100 80GB HBM3", (9, 0), 79.2), ("h100", "bf16", True)),
         (("Tesla T4", (7, 5), 14.6), ("t4", "fp16", True)),
-        (("Tesla T4", (7, 5), 14.6), ("Tesla T4", "fp16", True)),
-        (("NVIDIA H100 80GB HBM3", (9, 0), 79.1), ("NVIDIA H100 80GB HBM3", "bf16", True)),
+        (("NVIDIA GeForce RTX 2080 Ti", (7, 5), 10.6), ("NVIDIA GeForce RTX 2080 Ti", "fp16", False)),
+        (("NVIDIA H100 PCIe", (9, 0), 79.1), ("NVIDIA H100 PCIe", "bf16", True)),
     ],
 )
 def test_a_card_is_recognised_or_taken_as_it_is(monkeypatch, installed, expected):
