@@ -1,3 +1,4 @@
+from collections import defaultdict
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,7 +11,9 @@ from transformers import get_scheduler
 from tests.support.tasks import Nested
 from trainer.batching import BatchLoader, pack_rows
 from trainer.config import Train
+from trainer.runtime.group import Group
 from trainer.schedule import learning_rate
+from trainer.tasks.splits import Split
 
 
 @given(st.lists(st.integers(1, 100), min_size=1, max_size=60), st.integers(1, 300), st.integers(1, 5), st.booleans())
@@ -28,17 +31,20 @@ def test_ranks_get_even_loads():
     assert [sizes[rows].sum() for rows in pack_rows(sizes, 100, 2, padded=False)] == [15, 15]
 
 
-def steps_seen(ranks, done=0, threads=0, **train):
+def steps_seen(ranks, done=0, workers=0, **train):
     """Each step's (row, random draw) pairs, over all ranks."""
     task = Nested()
-    task.collate, task.loader_threads = list, threads
-    task.augment = lambda row, rng: (row, rng.random())
-    settings, plan = Train(batch_size=4, epochs=2, **train), SimpleNamespace(micro_batch=2, pin_memory=False)
-    feeds = [BatchLoader(task, range(9), settings, SimpleNamespace(rank=r, size=ranks), plan) for r in range(ranks)]
-    return [
-        sorted(row for step in steps for micro in step.micro_batches for row in micro.batch if micro.weight)
-        for steps in zip(*(feed.training(done) for feed in feeds), strict=True)
-    ]
+    task.collate, task.dataset = list, lambda split: range(9)
+    task.augment = lambda row, rng: (row, rng.random() + torch.rand(()).item())
+    settings, plan = Train(batch_size=4, epochs=2, **train), SimpleNamespace(micro_batch=2)
+    seen = defaultdict(list)
+    for rank in range(ranks):
+        group, split = Group("cpu", 60), Split(task, "train", settings.seed, workers)
+        group.rank, group.size = rank, ranks
+        with split.start_workers(group):
+            for step in BatchLoader(split, settings, group, plan).training(done):
+                seen[step.number] += [row for micro in step.micro_batches for row in micro.batch if micro.weight]
+    return [sorted(rows) for rows in seen.values()]
 
 
 def test_an_epoch_has_every_row_once_in_an_order_of_its_own():
@@ -50,8 +56,8 @@ def test_an_epoch_has_every_row_once_in_an_order_of_its_own():
     assert [row for row, _ in steps_seen(1, shuffle=False)[1]] == [4, 5, 6, 7]
 
 
-def test_rows_and_their_augmentation_depend_on_neither_ranks_nor_threads_nor_a_resume():
-    assert steps_seen(3, threads=2) == steps_seen(1)
+def test_rows_and_their_augmentation_depend_on_neither_ranks_nor_workers_nor_a_resume():
+    assert steps_seen(3, workers=2) == steps_seen(1)
     assert steps_seen(2, done=4) == steps_seen(1)[4:]
 
 

@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 
 import trainer
 from tests.engines import awkward
-from trainer.checks.additivity import require_sum
+from tests.support import reference
+from trainer.checks import additivity
 
 ROWS = list(torch.randn(4, 2, generator=torch.Generator().manual_seed(0)))
 CPU = {"wandb": {"mode": "disabled"}, "hardware": {"card": "cpu"}}
@@ -29,34 +31,80 @@ TERMS = {
 
 
 def judge(loss):
-    require_sum(lambda rows: float(loss(torch.stack(rows))), ROWS, 0.01)
+    return additivity.judge(lambda rows: float(loss(torch.stack(rows))), [[row] for row in ROWS], 1e-3)
 
 
 @pytest.mark.parametrize("terms", TERMS)
-def test_a_mean_is_refused_and_a_sum_is_not(terms, capsys):
-    judge(lambda x: TERMS[terms](x).sum())
-    assert not capsys.readouterr().err
-    with pytest.raises(trainer.BadInput, match="is a mean"):
-        judge(lambda x: TERMS[terms](x).mean())
+def test_a_mean_is_told_from_a_sum(terms):
+    assert judge(lambda x: TERMS[terms](x).sum()) == "sum"
+    assert judge(lambda x: TERMS[terms](x).mean()) == "mean"
 
 
-def test_a_sum_with_wild_noise_is_not_refused(capsys):
-    for power in range(1, 30):
-        judge(lambda x, power=power: np.abs(np.random.randn(len(x), power)[:, -1] ** power).sum())
-    assert not capsys.readouterr().err
+def test_a_sum_with_wild_noise_is_a_sum():
+    for power in range(1, 30, 4):
+        assert judge(lambda x, power=power: np.abs(np.random.randn(len(x), power)[:, -1] ** power).sum()) == "sum"
 
 
-@pytest.mark.parametrize("terms", ["plain", "same for every row", "diffusion"])
-def test_a_large_penalty_is_named_as_one(terms):
-    with pytest.raises(trainer.BadInput, match=r"once a micro-batch.*penalty on the weights"):
-        judge(lambda x: TERMS[terms](x).sum() + 3e4)
-    with pytest.raises(trainer.BadInput, match="is a mean"):
-        judge(lambda x: TERMS[terms](x).mean() + 3e4)
+def contrastive(a, b):
+    return F.cross_entropy(10 * F.normalize(a) @ F.normalize(b).T, torch.arange(len(a)), reduction="sum")
 
 
-def test_a_small_penalty_gets_a_warning(capsys):
-    judge(lambda x: x.square().sum() + 1)
-    assert "plan.micro_batch changes the result" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda x: contrastive(x, x.flip(1)),
+        lambda x: contrastive(x, x + torch.randn_like(x)),
+        lambda x: len(x) * (1 - 2 * (x.sigmoid() * (x > 0)).sum() / (x.sigmoid().sum() + (x > 0).sum())),  # batch Dice
+        lambda x: (x - x.mean(0)).square().sum() / (len(x) - 1),  # not a number for one row
+        lambda x: x.square().sum() + 0.1,  # a penalty that counts once a micro-batch
+    ],
+)
+def test_rows_that_interact_are_found(loss):
+    assert judge(loss) == "interacts"
+
+
+class Contrastive(trainer.Task):
+    def build_model(self):
+        return nn.Linear(8, 8)
+
+    def dataset(self, split):
+        return list(torch.randn(32, 8)) if split == "train" else None
+
+    def loss(self, model, batch):
+        return contrastive(model(batch), model(batch.flip(1)))
+
+
+def test_rows_that_interact_are_split_only_by_the_user(tmp_path, capsys, monkeypatch):
+    def run(name, task, **plan):
+        train = {"batch_size": 16, "max_steps": 1, "shuffle": False}
+        trainer.fit(CPU | {"output": tmp_path / name, "train": train, "plan": plan}, task)
+        return reference.metrics(tmp_path / name)[0]["train/loss"], capsys.readouterr().err
+
+    task = Contrastive()
+    torch.manual_seed(0)
+    rows = torch.stack(task.dataset("train"))[:16]
+    torch.manual_seed(0)
+    whole = task.loss(task.build_model(), rows).item() / 16
+    loss, said = run("whole", task)
+    assert loss == pytest.approx(whole) and "rows_interact = True" in said and "changes the result" not in said
+    assert "plan.micro_batch=2 changes the result" in run("set", task, micro_batch=2)[1]
+    task.rows_interact = True
+    assert run("declared", task) == (pytest.approx(whole), "")
+
+    tight = trainer.plan(CPU | {"plan": {"micro_batch": 4}}, Contrastive())
+    monkeypatch.setattr("trainer.api.plan_for_run", lambda *_: tight)  # as `auto` would choose on a small GPU
+    with pytest.raises(trainer.BadInput, match=r"would change the result.*rows_interact"):
+        run("auto", Contrastive())
+
+
+@pytest.mark.parametrize("penalty", [0, 3e4])
+def test_a_mean_or_a_large_penalty_is_refused(tmp_path, penalty):
+    class Mean(Contrastive):
+        def loss(self, model, batch):
+            return model(batch).square().sum() + penalty if penalty else model(batch).square().mean()
+
+    with pytest.raises(trainer.BadInput, match=r"is a mean.*penalty on the weights"):
+        fit(Mean(), tmp_path)
 
 
 def fit(task, folder, **train):

@@ -1,13 +1,18 @@
 """`trainer.fit`, from top to bottom: recipe -> config -> task -> plan -> engine -> loop -> export."""
 
-from contextlib import ExitStack, closing
+import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 
 from trainer import loop
 from trainer.batching import BatchLoader
 from trainer.checks import guards
+from trainer.checks.overlap import warn_of_shared_rows
 from trainer.checks.stopping import OnStep, Stopping
 from trainer.config import Config, Plan
 from trainer.engines import start_engine
+from trainer.errors import TrainerError, first_line
 from trainer.monitor.logger import MetricsLogger
 from trainer.monitor.memory import MemoryMonitor
 from trainer.monitor.summary import summarise
@@ -15,14 +20,15 @@ from trainer.objective import Objective
 from trainer.planner.approval import plan_for_run, require_planned
 from trainer.planner.choice import make_plan
 from trainer.recipe import Overrides, Recipe, load
-from trainer.runtime import limits, setup
+from trainer.runtime import limits, pinning, setup
 from trainer.runtime.group import Group
 from trainer.storage.checkpointer import Checkpointer
 from trainer.storage.export import export
 from trainer.storage.folder import Result, RunFolder
 from trainer.tasks.base import Task
 from trainer.tasks.loading import load_task
-from trainer.tasks.splits import Splits
+from trainer.tasks.splits import Split, Splits
+from trainer.utils import terminal
 from trainer.utils.seeds import seed_everything
 
 
@@ -31,7 +37,7 @@ def plan(recipe: Recipe, task: Task | None = None, overrides: Overrides = ()) ->
     config = load(recipe, overrides)
     with setup.planning():
         machine = limits.describe_machine(config)
-        return make_plan(config, _splits(config, task), machine)
+        return make_plan(config, Splits(_task(config, task), config.train.seed, config.hardware.workers), machine)
 
 
 def fit(recipe: Recipe, task: Task | None = None, overrides: Overrides = (), on_step: OnStep | None = None) -> Result:
@@ -41,8 +47,13 @@ def fit(recipe: Recipe, task: Task | None = None, overrides: Overrides = (), on_
     a true result finishes the run there.
     """
     config = load(recipe, overrides)
-    with setup.joined(config.hardware) as group:
-        splits = _splits(config, task)
+    with setup.joined(config.hardware) as group, _letting_go_on_error(), ExitStack() as workers:
+
+        def fork_workers(split: Split) -> None:
+            # Before this process has read a row or built the model, whose open files and memory they would inherit.
+            workers.enter_context(split.start_workers(group))
+
+        splits = Splits(_task(config, task), config.train.seed, config.hardware.workers, fork_workers)
         with RunFolder(config, splits, group) as folder:
             if not folder.resume_point.finished:
                 _run(config, splits, folder, group, on_step)
@@ -60,8 +71,12 @@ def _run(config: Config, splits: Splits, folder: RunFolder, group: Group, on_ste
         # The data. One rank of each machine goes first, and fills the caches.
         with group.main_process_first():
             guards.require_usable_data(train, splits)
-        loader = BatchLoader(task, splits.train, train, group, plan)
-        eval_loader = None if splits.eval is None else BatchLoader(task, splits.eval, train, group, plan)
+        training, evaluation = splits.training, splits.evaluation
+        if evaluation:
+            group.on_first_rank(lambda: warn_of_shared_rows(training, evaluation))
+        pin = pinning.pinned if plan.pin_memory else None
+        loader = BatchLoader(training, train, group, plan, pin)
+        eval_loader = BatchLoader(evaluation, train, group, plan, pin) if evaluation else None
 
         # The model, in the plan's engine.
         cleanup.enter_context(setup.as_planned(config, plan, group))
@@ -76,18 +91,40 @@ def _run(config: Config, splits: Splits, folder: RunFolder, group: Group, on_ste
             cleanup.callback(engine.close)
 
         # The last checkpoint, if there is one, and a trial of the loss.
-        stopping = Stopping(train, group, folder.resume_point.eval_losses, on_step)
+        resumed = folder.resume_point
+        stopping = Stopping(train, group, resumed.eval_losses, on_step)
         checkpoints = Checkpointer(folder, engine, loader, stopping, memory)
         checkpoints.resume()
         cleanup.enter_context(stopping.catching_signals())
         memory.take_peaks()  # so that the first step's are its own
         group.watchdog.training = True
-        guards.sanity_check(engine, loader, eval_loader, memory)
+        guards.try_loss(config, engine, loader, eval_loader, memory.phase)
+        initial = {} if resumed.done else loop.evaluate(engine, eval_loader, memory.phase, "eval/initial_")
+        if initial and not task.has_after_step:  # which may give the metric later
+            stopping.require_monitor([name.replace("initial_", "", 1) for name in initial])
 
         # The loop.
         folder.begin(plan)
         logger = cleanup.enter_context(MetricsLogger(folder, plan))
-        last = loop.train(engine, loader, eval_loader, checkpoints, stopping, logger, memory)
+        steps = training.count_steps(train)
+        callbacks = loop.Callbacks(
+            phase=memory.phase,
+            check=partial(guards.require_finite, engine, first_epoch_steps=min(steps, loader.steps_per_epoch)),
+            measure=lambda metrics: memory.metrics() | _utilisation(plan, metrics),
+            should_finish=stopping.should_finish,
+            log=logger.log,
+            save=checkpoints.save,
+            end_step=partial(stopping.end_step, checkpoints.save),
+            rescue=partial(_save_before_error, checkpoints) if train.save_every else loop.do_nothing,
+        )
+        if resumed.unlogged:  # an error or a kill came between this step's save and its line in the log
+            evaluates = resumed.ends_here or loop.is_due(resumed.done, train.eval_every, steps)
+            metrics = loop.complete_step(engine, eval_loader if evaluates else None, resumed.unlogged, memory.phase)
+            stopping.note(metrics)
+            logger.log(metrics)
+        last = resumed.done
+        if not (resumed.ends_here or stopping.out_of_patience):
+            last = loop.train(engine, loader, eval_loader, callbacks, resumed.done, initial)
 
         # The export.
         exported = checkpoints.load_step_to_export(last)
@@ -96,7 +133,33 @@ def _run(config: Config, splits: Splits, folder: RunFolder, group: Group, on_ste
         folder.finish(last, exported)
 
 
-def _splits(config: Config, task: Task | None) -> Splits:
-    """The task and its data, which is read only when it is needed."""
+def _task(config: Config, task: Task | None) -> Task:
     seed_everything(config.train.seed)
-    return Splits(load_task(config) if task is None else task, config.train.seed)
+    return load_task(config) if task is None else task
+
+
+@contextmanager
+def _letting_go_on_error() -> Iterator[None]:
+    """A notebook keeps the last traceback, whose frames would keep the model on the GPU."""
+    try:
+        yield
+    except (TrainerError, KeyboardInterrupt) as error:
+        link: BaseException | None = error
+        while link:
+            traceback.clear_frames(link.__traceback__)
+            link = link.__context__
+        raise
+
+
+def _utilisation(plan: Plan, metrics: loop.Metrics) -> loop.Metrics:
+    peak = plan.peak_tokens_per_second
+    return {"train/mfu": metrics["train/tokens_per_second"] / peak} if peak else {}
+
+
+def _save_before_error(checkpoints: Checkpointer, metrics: loop.Metrics, is_last: bool) -> None:
+    try:
+        checkpoints.save(metrics, is_last)
+    except Exception as error:  # it must not hide the error that ends the run
+        terminal.warn(f"Step {metrics['step']:,} could not be saved: {first_line(error)}")
+    else:
+        terminal.say(f"Step {metrics['step']:,} is saved. Mend the error, and the same command goes on from there.")

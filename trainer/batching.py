@@ -2,25 +2,23 @@
 
 import math
 import sys
+import time
+from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import partial
-from itertools import count, islice
-from typing import Any
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, TypeVar
 
 import numpy as np
 
 from trainer.config import Settings, Train
 from trainer.errors import BadInput
+from trainer.failures import HeldError, failing_together
 from trainer.runtime.group import Group
-from trainer.runtime.pinning import pinned
-from trainer.tasks.base import Rows, Task
-from trainer.tasks.splits import at_row
-from trainer.tasks.stream import Stream
-from trainer.utils.prefetch import marking_last, prefetched, tee
-from trainer.utils.tensors import map_tensors
+from trainer.tasks.splits import Draw, Split
+from trainer.workers import Pin
 
-BATCHES_AHEAD = 2  # that each worker holds ready
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,7 @@ class MicroBatch:
     is_last: bool
 
 
-@dataclass(frozen=True)
+@dataclass
 class Step:
     """`rows`, `size` and `loss_count` are totals over all ranks; `micro_batches` are this rank's."""
 
@@ -40,26 +38,104 @@ class Step:
     rows: int
     size: int  # in the task's unit, such as tokens
     loss_count: float  # of loss terms, such as supervised tokens: what the summed loss is divided by
-    micro_batches: Iterator[MicroBatch]  # to be used up before the next step is taken
+    failure: HeldError  # of a row that this rank could not fetch
+    data_seconds: float  # waited for rows so far
+    micro_batches: Iterator[MicroBatch] = field(init=False)  # to be used up before the next step is taken
 
 
 @dataclass(frozen=True)
-class Draw:
-    """The rows that a step takes, before they are fetched."""
+class _Deal:
+    """A step's rows, shared out among the ranks."""
 
-    epoch: int
-    source: Any  # indexed by `indices`
-    indices: np.ndarray
-    sizes: np.ndarray
-    terms: np.ndarray
+    draw: Draw
+    size: int
+    loss_count: float
+    own: list[tuple[list[int], float]]  # the rows and the weight of each of this rank's micro-batches
 
 
-def count_steps(train: Train, dataset: Rows | Stream) -> int:
-    if train.max_steps:
-        return train.max_steps
-    if isinstance(dataset, Stream):
-        raise BadInput("The data is streamed, so its epochs cannot be counted. Set train.max_steps.")
-    return math.ceil(train.epochs * math.ceil(len(dataset) / train.batch_size))
+class BatchLoader:
+    """One split's rows, served step by step. `pin` puts a batch's tensor into pinned memory."""
+
+    def __init__(self, split: Split, train: Train, group: Group, plan: Settings, pin: Pin | None = None) -> None:
+        self.split, self.task, self.train, self.group, self.plan, self.pin = split, split.task, train, group, plan, pin
+        self.steps_per_epoch = math.ceil(split.epoch_rows / train.batch_size) if split.epoch_rows else sys.maxsize
+        # Of a stream, these are the first rows'.
+        self.sizes, self.terms = split.measure(split.known_rows)
+        self._latest: Any = None
+
+    def training(self, done: int) -> Iterator[Step]:
+        """The run's steps after the first `done`, which is all that a resumed run needs to find its position."""
+        return self._steps(self.split.training_draws(self.train, done), done)
+
+    def evaluation(self) -> Iterator[Step]:
+        return self._steps(self.split.draws(0, self.train.batch_size, shuffle=False), 0)
+
+    def _steps(self, draws: Iterator[Draw], done: int) -> Iterator[Step]:
+        """The workers read ahead in one copy of the deals. The other copy numbers the steps."""
+        deals, ahead = _tee(self._deals(draws))
+        jobs = (deal.draw.part(rows) for deal in ahead if isinstance(deal, _Deal) for rows, _ in deal.own)
+        self.split.start_workers(self.group).submit(jobs, self.pin)
+        started = time.perf_counter()
+        for number, (deal, is_last) in enumerate(_marking_last(deals), done + 1):
+            if isinstance(deal, Exception) or self.split.is_streamed or self.split.sampler is not None:
+                self._require_same_rows(deal, is_last, is_first=number == done + 1)
+            assert isinstance(deal, _Deal)
+            totals = len(deal.draw.indices), deal.size, deal.loss_count
+            step = Step(number, is_last, *totals, HeldError(self.group), time.perf_counter() - started)
+            step.micro_batches = self._micro_batches(deal, step)
+            yield step
+            started = time.perf_counter()
+
+    def _deals(self, draws: Iterator[Draw]) -> Iterator[_Deal | Exception]:
+        """An error in reading ahead takes its place in the line, so that the steps before it are still taken."""
+        try:
+            while True:
+                with self.group.watchdog.long_task():  # a stream may be slow
+                    draw = next(draws, None)
+                if draw is None:
+                    return
+                yield self._deal(draw)
+        except Exception as error:
+            yield error
+
+    def _deal(self, draw: Draw) -> _Deal:
+        if draw.rows is None:
+            sizes, terms = self.sizes[draw.indices], self.terms[draw.indices]
+        else:
+            sizes, terms = self.split.measure(draw.rows)
+        packs = pack_rows(sizes, self.plan.micro_batch, self.group.size, self.task.pads_rows)
+        filler = min(filter(None, packs), key=lambda rows: sizes[rows].sum())
+        own = [(rows, 1.0) if rows else (filler, 0.0) for rows in packs[self.group.rank :: self.group.size]]
+        return _Deal(draw, int(sizes.sum()), float(terms.sum()), own)
+
+    def _micro_batches(self, deal: _Deal, step: Step) -> Iterator[MicroBatch]:
+        """After a bad row, this rank repeats its latest batch to keep pace, until all ranks can stop together."""
+        workers = self.split.start_workers(self.group)
+        for place, (rows, weight) in enumerate(deal.own, 1):
+            started = time.perf_counter()
+            if not step.failure.error:
+                with step.failure.holding():
+                    self._latest = workers.take()
+            if step.failure.error and self._latest is None:
+                raise step.failure.error
+            step.data_seconds += time.perf_counter() - started
+            yield MicroBatch(self._latest, rows, weight, is_last=place == len(deal.own))
+
+    def _require_same_rows(self, deal: _Deal | Exception, is_last: bool, is_first: bool) -> None:
+        """A stream and a sampler are the user's code. Ranks that disagree would train on the wrong rows, or hang."""
+        with failing_together(self.group):
+            if isinstance(deal, Exception):
+                raise deal
+        assert isinstance(deal, _Deal)
+        if self.group.size == 1:
+            return
+        draw = deal.draw
+        content = self.task.data_fingerprint(draw.rows) if is_first and draw.rows else None
+        if len(set(self.group.gather((draw.indices.tobytes(), is_last, content)))) > 1:
+            raise BadInput(
+                "The ranks read different rows from the stream or the sampler. Task.dataset must give each rank all "
+                "the rows, in one order: the loop deals them out."
+            )
 
 
 def pack_rows(sizes: np.ndarray, capacity: int, ranks: int, padded: bool) -> list[list[int]]:
@@ -84,70 +160,27 @@ def pack_rows(sizes: np.ndarray, capacity: int, ranks: int, padded: bool) -> lis
         count += ranks
 
 
-class BatchLoader:
-    """One split's rows, served step by step."""
+def _marking_last(items: Iterator[T]) -> Iterator[tuple[T, bool]]:
+    """Each item, and whether it is the last."""
+    current = next(items, None)
+    while current is not None:
+        following = next(items, None)
+        yield current, following is None
+        current = following
 
-    def __init__(self, task: Task, dataset: Rows | Stream, train: Train, group: Group, plan: Settings) -> None:
-        self.task, self.dataset, self.train, self.group, self.plan = task, dataset, train, group, plan
-        self.steps_per_epoch = sys.maxsize
-        if not isinstance(dataset, Stream):
-            self.steps_per_epoch = math.ceil(len(dataset) / train.batch_size)
-            self.sizes, self.terms = np.asarray(task.row_sizes(dataset)), np.asarray(task.loss_terms(dataset))
 
-    def training(self, done: int) -> Iterator[Step]:
-        """The run's steps after the first `done`, which is all that a resumed run needs to find its position."""
-        first_epoch, taken = divmod(done, self.steps_per_epoch)
-        epochs = [0] if isinstance(self.dataset, Stream) else count(first_epoch)
-        draws = (draw for epoch in epochs for draw in self._epoch(epoch, self.train.shuffle))
-        left = count_steps(self.train, self.dataset) - done
-        return self._steps(islice(draws, taken, taken + left), done, augment=True)
+def _tee(items: Iterator[T]) -> tuple[Iterator[T], Iterator[T]]:
+    """As itertools.tee, which would keep up to 57 steps of a stream's rows that both copies have passed."""
+    queues: tuple[deque[T], deque[T]] = deque(), deque()
 
-    def evaluation(self) -> Iterator[Step]:
-        return self._steps(self._epoch(0, shuffle=False), 0, augment=False)
+    def copy(own: deque[T]) -> Iterator[T]:
+        while True:
+            if not own:
+                following = list(islice(items, 1))
+                for queue in queues:
+                    queue.extend(following)
+            if not own:
+                return
+            yield own.popleft()
 
-    def _epoch(self, epoch: int, shuffle: bool) -> Iterator[Draw]:
-        size = self.train.batch_size
-        if isinstance(self.dataset, Stream):
-            for start, rows in self.dataset.in_steps(size, self.task, self.group):
-                sizes, terms = np.asarray(self.task.row_sizes(rows)), np.asarray(self.task.loss_terms(rows))
-                yield Draw(epoch, dict(enumerate(rows, start)), start + np.arange(len(rows)), sizes, terms)
-            return
-        order = np.arange(len(self.dataset))
-        if shuffle:
-            np.random.default_rng([self.train.seed, epoch]).shuffle(order)
-        for start in range(0, len(order), size):
-            indices = order[start : start + size]
-            yield Draw(epoch, self.dataset, indices, self.sizes[indices], self.terms[indices])
-
-    def _steps(self, draws: Iterator[Draw], done: int, augment: bool) -> Iterator[Step]:
-        """One cursor runs ahead and fetches rows. The other numbers the steps, and hands out what was fetched."""
-        current, ahead = tee((draw, self._deal(draw)) for draw in draws)
-        fetches = (
-            [partial(self._fetch, draw, place, augment) for place in rows] for draw, dealt in ahead for rows, _ in dealt
-        )
-        batches = map(self._collate, prefetched(fetches, self.task.loader_threads))
-        for number, ((draw, dealt), is_last) in enumerate(marking_last(current), done + 1):
-            micro_batches = (
-                MicroBatch(next(batches), rows, weight, is_last=place == len(dealt))
-                for place, (rows, weight) in enumerate(dealt, 1)
-            )
-            totals = len(draw.indices), int(draw.sizes.sum()), float(draw.terms.sum())
-            yield Step(number, is_last, *totals, micro_batches)
-
-    def _deal(self, draw: Draw) -> list[tuple[list[int], float]]:
-        """The rows and the weight of each of this rank's micro-batches."""
-        packs = pack_rows(draw.sizes, self.plan.micro_batch, self.group.size, self.task.pads_rows)
-        filler = min(filter(None, packs), key=lambda rows: draw.sizes[rows].sum())
-        return [(rows, 1.0) if rows else (filler, 0.0) for rows in packs[self.group.rank :: self.group.size]]
-
-    def _fetch(self, draw: Draw, place: int, augment: bool) -> Any:
-        index = int(draw.indices[place])
-        with at_row(self.dataset, index):
-            row = draw.source[index]
-            rng = np.random.default_rng([self.train.seed, draw.epoch, index])
-            return self.task.augment(row, rng) if augment else row
-
-    def _collate(self, rows: list[Any]) -> Any:
-        batch = self.task.collate(rows)
-        # A copy from pinned memory overlaps the GPU's work.
-        return map_tensors(batch, pinned) if self.plan.pin_memory and self.group.device.type == "cuda" else batch
+    return copy(queues[0]), copy(queues[1])

@@ -1,11 +1,12 @@
 """Every key of a recipe, with its type and default, and the Plan that is made from them."""
 
+import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, fields
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from trainer.schedule import SCHEDULES
 from trainer.utils.schema import Amount, Auto, Count, CountOrShare, Positive, Section, Size, Word, one_of
 
 # Count: an int from 0. Positive: from 1. Amount: a float from 0. Size: above 0. Word: any letter case. Auto: or `auto`.
@@ -13,6 +14,13 @@ from trainer.utils.schema import Amount, Auto, Count, CountOrShare, Positive, Se
 GIB = 2**30
 Precision = Literal["fp32", "bf16", "fp16"]
 Offload = Literal["none", "optimizer", "all"]
+
+# From the progress after the warm-up, 0 to 1, to the rate's place between train.min_lr (0) and train.lr (1).
+SCHEDULES: dict[str, Callable[[float], float]] = {
+    "linear": lambda progress: 1 - progress,
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+    "constant": lambda progress: 1.0,
+}
 
 
 class Train(Section):
@@ -56,6 +64,7 @@ class Hardware(Section):
     device_gib: Auto[Size] = None
     host_gib: Auto[Size] = None  # of each machine
     disk_gib: Auto[Size] = None
+    workers: Auto[Count] = None  # processes of each rank that make a split's batches; auto is the task's own number
     timeout_s: Size = 600
 
 

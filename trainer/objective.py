@@ -37,23 +37,27 @@ class Objective(nn.Module):
         """The batch's sums, by name. In an evaluation, "outputs" has what `Task.score` is to see of each row."""
         if torch.is_grad_enabled():
             return self._sums(batch)
-        # An evaluation needs no gradients, unless the loss itself calls autograd. Its first failure shows that.
+        # An evaluation needs no gradients, unless the loss itself calls autograd. So a first failure is tried again.
         if not self._takes_gradients:
             try:
                 return self._sums(batch)
-            except RuntimeError as error:
-                if "does not require grad" not in str(error):
-                    raise
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError:
+                pass
         with torch.enable_grad():
             sums = self._sums(batch)
         self._takes_gradients = True
         return map_tensors(sums, Tensor.detach)
 
-    def _sums(self, batch: Any) -> dict[str, Any]:
-        batch = map_tensors(batch, self._place)
+    def autocast(self) -> torch.autocast:
         half = self.compute_dtype != torch.float32
         # Autocast's cache would hold a second copy of every weight, checkpointed or not.
-        with torch.autocast(self.device.type, self.compute_dtype if half else None, half, cache_enabled=False):
+        return torch.autocast(self.device.type, self.compute_dtype if half else None, half, cache_enabled=False)
+
+    def _sums(self, batch: Any) -> dict[str, Any]:
+        batch = map_tensors(batch, self._place)
+        with self.autocast():
             result = self.task.loss(self.model, batch)
         sums = dict(result) if isinstance(result, Mapping) else {"loss": result}
         outputs = sums.pop("outputs", None) if self.task.has_score else None
@@ -64,7 +68,7 @@ class Objective(nn.Module):
     def _place(self, tensor: Tensor) -> Tensor:
         # Floats stay in fp32 beside half weights too: a target, such as a price, must not be rounded.
         dtype = torch.float32 if tensor.is_floating_point() else narrowed(tensor.dtype)
-        return tensor.to(self.device, dtype, non_blocking=True)
+        return tensor.to(self.device, tensor.dtype if _needs_float64(tensor) else dtype, non_blocking=True)
 
 
 @contextmanager
@@ -73,6 +77,14 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     with torch.no_grad():
         yield
     model.train()
+
+
+def _needs_float64(tensor: Tensor) -> bool:
+    """Above 2**24, fp32 loses whole units, such as the seconds of a timestamp."""
+    has_values = type(tensor) is Tensor and not tensor.is_meta  # the planner's tensors have none
+    if tensor.dtype != torch.float64 or tensor.layout != torch.strided or not has_values:
+        return False
+    return bool(((tensor.abs() > 2**24) & (tensor.float() != tensor)).any())
 
 
 def _as_scalars(sums: dict[str, Any]) -> dict[str, Tensor]:

@@ -10,7 +10,6 @@ import trainer
 from tests.support import models
 from tests.tasks.chats import TEMPLATES, answer, call, each, result, tokenizer_with, user
 from tests.tasks.language import export_of
-from trainer import BadInput
 from trainer.cli import commands as cli
 from trainer.tasks.causal_lm.task import CausalLM
 
@@ -45,9 +44,12 @@ def test_json_is_the_first_rows_alone(recipe, capsys):
     assert "2 truncated to data.max_length=64; 1 with nothing to learn" in printed.err
 
 
-def test_another_task_is_told_what_the_command_is_for():
-    with pytest.raises(BadInput, match="needs the task causal_lm"):
-        cli._dispatch(["data", "digits"])
+def test_a_steps_rows_are_shown_with_their_places(recipe, capsys):
+    assert cli._dispatch(["data", recipe, "train.shuffle=false", "train.batch_size=2", "--step", "2", "--json"]) == 0
+    printed = capsys.readouterr()
+    found = json.loads(printed.out)
+    assert found["indices"] == [2, 3] and [len(row["input_ids"]) for row in found["rows"]] == [4, 5]
+    assert "Row 3 (counted from 0), supervised between" in printed.err
 
 
 def test_reading_is_planned_by_the_longest_row_that_there_can_be(tiny_lm, token_file):

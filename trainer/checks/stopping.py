@@ -9,7 +9,8 @@ from types import FrameType
 from typing import Any
 
 from trainer.config import Train
-from trainer.errors import Stopped
+from trainer.errors import BadInput, Stopped, nearest
+from trainer.failures import ask_first_rank
 from trainer.runtime import reports
 from trainer.runtime.group import Group
 
@@ -19,19 +20,27 @@ OnStep = Callable[[dict[str, Any]], Any]
 class Stopping:
     """All ranks ask together, and get the same answer."""
 
-    def __init__(self, train: Train, group: Group, eval_losses: dict[int, float], on_step: OnStep | None) -> None:
+    def __init__(self, train: Train, group: Group, scores: dict[int, float], on_step: OnStep | None) -> None:
         self.train, self.group, self.on_step = train, group, on_step
-        self.eval_losses = dict(eval_losses)  # by step, those before a resume too
-        self._received = self._agreed = 0
+        self.scores = dict(scores)  # train.monitor at each evaluated step, those before a resume too
+        self._received = 0
 
     def note(self, metrics: dict[str, Any]) -> None:
-        if "eval/loss" in metrics:
-            self.eval_losses[metrics["step"]] = metrics["eval/loss"]
+        if "eval/loss" in metrics and self.train.monitor in metrics:
+            self.scores[metrics["step"]] = metrics[self.train.monitor]
+
+    def require_monitor(self, names: list[str]) -> None:
+        if self.train.monitor not in names:
+            raise BadInput(
+                f"train.monitor is {self.train.monitor}, which the evaluation does not give."
+                f"{nearest(self.train.monitor, names)} It gives {', '.join(names)}."
+            )
 
     @property
     def best_step(self) -> int | None:
-        finite = {step: loss for step, loss in self.eval_losses.items() if math.isfinite(loss)}
-        return min(finite, key=finite.__getitem__, default=None)
+        finite = {step: score for step, score in self.scores.items() if math.isfinite(score)}
+        best = min if self.train.monitor_mode == "min" else max
+        return best(finite, key=finite.__getitem__, default=None)
 
     @property
     def step_to_export(self) -> int | None:
@@ -41,22 +50,25 @@ class Stopping:
     @property
     def out_of_patience(self) -> bool:
         best = self.best_step or 0
-        return sum(step > best for step in self.eval_losses) >= (self.train.patience or math.inf)
+        return sum(step > best for step in self.scores) >= (self.train.patience or math.inf)
 
     def should_finish(self, metrics: dict[str, Any]) -> bool:
+        if "eval/loss" in metrics:
+            self.require_monitor([name for name in metrics if not name.startswith(("memory/", "eval/initial_"))])
         self.note(metrics)
         on_step = self.on_step
-        asked = on_step is not None and self.group.on_first_rank(lambda: bool(on_step(dict(metrics))))
+        asked = on_step is not None and ask_first_rank(self.group, lambda: bool(on_step(dict(metrics))))
         return asked or self.out_of_patience
 
-    def signalled(self) -> bool:
-        """Whether a signal has asked any rank to stop."""
-        self._agreed = max(self.group.gather(self._received))
-        return bool(self._agreed)
-
-    def error(self, step: int) -> Stopped:
-        saved = "It is saved: run the same command to go on." if self.train.save_every else "train.save_every is 0."
-        return Stopped(f"Stopped after step {step}. {saved}", self._agreed)
+    def end_step(self, save: Callable[[dict[str, Any], bool], None], metrics: dict[str, Any], finished: bool) -> None:
+        """Saves a step that is the best so far. If a signal has reached any rank, it saves and interrupts the run."""
+        self.note(metrics)
+        received = 0 if finished else max(self.group.gather(self._received))
+        if metrics["step"] == self.step_to_export or (received and self.train.save_every):
+            save(metrics, finished)
+        if received:
+            saved = "It is saved: run the same command to go on." if self.train.save_every else "train.save_every is 0."
+            raise Stopped(f"Stopped after step {metrics['step']}. {saved}", received)
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:

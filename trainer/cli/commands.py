@@ -15,20 +15,21 @@ from pathlib import Path
 from typing import NoReturn
 
 from trainer import recipe
-from trainer.errors import BadInput, DoesNotFit, TrainerError
+from trainer.config import Config
+from trainer.errors import BadInput, DoesNotFit, TrainerError, nearest
 from trainer.runtime import hub_code, reports
 from trainer.tasks.settings import BUILT_IN, require_task
-from trainer.utils import files, terminal
+from trainer.utils import files, nested, terminal
+from trainer.utils.schema import HF_NAMES
 
 USAGE = """\
 lean-trainer RECIPE [key=value ...]                 plan, train, evaluate, export; run again, it resumes
        lean-trainer plan RECIPE [key=value ...] [--json]   print the plan; needs no weights and no GPU
-       lean-trainer data RECIPE [key=value ...] [--json]   print the first rows (--rows N) as the model will see them
+       lean-trainer data RECIPE [key=value ...] [--json]   print the first rows (--rows N), or a step's (--step N)
        lean-trainer export RUN OUT [--step N] [--merge]    a model from any kept checkpoint
        lean-trainer predict RUN INPUT...                   the model's answer to each prompt or image file
        lean-trainer doctor [DEEPSPEED.json] [--json]       check this machine, or that file
        lean-trainer test [pytest arguments]                run the tests of a checkout"""
-SHOWN_ROWS = 20
 
 
 def main() -> NoReturn:
@@ -73,15 +74,21 @@ def _dispatch(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser("lean-trainer", USAGE, epilog=epilog, allow_abbrev=False)
     parser.add_argument("words", nargs="+", help=argparse.SUPPRESS)
     parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
-    parser.add_argument("--rows", type=int, metavar="N", help=f"how many rows `data` prints (default {SHOWN_ROWS})")
+    parser.add_argument("--rows", type=int, metavar="N", help="how many rows `data` prints (default 20)")
+    parser.add_argument("--step", type=int, metavar="N", help="`data` prints the rows that step N trains on")
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # the `deepspeed` launcher adds it
-    options = parser.parse_intermixed_args(arguments)
+    options, unknown = parser.parse_known_intermixed_args(arguments)
+    if flags := [word for word in unknown if word.startswith("--")]:
+        raise BadInput("\n".join(map(_flag_hint, flags)))
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     command, *rest = options.words
     if options.rows is not None and (command != "data" or options.rows < 0):
         parser.error("--rows goes with the command data, and is 0 or more")
+    if options.step is not None and (command != "data" or options.step < 1):
+        parser.error("--step goes with the commands data and export, and is 1 or more")
     if command == "data" and rest:
-        rows = SHOWN_ROWS if options.rows is None else options.rows
-        return import_module("trainer.cli.data").show(rest[0], rest[1:], rows, options.json)
+        return import_module("trainer.cli.data").show(rest[0], rest[1:], options.rows, options.json, options.step)
     if command == "plan" and rest:
         return _plan(rest[0], rest[1:], options.json)
     if command == "doctor" and len(rest) <= 1:
@@ -89,6 +96,22 @@ def _dispatch(arguments: list[str]) -> int:
     if command in ("plan", "data", "doctor", "export", "predict") or options.json:
         parser.error("these arguments make none of the commands above")
     return _train(command, rest)
+
+
+def _flag_hint(flag: str) -> str:
+    """For a flag of another trainer, such as --lr or --learning-rate=5e-6."""
+    flag = flag.partition("=")[0]
+    name = flag.removeprefix("--").replace("-", "_").lower()
+    keys = list(nested.flatten(Config(output="any").model_dump()))
+    for task in BUILT_IN.values():
+        keys += [f"model.{key}" for key in task.model.model_fields] + [f"data.{key}" for key in task.data.model_fields]
+    short = {key.rpartition(".")[2]: key for key in reversed(keys)}
+    start = f"{flag} is not an option. A setting is written key=value, as in train.lr=1e-5."
+    if name in keys or name in short:
+        return f"{start} For this one, set {short.get(name, name)}."
+    if name in HF_NAMES:
+        return f"{start} That name is HF Trainer's: here, set {HF_NAMES[name]}."
+    return start + nearest(name, keys)
 
 
 def _train(name: str, overrides: list[str]) -> int:

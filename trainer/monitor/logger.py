@@ -7,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainer.batching import count_steps
 from trainer.config import Plan
 from trainer.errors import TrainerError, first_line
 from trainer.monitor.progress import Progress
@@ -19,6 +18,7 @@ if TYPE_CHECKING:
 
 PLOT_SECONDS = 600
 WARNING_RATIO = 1.1  # measured over predicted memory, from which there is a warning
+WAITING_FRACTION, WAITING_SECONDS = 0.2, 3  # of the steps' time, and in all, from which waiting for rows is named
 
 
 class MetricsLogger:
@@ -28,6 +28,7 @@ class MetricsLogger:
         self.folder, self.plan = folder, plan
         self._writes = folder.group.rank == 0
         self._warned: set[str] = set()
+        self._waited = self._stepped = 0.0  # seconds
         self._plotted = time.monotonic()
         self._chart: Path | None = None  # if the latest step drew it
 
@@ -46,7 +47,9 @@ class MetricsLogger:
         folder = self.folder
         self.wandb = _start_wandb(folder, self.plan)
         unit = "rows" if self.plan.size_unit == "rows" else "tokens"
-        self.progress = Progress(folder.resume_point.done, count_steps(folder.config.train, folder.splits.train), unit)
+        self.progress = Progress(
+            folder.resume_point.done, folder.splits.training.count_steps(folder.config.train), unit
+        )
 
     def log(self, metrics: dict[str, Any]) -> None:
         if not self._writes:
@@ -68,6 +71,8 @@ class MetricsLogger:
         if metrics["step"] > self.folder.resume_point.done:  # or an earlier process took it, and this one evaluated it
             self.progress.show(metrics)
             self._compare_memory(metrics)
+        if metrics["step"] > self.folder.resume_point.done + 1:  # a first step waits for the workers to get ahead
+            self._watch_waiting(metrics)
         self.progress.show_scores(metrics)
 
     def _compare_memory(self, metrics: dict[str, Any]) -> None:
@@ -79,6 +84,19 @@ class MetricsLogger:
                     f"Measured {name} memory, {measured:.2f} GiB, is above the predicted {predicted:.2f} GiB. "
                     f"If the run gets near its limit, lower hardware.{name}_gib to get a leaner plan."
                 )
+
+    def _watch_waiting(self, metrics: dict[str, Any]) -> None:
+        self._waited += metrics["train/data_seconds"]
+        self._stepped += metrics["train/step_seconds"]
+        if "data" in self._warned or self._waited <= max(WAITING_SECONDS, WAITING_FRACTION * self._stepped):
+            return
+        self._warned.add("data")
+        split = self.folder.splits.training
+        cure = f"Set hardware.workers={max(2, 2 * split.workers)} to make batches in that many processes."
+        if split.is_streamed:
+            cure += " They only augment and collate a stream's rows: if reading is slow, give the rows an index."
+        fraction = self._waited / self._stepped
+        terminal.warn(f"The steps spend {fraction:.0%} of their time waiting for rows (train/data_seconds). {cure}")
 
     def _plot(self) -> Path | None:
         from trainer.monitor.plot import plot

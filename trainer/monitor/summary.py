@@ -3,11 +3,9 @@
 import shlex
 from pathlib import Path
 
-from trainer.batching import count_steps
 from trainer.checks.stopping import Stopping
-from trainer.storage.folder import RunFolder, series
+from trainer.storage.folder import RunFolder, monitored, series
 from trainer.tasks.exported import module_for
-from trainer.tasks.stream import Stream
 from trainer.utils import terminal
 
 
@@ -23,8 +21,8 @@ def summarise(folder: RunFolder, has_on_step: bool) -> None:
             "To train afresh, add overwrite=true."
         )
     else:
-        if last < (steps := count_steps(folder.config.train, folder.splits.train)):
-            reason = _reason(folder, history, losses, has_on_step)
+        if last < (steps := folder.splits.training.count_steps(folder.config.train)):
+            reason = _reason(folder, history, has_on_step)
             terminal.say(f"The run ended early, at step {last:,} of {steps:,}: {reason}.")
         which = "The model" if exported == last else f"The best model, of step {exported:,},"
         terminal.say(f"Done: {terminal.counted(last, 'steps')}. {which} is in {model}.")
@@ -35,16 +33,20 @@ def summarise(folder: RunFolder, has_on_step: bool) -> None:
             terminal.say(f"The eval loss was {before:.4g} before training, and is {now}.")
         else:
             terminal.say(f"The eval loss is {now}.")
+    monitor = folder.config.train.monitor
+    if monitor != "eval/loss" and exported in (scores := series(history, monitor)):
+        terminal.say(f"{monitor} is {scores[exported]:.4g}.")
     if module := module_for("predict", model):
         run = f"./{folder.path}" if str(folder.path).startswith("-") else str(folder.path)
         terminal.say(f"Try it: {shlex.join([_program(), 'predict', run, module.EXAMPLE])}")
 
 
-def _reason(folder: RunFolder, history: list[dict], losses: dict[int, float], has_on_step: bool) -> str:
+def _reason(folder: RunFolder, history: list[dict], has_on_step: bool) -> str:
     train = folder.config.train
-    if Stopping(train, folder.group, losses, None).out_of_patience:
-        return f"{terminal.counted(train.patience or 0, 'evaluations')} brought no lower eval loss (train.patience)"
-    if not isinstance(folder.splits.train, Stream):
+    if Stopping(train, folder.group, monitored(history, train.monitor), None).out_of_patience:
+        better = f"{'lower' if train.monitor_mode == 'min' else 'higher'} {train.monitor.replace('/', ' ')}"
+        return f"{terminal.counted(train.patience or 0, 'evaluations')} brought no {better} (train.patience)"
+    if not folder.splits.training.is_streamed:
         return "on_step asked for it"
     is_short = history[-1]["train/rows"] < train.batch_size
     return "the stream ended" if is_short or not has_on_step else "the stream ended, or on_step asked for it"

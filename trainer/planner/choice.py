@@ -29,7 +29,7 @@ def make_plan(config: Config, splits: Splits, machine: Machine, to_run: bool = F
     planner = Planner(config, profile, machine, failed)
     found, dataset = planner.best(), None
     if (to_run and found.plan.fits) or profile.task.largest_row() is None:
-        dataset = splits.train
+        dataset = splits.training
         planner.workload = own_workload(planner, dataset)
         found = planner.best() if found.fits else found
     if to_run and found.plan.engine != (simplest := planner.layouts[0]).engine:

@@ -5,24 +5,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from trainer.batching import count_steps
 from trainer.config import Plan
 from trainer.modeling.placement import DTYPES
 from trainer.planner import speed
 from trainer.planner.reasons import explain_time
 from trainer.planner.search import Planner, Workload
 from trainer.runtime import speeds
-from trainer.tasks.base import Rows
-from trainer.tasks.splits import read_row
-from trainer.tasks.stream import Stream, peek
+from trainer.tasks.splits import Split, read_row
 
 
-def own_workload(planner: Planner, dataset: Rows | Stream) -> Workload:
+def own_workload(planner: Planner, dataset: Split) -> Workload:
     """Of a stream, the first rows stand for all."""
-    profile, step_rows, known = planner.profile, float(planner.config.train.batch_size), peek(dataset)
+    profile, step_rows, known = planner.profile, float(planner.config.train.batch_size), dataset.known_rows
     sizes = np.asarray(profile.task.row_sizes(known))
-    if not isinstance(dataset, Stream):  # an epoch's last step may be short
-        step_rows = len(sizes) / math.ceil(len(sizes) / step_rows)
+    if dataset.epoch_rows:  # an epoch's last step may be short
+        step_rows = dataset.epoch_rows / math.ceil(dataset.epoch_rows / step_rows)
     step_size = step_rows * float(sizes.mean()) / planner.machine.count
     if sizes.min() >= profile.row_size and profile.task.size_unit == "rows":
         return Workload(profile.row, profile.row_size, step_size)
@@ -30,7 +27,7 @@ def own_workload(planner: Planner, dataset: Rows | Stream) -> Workload:
     return Workload(read_row(known, index), int(sizes[index]), step_size)
 
 
-def with_time(plan: Plan, planner: Planner, dataset: Rows | Stream | None) -> Plan:
+def with_time(plan: Plan, planner: Planner, dataset: Split | None) -> Plan:
     profile, machine, train, work = planner.profile, planner.machine, planner.config.train, planner.workload
     rates = planner.speeds
     if machine.card.timed:
@@ -43,7 +40,7 @@ def with_time(plan: Plan, planner: Planner, dataset: Rows | Stream | None) -> Pl
     if machine.card.is_gpu and cost.flops:  # MFU counts no recomputation
         needed = profile.work(work.row, work.row_size, replace(plan, checkpointing=False), rows).flops / traced_size
         peak = machine.count * rates.peak / needed
-    steps = train.max_steps if dataset is None else count_steps(train, dataset)
+    steps = train.max_steps if dataset is None else dataset.count_steps(train)
     step_size = train.batch_size * work.row_size if dataset is None else work.step_size * machine.count
     return replace(
         plan,

@@ -14,7 +14,7 @@ from trainer.planner.terms import Terms
 from trainer.planner.trace import Cost
 from trainer.runtime.pinning import pinned_bytes
 from trainer.schedule import in_steps
-from trainer.utils.prefetch import BATCHES_AHEAD
+from trainer.workers import BATCHES_AHEAD
 
 PARTS = "weights gradients optimizer activations buffers pinned pinned_rounding data runtime checkpoints model".split()  # noqa: SIM905
 HOST_MARGIN, DEVICE_MARGIN, DISK_MARGIN = 0.05, 0.08, 0.02
@@ -104,7 +104,7 @@ def _count_quantizing(terms: Terms, device: Footprint) -> None:
 def _count_runtime(terms: Terms, device: Footprint, host: Footprint) -> None:
     profile, machine = terms.profile, terms.machine
     batch = profile.row_bytes * max(1, terms.settings.micro_batch // profile.row_size)
-    host.hold(data=profile.data_bytes + batch * (1 + BATCHES_AHEAD / 2 * bool(profile.task.loader_threads)))
+    host.hold(data=profile.data_bytes + batch * (1 + BATCHES_AHEAD / 2 * bool(profile.task.loader_workers)))
     host.hold(runtime=(RANK_GIB + MACHINE_GIB / machine.ranks_per_machine) * GIB)
     host.hold(runtime=TRANSFORMERS_GIB * GIB * profile.from_transformers)
     if terms.on_gpu:

@@ -8,7 +8,7 @@ from trainer.checks.stopping import Stopping
 from trainer.engines.base import Engine
 from trainer.errors import TrainerError
 from trainer.monitor.memory import MemoryMonitor
-from trainer.schedule import learning_rate
+from trainer.schedule import learning_rates
 from trainer.storage import checkpoint
 from trainer.storage.folder import RunFolder, monitored
 from trainer.utils import terminal
@@ -31,7 +31,7 @@ class Checkpointer:
             terminal.say(f"Resuming after step {self.resume_point.done}, from {path}.")
         if self.resume_point.extends:
             done, steps = self.resume_point.done, self.folder.goal()[0]
-            rate = learning_rate(self.engine.train, done, steps)
+            rate = learning_rates(self.loader.task, self.engine.train, steps).of(done)
             terminal.say(
                 f"The run had finished. Its schedule now spans {steps:,} steps, so the rate restarts at {rate:.3g}."
             )
@@ -44,11 +44,11 @@ class Checkpointer:
         if self._saved == self.resume_point.done:
             self.folder.note_state()
         if self._saved != metrics["step"]:
-            self._saved = metrics["step"]
-            epoch, steps = divmod(self._saved, self.loader.steps_per_epoch)
+            epoch, steps = divmod(metrics["step"], self.loader.steps_per_epoch)
             position = {"epoch": epoch, "row": steps * train.batch_size}
             with self.memory.phase("saving"):
                 checkpoint.save(self.engine, self.path, metrics, position)
+            self._saved = metrics["step"]
         keep = train.keep if train.save_every else 1
         # The other ranks wait here, where a slow disk meets no time limit.
         self.engine.group.on_first_rank(lambda: checkpoint.prune(self.path, keep, self.stopping.step_to_export))

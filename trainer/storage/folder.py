@@ -16,7 +16,6 @@ from ruamel.yaml import YAML
 from torch import nn
 
 from trainer import recipe
-from trainer.batching import count_steps
 from trainer.config import Config, Plan, Train
 from trainer.errors import BadInput, TrainerError
 from trainer.runtime.group import Group
@@ -100,7 +99,7 @@ class RunFolder:
 
     def goal(self) -> list[Any]:
         """A run that ended early goes on only if one of these changes."""
-        return [count_steps(self.config.train, self.splits.train), self.config.train.patience]
+        return [self.splits.training.count_steps(self.config.train), self.config.train.patience]
 
     def _open(self) -> ResumePoint:
         self.identity, path = Identity(self.config, self.splits), self.path

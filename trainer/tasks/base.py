@@ -15,6 +15,7 @@ from torch.utils.data import default_collate
 from trainer.modeling.checkpointing import find_blocks
 from trainer.tasks.leftovers import leaving_nothing
 from trainer.utils import content
+from trainer.utils.nested import leaves
 
 
 class Rows(Protocol):
@@ -29,7 +30,6 @@ class Task(ABC):
     pads_rows = True  # every row of a micro-batch costs as much as its largest
     rows_interact = False  # a row's loss depends on the others in its batch, as a contrastive or batch Dice loss does
     loader_workers = 0  # processes that fetch, augment and collate rows ahead of the step; 0 does that in turn
-    loader_threads = 0
     saves_frozen = True  # checkpoints and the export hold the frozen weights too
     maps_weights = False  # build_model maps its weights from files, at no cost in host memory
     skeleton_bound: str | None = None  # if the skeleton may be larger than the model, the key that sets its size
@@ -40,7 +40,10 @@ class Task(ABC):
 
     @abstractmethod
     def dataset(self, split: str) -> Rows | Iterable[Any] | None:
-        """The rows of "train" or "eval": anything with len and [], or an iterable to stream. None: no evaluation."""
+        """The rows of "train" or "eval": anything with len and [], an iterable to stream, or a DataLoader.
+
+        None means no evaluation. Both splits are made under the same seed, so that a random split agrees.
+        """
 
     @abstractmethod
     def loss(self, model: Any, batch: Any) -> Tensor | Mapping[str, Any]:
@@ -54,6 +57,10 @@ class Task(ABC):
     def parameter_groups(self, model: nn.Module) -> list[dict[str, Any]]:
         """Groups of "params" with an "lr_scale" or a "weight_decay" of their own. The rest get the recipe's."""
         return []
+
+    def lr_scheduler(self, optimizer: torch.optim.Optimizer, steps: int) -> Any:
+        """A torch scheduler to replace train.schedule. `optimizer` is a stand-in with one group, at train.lr."""
+        return None
 
     def after_step(self, model: Any, metrics: dict[str, Any]) -> Mapping[str, float] | None:
         """Runs on every rank after the update and any evaluation, before a save. What it returns is logged."""
@@ -91,6 +98,11 @@ class Task(ABC):
     def row_keys(self, dataset: Rows) -> Sequence[Hashable] | np.ndarray | None:
         """A cheap key for each row, equal for equal rows, to count those in both splits. None compares the rows."""
         return None
+
+    def describe_row(self, dataset: Rows, index: int) -> str:
+        """One line by which to recognise a row, for the command `data`."""
+        parts = leaves(dataset[index])
+        return ", ".join(f"{list(p.shape)} {p.dtype}" if getattr(p, "ndim", 0) else f"{p!s:.80}" for p in parts)
 
     # Planning
 

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from trainer.config import Config
 from trainer.errors import BadInput
-from trainer.tasks.keys import *  # noqa: F403  (released programs import these from here)
 from trainer.tasks.keys import Data
 from trainer.utils.schema import Section
 

@@ -1,18 +1,26 @@
-"""A task's data, fetched once and only when it is needed."""
+"""A task's data: which rows each step takes, and how rows become a batch."""
 
+import math
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, count, islice
 from typing import Any
 
-from torch.utils.data import Dataset
+import numpy as np
+from torch.utils.data import DataLoader, Dataset, default_collate
 
+from trainer.config import Train
 from trainer.errors import BadInput, TrainerError, first_line
+from trainer.runtime.group import Group
+from trainer.tasks import samplers
 from trainer.tasks.base import Rows, Task
 from trainer.tasks.stream import Stream, peek
-from trainer.utils.content import is_in_memory
-from trainer.utils.seeds import seed_everything
+from trainer.utils.content import digest, is_in_memory
+from trainer.utils.seeds import cpu_random_state_kept, seed_cpu, seed_everything
+from trainer.workers import Workers
 
 
 @contextmanager
@@ -47,55 +55,208 @@ class _Numbered:
         return read_row(self.rows, index)
 
 
-class Splits:
-    """Each split is made under the run's seed, so that every rank, and a resumed run, gets the same rows."""
+@dataclass(frozen=True)
+class Draw:
+    """The rows of a step or of a micro-batch, before they are fetched."""
 
-    def __init__(self, task: Task, seed: int) -> None:
-        self.task, self.seed = task, seed
+    epoch: int
+    indices: np.ndarray  # in the dataset or the stream
+    seeds: np.ndarray  # one a row: its index or, since a sampler may draw a row twice, its place in the epoch
+    rows: list[Any] | None = None  # those of a stream, which are read already
+
+    def part(self, places: list[int]) -> "Draw":
+        rows = None if self.rows is None else [self.rows[place] for place in places]
+        return Draw(self.epoch, self.indices[places], self.seeds[places], rows)
+
+
+class Split:
+    """What `Task.dataset(name)` gives. It is made under the run's seed, so that every rank gets the same rows."""
+
+    def __init__(self, task: Task, name: str, seed: int, workers: int | None = None) -> None:
+        self.task, self.name, self.seed = task, name, seed
+        source = self._open()
+        self.loader = source if isinstance(source, DataLoader) else None
+        self.rows: Any = _rows_of(source)
+        self.is_streamed = self.rows is not None and not _is_indexed(self.rows)
+        if self.is_streamed:
+            if not isinstance(self.rows, Iterable):
+                raise BadInput(f'Task.dataset("{name}") returned a {type(source).__name__}, which is not iterable.')
+            self.rows = Stream(self.rows, lambda: _rows_of(self._open()), seed)
+        self.known_rows = peek(self.rows)  # of a stream, its first
+
+        self.collate: Callable[[list[Any]], Any] = task.collate
+        self.sampler, self.workers = None, task.loader_workers
+        if self.loader is not None:
+            self.sampler = None if self.is_streamed else samplers.sampler_of(self.loader, seed)
+            self.workers = self.loader.num_workers or self.workers
+            if self.loader.collate_fn is not default_collate:
+                self.collate = self.loader.collate_fn
+        if workers is not None:
+            self.workers = workers
+        self._workers: Workers | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return self.rows is None or not len(self.known_rows) or self.epoch_rows == 0
 
     @cached_property
-    def train(self) -> Rows | Stream:
-        rows = self._fetch("train")
-        if rows is None:
-            raise BadInput('data.train: the task\'s dataset("train") has no rows.')
+    def epoch_rows(self) -> int | None:
+        """None if they cannot be counted."""
+        if self.sampler is not None:
+            return samplers.count_rows(self.sampler, self.seed)
+        return None if self.is_streamed else len(self.rows)
+
+    def count_steps(self, train: Train) -> int:
+        if train.max_steps:
+            return train.max_steps
+        if self.epoch_rows is None:
+            cause = "The data is streamed" if self.is_streamed else "The sampler has no length"
+            raise BadInput(f"{cause}, so its epochs cannot be counted. Set train.max_steps.")
+        # Rounded, since 1.1 * 50 is a little over 55.
+        return max(1, math.ceil(round(train.epochs * math.ceil(self.epoch_rows / train.batch_size), 6)))
+
+    def measure(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's size, and its count of loss terms."""
+        return np.asarray(self.task.row_sizes(rows)), np.asarray(self.task.loss_terms(rows))
+
+    def training_draws(self, train: Train, done: int) -> Iterator[Draw]:
+        """Those of the steps after the first `done`."""
+        first_epoch, skipped = 0, done  # a stream or a sampler is replayed from its start, since it may keep state
+        if self.epoch_rows and self.sampler is None:
+            first_epoch, skipped = divmod(done, math.ceil(self.epoch_rows / train.batch_size))
+        draws = self._epochs(first_epoch, train)
+        return islice(draws, skipped, skipped + self.count_steps(train) - done)
+
+    def draws(self, epoch: int, size: int, shuffle: bool) -> Iterator[Draw]:
+        """One epoch, `size` rows at a time."""
+        if self.is_streamed or self.sampler is not None:
+            items = iter(self.rows) if self.is_streamed else samplers.one_pass(self.sampler, self.seed, epoch)
+            for start in count(0, size):
+                taken = list(islice(items, size))
+                if not taken:
+                    return
+                places = np.arange(start, start + len(taken))
+                yield Draw(epoch, places, places, taken) if self.is_streamed else Draw(epoch, np.array(taken), places)
+        order = np.arange(len(self.rows))
+        if shuffle:
+            np.random.default_rng([self.seed, epoch]).shuffle(order)
+        for start in range(0, len(order), size):
+            indices = order[start : start + size]
+            yield Draw(epoch, indices, indices)
+
+    def seed_row(self, epoch: int, row_seed: int) -> None:
+        """Seeds the global generators, so that a row is the same whichever process reads it."""
+        seed_cpu(self.seed, epoch, row_seed, 2 if self.name == "train" else 3)  # apart from the seeds of steps
+
+    def fetch(self, draw: Draw) -> list[Any]:
+        rows = []
+        for place, (index, row_seed) in enumerate(zip(draw.indices.tolist(), draw.seeds.tolist(), strict=True)):
+            self.seed_row(draw.epoch, row_seed)
+            with at_row(self.rows, index):
+                row = self.rows[index] if draw.rows is None else draw.rows[place]
+                if self.name == "train":
+                    row = self.task.augment(row, np.random.default_rng([self.seed, draw.epoch, row_seed]))
+            rows.append(row)
         return rows
 
+    def make_batch(self, draw: Draw) -> Any:
+        with cpu_random_state_kept():  # the step's dropout must not depend on where its rows were fetched
+            return self.collate(self.fetch(draw))
+
+    def start_workers(self, group: Group) -> Workers:
+        """Unless they run already."""
+        if self._workers is None:
+            init = None if self.loader is None else self.loader.worker_init_fn
+            self._workers = Workers(self.make_batch, self.workers, group, init)
+        return self._workers
+
+    def _epochs(self, first: int, train: Train) -> Iterator[Draw]:
+        for epoch in count(first):
+            draws = self.draws(epoch, train.batch_size, train.shuffle)
+            opening = list(islice(draws, 1))
+            yield from chain(opening, draws)
+            if self.is_streamed or not opening:  # a stream has one pass, as has a sampler that is an iterator
+                return
+
+    def _open(self) -> Any:
+        seed_everything(self.seed)
+        with samplers.as_one_rank():
+            return self.task.dataset(self.name)
+
+
+class Splits:
+    """A task's two splits, each opened when it is first needed. `on_open` sees it before any row has been read."""
+
+    def __init__(
+        self, task: Task, seed: int, workers: int | None = None, on_open: Callable[[Split], Any] | None = None
+    ) -> None:
+        self.task, self.seed, self._workers, self._on_open = task, seed, workers, on_open
+
     @cached_property
+    def training(self) -> Split:
+        split = self._open("train")
+        if split is None:
+            raise BadInput('data.train: the task\'s dataset("train") has no rows.')
+        return split
+
+    @cached_property
+    def evaluation(self) -> Split | None:
+        return self._open("eval")
+
+    @property
+    def train(self) -> Rows | Stream:
+        return self.training.rows
+
+    @property
     def eval(self) -> Rows | Stream | None:
-        return self._fetch("eval")
+        return self.evaluation and self.evaluation.rows
 
     @property
     def collate(self) -> Callable[[list[Any]], Any]:
-        """For the plan: what makes a batch of training rows."""
-        return self.task.collate
+        """For the plan: what makes a batch of training rows. A task with a `largest_row` is planned without data."""
+        return self.task.collate if self.task.largest_row() else self.training.collate
 
     @property
     def workers(self) -> int:
-        """For the plan: the loader processes of each rank, over both splits."""
-        return 2 * self.task.loader_workers
+        """For the plan: the worker processes of each rank, over both splits."""
+        if self.task.largest_row():
+            return 2 * (self.task.loader_workers if self._workers is None else self._workers)
+        return sum(split.workers for split in (self.training, self.evaluation) if split)
 
     @cached_property
     def fingerprints(self) -> dict[str, str | None]:
         seed_everything(self.seed)  # a row may be drawn at random as it is read
-        splits = {"data.train": self.train, "data.eval": self.eval}
-        return {key: None if rows is None else self._fingerprint(peek(rows)) for key, rows in splits.items()}
+        splits = {"data.train": self.training, "data.eval": self.evaluation}
+        return {key: None if split is None else self._fingerprint(split) for key, split in splits.items()}
 
-    def _fingerprint(self, rows: Rows) -> str:
+    def _fingerprint(self, split: Split) -> str:
         # A task's own method is handed its own dataset, of which it may use more than the rows.
+        rows = split.known_rows
         is_default = getattr(self.task.data_fingerprint, "__func__", None) is Task.data_fingerprint
-        return self.task.data_fingerprint(_Numbered(rows) if is_default and not is_in_memory(rows) else rows)
+        fingerprint = self.task.data_fingerprint(_Numbered(rows) if is_default and not is_in_memory(rows) else rows)
+        if split.sampler is None:
+            return fingerprint
+        first = next(split.draws(0, samplers.BLOCK, shuffle=False))
+        return digest([fingerprint, split.epoch_rows, first.indices])
 
-    def _fetch(self, split: str) -> Rows | Stream | None:
-        rows = self._open(split)
-        if rows is not None and not _is_indexed(rows):
-            if not isinstance(rows, Iterable):
-                raise BadInput(f'Task.dataset("{split}") returned a {type(rows).__name__}, which is not iterable.')
-            rows = Stream(rows, lambda: self._open(split), self.seed)
-        return rows if rows is not None and len(peek(rows)) else None
+    def _open(self, name: str) -> Split | None:
+        split = Split(self.task, name, self.seed, self._workers)
+        if split.is_empty:
+            return None
+        if self._on_open:
+            self._on_open(split)
+        return split
 
-    def _open(self, split: str) -> Any:
-        seed_everything(self.seed)
-        return self.task.dataset(split)
+
+def _rows_of(source: Any) -> Any:
+    if not isinstance(source, DataLoader):
+        return source
+    if source.batch_sampler is None:
+        raise BadInput(
+            "Task.dataset returned a DataLoader with batch_size=None, whose items are whole batches. Give it single "
+            "rows: the run makes the batches, of train.batch_size rows."
+        )
+    return source.dataset
 
 
 def _is_indexed(rows: Any) -> bool:

@@ -5,8 +5,6 @@ from itertools import count, islice
 from typing import Any
 
 from trainer.errors import BadInput
-from trainer.runtime.group import Group
-from trainer.tasks.base import Task
 from trainer.utils.seeds import random_state_kept, seed_everything
 
 BLOCK = 64  # rows that are read at once
@@ -29,22 +27,6 @@ class Stream:
             if len(block) < BLOCK:
                 return
             block = self._read(rows, number)
-
-    def in_steps(self, size: int, task: Task, group: Group) -> Iterator[tuple[int, list[Any]]]:
-        """Each `size` rows, with the number of the first. The ranks compare theirs, or one would wait for ever."""
-        rows = iter(self)
-        for start in count(0, size):
-            with group.watchdog.long_task():  # a source may be slow
-                step = list(islice(rows, size))
-            digest = task.data_fingerprint(step) if group.size > 1 and step and not start else None
-            if len(set(group.gather((len(step), digest)))) > 1:
-                raise BadInput(
-                    f"The ranks read different rows from the stream, from row {start} on. Task.dataset must give "
-                    "each rank all the rows, in one order: the loop deals them out."
-                )
-            if not step:
-                return
-            yield start, step
 
     def _restart(self) -> Iterator[Any]:
         """For each evaluation after the first."""

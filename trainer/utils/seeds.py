@@ -10,10 +10,25 @@ import torch
 
 
 def seed_everything(*numbers: int) -> None:
+    torch.manual_seed(seed_cpu(*numbers))
+
+
+def seed_cpu(*numbers: int) -> int:
+    """Leaves the GPU's generator alone. It returns the seed that it made of `numbers`."""
     seed = int(np.random.SeedSequence(numbers).generate_state(1)[0]) if numbers[1:] else numbers[0]
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
+    return seed
+
+
+@contextmanager
+def cpu_random_state_kept() -> Iterator[None]:
+    with ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        yield
 
 
 @contextmanager

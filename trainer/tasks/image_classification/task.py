@@ -49,7 +49,6 @@ class ImageClassification(Task):
     the images go from one to the other as bytes, and are normalised on the GPU.
     """
 
-    loader_threads = WORKERS  # pillow decodes and resizes outside the GIL
     skeleton_bound = "data.classes"
 
     def __init__(self, model: dict[str, Any], data: dict[str, Any]) -> None:

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from trainer.batching import MicroBatch, Step
 from trainer.errors import BadInput
+from trainer.failures import ask_first_rank
 from trainer.runtime.group import Group
 from trainer.tasks.base import Task
-from trainer.utils import terminal
 from trainer.utils.tensors import map_tensors
 
 
@@ -35,10 +35,8 @@ class Outputs:
             return {}
         parts = [part for rank in self.group.gather(self._parts) for part in rank]
         if not parts:
-            if "initial" in prefix:
-                terminal.warn('Task.score is not used, since Task.loss returns no "outputs".')
             return {}
-        scores = self.group.on_first_rank(lambda: self._score(parts))
+        scores = ask_first_rank(self.group, lambda: self._score(parts))
         if twice := scores.keys() & set(taken):
             raise BadInput(f"Task.score and Task.loss both return a metric named {min(twice)}. Rename one.")
         return {f"{prefix}{name}": value for name, value in scores.items()}
