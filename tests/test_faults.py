@@ -156,5 +156,5 @@ def test_a_hang_at_start_is_cured_by_turning_peer_to_peer_off(recipe):
 @pytest.mark.parametrize(("env", "retries"), [({"LINK": "always wrong"}, 1), ({"NCCL_P2P_DISABLE": "0"}, 0)])
 def test_ranks_that_cannot_talk_say_what_to_check(recipe, env, retries):
     job = over_a_broken_link(recipe, **{"LINK": "wrong"} | env).wait(timeout=60)
-    assert job.status == 4 and job.stderr.count("gave a wrong sum. Check, in order") == 1, job.output
+    assert job.status == 4 and job.stderr.count("gave a wrong sum.\nCheck, in order") == 1, job.output
     assert job.stderr.count("Trying again") == retries

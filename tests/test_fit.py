@@ -13,10 +13,24 @@ from torch.utils import cpp_extension
 
 import trainer
 from tests.support import reference
-from tests.support.processes import QUIET
+from tests.support.processes import QUIET, launch
 from tests.support.tasks import Nested, Normed
 from trainer.modeling.checkpointing import find_blocks
 from trainer.planner import approval
+
+BROADCAST = """
+import torch, trainer
+
+class Broadcast(trainer.Task):
+    def build_model(self):
+        return torch.nn.Linear(3, 1)
+
+    def dataset(self, split):
+        return [(x, x.sum()) for x in torch.randn(8, 3)] if split == "train" else None
+
+    def loss(self, model, batch):
+        return torch.nn.MSELoss(reduction="sum")(model(batch[0]), batch[1])
+"""
 
 
 def fit(output, task, **sections):
@@ -160,3 +174,12 @@ def test_a_failed_pin_is_reported_and_the_run_goes_on(tmp_path, monkeypatch, cap
     assert not attempts, "off means off"
     assert fit(tmp_path / "on", Nested(), plan={"offload": "all", "pin_memory": True}).steps == 6
     assert attempts and capsys.readouterr().err.count("goes on unpinned") == 1
+
+
+@pytest.mark.parametrize("stage", [0, 2])
+def test_a_warning_from_the_users_own_code_is_shown_and_no_other(tmp_path, stage):
+    (tmp_path / "t.py").write_text(BROADCAST)
+    (tmp_path / "r.yaml").write_text("task: t.py:Broadcast\ntrain: {batch_size: 4}\n")
+    job = launch("r.yaml", *QUIET, f"plan.zero_stage={stage}", "plan.micro_batch=4", cwd=tmp_path).succeed()
+    shown = [line for line in job.stderr.splitlines() if "Warning: " in line]
+    assert shown and all("different to the input size" in line for line in shown), job.stderr

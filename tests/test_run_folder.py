@@ -481,7 +481,7 @@ def test_one_corrected_label_in_memory_is_seen(tmp_path, make):
         return made
 
     interrupt(tmp_path, task(0), at=1)
-    with pytest.raises(trainer.BadInput, match=r"^data\.train.* holds other"):
+    with pytest.raises(trainer.BadInput, match=r"^data\.train.* (holds other rows|is not what it was)"):
         fit(tmp_path, task(1))
     assert fit(tmp_path, task(0), steps=2).steps == 2
 
@@ -507,7 +507,8 @@ class Descent(torch.optim.SGD):
 
 class Reads(trainer.Task):
     def __init__(self, model, data):
-        self.start, self.rows, self.connection, self.key = model["start"], data["rows"], data.get("headers"), data.get("api_key")
+        self.start, self.rows, self.key = model["start"], data["rows"], data.get("api_key")
+        self.connection = data.get("headers")
 
     def build_model(self):
         model = torch.nn.Linear(1, 1)
@@ -555,7 +556,7 @@ def test_files_count_by_their_whole_content_wherever_they_lie(project, monkeypat
     torch.save(torch.zeros(1, 1), moved / "other/start.pt")
     (moved / "other/rows.txt").write_text("1\n" * 199 + "2\n")
     for key, name in (("model.start", "start.pt"), ("data.rows", "rows.txt")):
-        with pytest.raises(trainer.BadInput, match=f"^{key} holds other data"):
+        with pytest.raises(trainer.BadInput, match=f"^{key} is not what it was"):
             trainer.fit("r.yaml", overrides=[*QUIET, "train.max_steps=4", f"{key}={moved}/other/{name}"])
     (moved / "t.py").write_text(PROJECT.replace("    pass", "    kind = 2"))
     with pytest.raises(trainer.BadInput, match=r"code has changed \(Descent"):
@@ -570,7 +571,7 @@ def test_the_weights_at_a_handed_tasks_path_count(tmp_path):
 
     fit(tmp_path / "run", task("a", 1.0), steps=1)
     assert fit(tmp_path / "run", task("copy", 1.0), steps=1).steps == 1
-    with pytest.raises(trainer.BadInput, match=r"task\.factor holds other data"):
+    with pytest.raises(trainer.BadInput, match=r"task\.factor is not what it was"):
         fit(tmp_path / "run", task("b", 2.0), steps=1)
 
 
@@ -623,3 +624,43 @@ def test_a_task_gets_its_notes_back(tmp_path):
     fit(tmp_path / "run", task(), steps=2)
     fit(tmp_path / "branch", task(), f"resume_from={tmp_path}/run", steps=3)
     assert recalled == [None, {"classes": ["b", "a"]}, {"classes": ["b", "a"]}]
+
+
+def test_rows_that_vary_by_a_generator_of_their_own_stop_no_resume(tmp_path, capsys):
+    class Augmented:
+        def __init__(self, length):
+            self.length = length
+
+        def __len__(self):
+            return self.length
+
+        def __getitem__(self, index):
+            return torch.tensor(np.random.default_rng().random(3), dtype=torch.float32), torch.ones(())
+
+    def task(length):
+        made = mine()
+        made.dataset = {"train": Augmented(length)}.get
+        return made
+
+    interrupt(tmp_path, task(20), at=1)
+    with pytest.raises(trainer.BadInput, match="length is not what it was"):
+        fit(tmp_path, task(21))
+    fit(tmp_path, task(20), "overwrite=true", steps=2)
+    assert "Resuming after step 1" in capsys.readouterr().out
+
+
+def test_frozen_weights_that_no_checkpoint_holds_must_be_built_alike(tmp_path, monkeypatch):
+    class Probe(type(mine())):
+        saves_frozen = False
+
+        def build_model(self):
+            model = super().build_model()
+            nn.init.constant_(model[0].weight.requires_grad_(False), float(os.environ["BASE"]))
+            return model
+
+    monkeypatch.setenv("BASE", "1")
+    fit(tmp_path, Probe(), steps=1)
+    assert fit(tmp_path, Probe(), steps=2).steps == 2
+    monkeypatch.setenv("BASE", "2")
+    with pytest.raises(trainer.BadInput, match="other frozen weights"):
+        fit(tmp_path, Probe())

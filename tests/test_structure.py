@@ -59,7 +59,7 @@ def test_a_part_is_imported_only_where_its_absence_is_expected(part):
 
 def test_each_library_is_known_to_its_own_part_alone():
     assert all(path.startswith("engines/deepspeed/") for path in importers("deepspeed"))
-    assert importers("wandb") <= {"monitor/wandb.py", "monitor/compat.py"}
+    assert importers("wandb") <= {"monitor/wandb.py"}
     assert importers("accelerate") == {"engines/compat.py"} and not importers("unittest")
 
 
@@ -89,7 +89,6 @@ def test_a_fork_for_language_models_alone_runs(tmp_path, tiny_lm, token_file):
         "tasks/image_classification",
         "cli/doctor.py",
         "monitor/wandb.py",
-        "monitor/compat.py",
     ]
     python = fork(tmp_path, *parts)
     run = ["quickstart", f"model.name={tiny_lm}", f"data.train={token_file}", "train.max_steps=2", "hardware.card=cpu"]
@@ -105,7 +104,7 @@ def test_a_fork_for_language_models_alone_runs(tmp_path, tiny_lm, token_file):
 
 @pytest.mark.needs("tasks/image_classification", "engines/deepspeed", "cli/doctor")
 def test_a_fork_for_images_alone_runs(tmp_path):
-    python = fork(tmp_path, "tasks/causal_lm", "monitor/wandb.py", "monitor/compat.py")
+    python = fork(tmp_path, "tasks/causal_lm", "monitor/wandb.py")
     small = ["model.size=tiny", "model.image_size=16", "data.train=synthetic", "data.eval=2", "train.batch_size=2"]
     python(
         "trainer", "cnn_transformer", *small, *QUIET, "train.max_steps=2", "plan.zero_stage=2", "output=run"

@@ -1,5 +1,6 @@
 """Starting and watching ranks, with stand-ins for what only NCCL and a GPU do."""
 
+import itertools
 import queue
 import signal
 import socket
@@ -50,7 +51,7 @@ def store(monkeypatch):
 def test_a_slow_start_is_not_taken_for_a_broken_link_but_an_endless_one_is(store, monkeypatch, slow):
     monkeypatch.setattr(dist, slow, lambda *_, **__: time.sleep(0.8))
     rendezvous.connect(CPU, "slow", MINUTE, start_s=30)
-    with pytest.raises(CommunicationError, match=r"starting the process group on rank 0 did not end.*timeout_s"):
+    with pytest.raises(CommunicationError, match=r"starting the process group on rank 0 did not end.*\n.*timeout_s"):
         rendezvous.connect(CPU, "endless", MINUTE, start_s=0.1)
 
 
@@ -59,7 +60,7 @@ def test_nccls_cause_is_shown(store, monkeypatch):
         raise dist.DistBackendError(NCCL_ERROR)
 
     monkeypatch.setattr(dist, "broadcast", fail)
-    with pytest.raises(CommunicationError, match=r"Duplicate GPU detected .* device 1000\)\. Check"):
+    with pytest.raises(CommunicationError, match=r"Duplicate GPU detected .* device 1000\)\.\nCheck"):
         rendezvous.connect(CPU, "key", MINUTE, start_s=30)
 
 
@@ -78,7 +79,7 @@ def test_two_ranks_on_one_gpu_are_refused(store, monkeypatch, other, refused):
 
 def test_a_wrong_interface_for_gloo_is_named_at_the_start(store, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "absent0")
-    with pytest.raises(CommunicationError, match=r"gloo on rank 0 failed .*absent0.*Set GLOO_SOCKET_IFNAME"):
+    with pytest.raises(CommunicationError, match=r"gloo on rank 0 failed .*absent0.*\nSet GLOO_SOCKET_IFNAME"):
         rendezvous.cpu_group("key", MINUTE, start_s=30)
 
 
@@ -123,13 +124,12 @@ def test_a_slow_download_is_not_a_stall_but_a_dead_one_is(monkeypatch, data_arri
     ended, store = [], dist.HashStore()
     monkeypatch.setattr(Watchdog, "_end_run", lambda self, what, place: ended.append(what))
     store.set("1", f"{compat.collectives_started() + 1} 0")  # the other machine has its files, and waits
-    with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()) as rank_1:
-        from_rank_1, watchdog = server.accept()[0], Watchdog(store, 0, 2, timeout_s=0.8)
-        with socket.create_connection(server.getsockname()), server.accept()[0] as hub, from_rank_1:
-            for _ in range(30):
-                (hub if data_arrives else rank_1).send(b"x")
-                time.sleep(0.05)
-            watchdog.stop()
+    interface = "eth0" if data_arrives else "lo"  # on which the ranks of one machine talk all the time
+    counters = ({interface: SimpleNamespace(bytes_recv=number * 10**7)} for number in itertools.count())
+    monkeypatch.setattr(psutil, "net_io_counters", lambda pernic: next(counters))
+    watchdog = Watchdog(store, 0, 2, timeout_s=0.8)
+    time.sleep(1.5)
+    watchdog.stop()
     assert set(ended) == (set() if data_arrives else {"rank 0 stalled: nothing moved"})
 
 

@@ -46,6 +46,7 @@ IGNORED = {"PYTHONPATH", "PYTHONDONTWRITEBYTECODE", "PYTEST_CURRENT_TEST"}  # `_
 # What the command sets before it imports the libraries.
 PRESET = dict.fromkeys(("TRANSFORMERS_VERBOSITY", "DATASETS_VERBOSITY", "HF_HUB_VERBOSITY"), "error")
 PRESET |= {"TORCH_CPP_LOG_LEVEL": "error", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1", "DS_ACCELERATOR": "cpu"}
+PRESET |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 ROOM = "ROOM_FOR_A_JOBS_ENVIRONMENT"
 _real_fork_exec = subprocess._fork_exec
 environment = {}  # the one that the libraries are imported in; conftest.py fills it before any test changes it

@@ -19,7 +19,7 @@ from trainer.config import Config
 from trainer.errors import BadInput, DoesNotFit, TrainerError, nearest
 from trainer.runtime import hub_code, reports
 from trainer.tasks.settings import BUILT_IN, require_task
-from trainer.utils import files, nested, terminal
+from trainer.utils import files, nested, secrets, terminal
 from trainer.utils.schema import HF_NAMES
 
 USAGE = """\
@@ -68,6 +68,8 @@ def main() -> NoReturn:
 def _dispatch(arguments: list[str]) -> int:
     if arguments[:1] == ["test"]:
         return _test(arguments[1:])
+    if arguments[:1] in (["plan"], ["data"], ["export"], ["predict"], ["doctor"]):
+        terminal.quiet_model_libraries()
     if arguments[:1] in (["export"], ["predict"]):
         return import_module(f"trainer.cli.{arguments[0]}").main(arguments[1:])
     epilog = f"RECIPE is a YAML file, or one of: {', '.join(files.shipped('recipes'))}."
@@ -118,6 +120,7 @@ def _train(name: str, overrides: list[str]) -> int:
     config = recipe.load(name, overrides)
     if built_in := BUILT_IN.get(require_task(config)):
         built_in.data.parse(config.data).check_sources()
+        terminal.quiet_model_libraries()
     gc.disable()  # collections would take a quarter of the time that the imports take
     from trainer.cli import launcher
     from trainer.runtime import cpu_tuning, group
@@ -146,7 +149,7 @@ def _plan(name: str, overrides: list[str], as_json: bool) -> int:
 
         plan = api.plan(config)
     if as_json:
-        print(json.dumps(plan.to_dict(), indent=1))
+        print(json.dumps(secrets.mask(plan.to_dict()), indent=1))
     else:
         table.show(plan)
     if not plan.fits:

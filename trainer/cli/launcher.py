@@ -17,7 +17,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from trainer.config import Config
-from trainer.errors import BadInput, CommunicationError, GpuOutOfMemory, Stopped, TrainerError
+from trainer.errors import BadInput, CommunicationError, GpuOutOfMemory, Stopped, first_line
 from trainer.planner.layouts import can_be_leaner
 from trainer.runtime import cards, reports, setup
 from trainer.utils import terminal
@@ -42,10 +42,10 @@ def launch(config: Config, arguments: list[str]) -> int:
                 raise
             failed.append(error.settings)
             terminal.warn(
-                f"{str(error).partition('. ')[0]}. The run goes on from its last checkpoint, if it has one, with a "
+                f"{first_line(error)} The run goes on from its last checkpoint, if it has one, with a "
                 f"leaner plan (try {len(failed)} of {reports.OOM_RETRIES})."
             )
-            os.environ |= {reports.FAILED: json.dumps(failed), "TRAINER_ATTEMPT": str(len(failed))}
+            os.environ[reports.FAILED] = json.dumps(failed)
 
 
 def start_ranks(count: int, arguments: list[str]) -> None:
@@ -56,7 +56,7 @@ def start_ranks(count: int, arguments: list[str]) -> None:
         if "NCCL_P2P_DISABLE" in os.environ:
             raise
         terminal.warn(
-            f"{str(error).partition('. Check')[0]}. Trying again with peer-to-peer off. Set NCCL_P2P_DISABLE=1 to "
+            f"{first_line(error)} Trying again with peer-to-peer off. Set NCCL_P2P_DISABLE=1 to "
             "skip the wait next time or, if this machine is only slow to start, raise hardware.timeout_s."
         )
         os.environ["NCCL_P2P_DISABLE"] = "1"
@@ -112,24 +112,4 @@ def _run(count: int, arguments: list[str]) -> None:
             raise Stopped(f"Ended by {error.sigval.name}.", error.sigval) from None
         except ChildFailedError as error:
             ends = {rank: failure.exitcode for rank, failure in sorted(error.failures.items())}
-            raise _explain(ends, Path(folder), received) from None
-
-
-def _explain(ends: dict[int, int], folder: Path, received: list[int]) -> TrainerError:
-    """Why the run ended. `ends` has each rank's exit code, whether it failed or was ended for another's sake."""
-    failure = reports.read_failure(folder)
-    silent = [rank for rank in ends if not reports.has_reported(folder, rank)]
-    settings = reports.read_out_of_memory(folder)
-    if settings and failure and failure.status == GpuOutOfMemory.status and not received:
-        return GpuOutOfMemory(failure.message, settings)
-    if failure and not (failure.lost_contact and (silent or received)):
-        error = (CommunicationError if failure.status == CommunicationError.status else TrainerError)(failure.message)
-        error.status = failure.status
-        return error
-    if received:
-        return Stopped("Stopped at once. Run the same command to go on from the last checkpoint.", received[0])
-    rank = min(silent or ends, key=lambda rank: (ends[rank] == -signal.SIGTERM, reports.last_report_time(folder, rank)))
-    if ends[rank] > 0:
-        return TrainerError(f"rank {rank} exited with status {ends[rank]}.")
-    kill_message = reports.read_kill_message(folder, rank) if ends[rank] == -signal.SIGKILL else ""
-    return TrainerError(f"rank {rank} was killed by {signal.Signals(-ends[rank]).name}. {kill_message}")
+            raise reports.explain(ends, Path(folder), received) from None

@@ -131,7 +131,7 @@ class MemoryMonitor:
         cures.append(f"hardware.{'host' if memory is plan.host else 'device'}_gib={lower:.1f}")
         return (
             f"The {memory.name} {fate} in the {self._phase} phase: {measured / GIB:.2f} GiB measured so far, "
-            f"{memory.peak_gib:.2f} predicted, {memory.limit_gib:.2f} allowed. Another program may have taken "
+            f"{memory.peak_gib:.2f} predicted, {memory.limit_gib:.2f} allowed.\nAnother program may have taken "
             f"some. Run again with {' or '.join(cures)}; the run resumes from its last checkpoint."
         )
 

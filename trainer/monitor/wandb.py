@@ -12,7 +12,6 @@ import wandb
 from trainer import recipe
 from trainer.config import Config, Plan
 from trainer.errors import first_line
-from trainer.monitor.compat import wandb_has_login
 from trainer.utils import secrets, terminal
 
 CHART = "memory/measured_and_predicted"
@@ -30,7 +29,7 @@ class Wandb:
             self._cleanup.enter_context(_session())
             own = _own_settings()
             mode = own.mode if config.wandb.mode == "auto" else config.wandb.mode
-            if mode in ("online", "run") and wandb_has_login(own.base_url):
+            if mode in ("online", "run") and _has_login(own.base_url):
                 online_id, run_id = run_id, f"{run_id}-offline"  # its service keeps the id of a failed attempt in use
                 self._start("online", online_id)
         if mode != "disabled" and self.run is None:
@@ -88,7 +87,7 @@ class Wandb:
 def logged_in() -> bool:
     """Whether wandb finds a login for its server. It asks neither that server nor the user."""
     with suppress(Exception), _session():  # a malformed key is no login
-        return wandb_has_login(_own_settings().base_url)
+        return _has_login(_own_settings().base_url)
     return False
 
 
@@ -97,6 +96,14 @@ def own_mode() -> str:
     with suppress(Exception), _session():
         return _own_settings().mode
     return "disabled"
+
+
+def _has_login(server: str) -> bool:
+    """`wandb.login(prompt=False)` would rewrite the user's settings, and says no while the caller has a run open."""
+    from wandb.sdk.lib import wbauth  # not public: tests/monitor/test_wandb.py fails if it changes
+
+    found = wbauth.authenticate_session(host=server, source="lean-trainer", prompt=False, update_session=False)
+    return found is not None
 
 
 def _own_settings() -> Any:

@@ -44,10 +44,3 @@ def onednn_supports(precision: str) -> bool:
 def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The public way to oneDNN would first copy each operand into a layout of its own."""
     return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
-
-
-def enable_datasets_progress_bars() -> None:
-    """datasets remembers HF_DATASETS_DISABLE_PROGRESS_BARS from its import, and puts it above any call."""
-    module: Any = sys.modules["datasets.utils.tqdm"]
-    module.HF_DATASETS_DISABLE_PROGRESS_BARS = None
-    module.enable_progress_bars()

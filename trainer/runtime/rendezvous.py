@@ -133,4 +133,4 @@ def _within(seconds: float, work: Callable[[], None], device: torch.device, what
     thread.start()
     thread.join(seconds)
     if outcome:
-        raise CommunicationError(f"The ranks cannot talk: {what} {outcome}. {advice}")
+        raise CommunicationError(f"The ranks cannot talk: {what} {outcome}.\n{advice}")

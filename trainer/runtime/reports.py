@@ -1,21 +1,22 @@
-"""How ranks tell the launcher why they ended, so that a failure is shown once however many ranks meet it."""
+"""How ranks tell the launcher why they ended, so that a failure is shown once however many ranks meet it.
+
+They write small files into a folder of the launcher's.
+"""
 
 import json
 import os
+import signal
 import threading
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trainer.utils import terminal
+from trainer.errors import CommunicationError, GpuOutOfMemory, Stopped, TrainerError
+from trainer.utils import secrets, terminal
 
-FOLDER = "TRAINER_REPORTS"  # the variable in which the launcher names a folder for them
+FOLDER = "TRAINER_REPORTS"  # the variable in which the launcher names that folder
 FAILED = "TRAINER_FAILED_SETTINGS"  # and the one in which it lists the settings that ran out of memory
 OOM_RETRIES = 3
-
-
-def supervised() -> bool:
-    return FOLDER in os.environ
 
 
 class Failure(NamedTuple):
@@ -24,31 +25,27 @@ class Failure(NamedTuple):
     lost_contact: bool = False  # it is what a rank sees when another has died
 
 
+def supervised() -> bool:
+    return FOLDER in os.environ
+
+
 def post_failure(failure: Failure) -> None:
     """Only the first failure is shown: the later ones are its consequences."""
-    if not supervised():
-        terminal.fail(failure.message)
-        return
-    own = Path(os.environ[FOLDER], f"failure-{os.environ['RANK']}")
-    try:
-        with own.open("x") as file:
-            json.dump(failure, file)
+    own = _post(f"failure-{os.environ.get('RANK')}", failure._replace(message=secrets.scrub(failure.message)))
+    if not own:
+        return terminal.fail(failure.message)
+    with suppress(FileExistsError):
         own.with_name("failure").hardlink_to(own)
-    except FileExistsError:
-        pass
-    except OSError:  # the disk is full
-        terminal.fail(failure.message)
 
 
 def post_out_of_memory(settings: dict[str, Any]) -> None:
     """Tells the launcher under which settings a GPU ran out of memory."""
-    if supervised():
-        Path(os.environ[FOLDER], f"out-of-memory-{os.environ['RANK']}").write_text(json.dumps(settings))
+    _post("out-of-memory", settings)
 
 
-def read_out_of_memory(folder: Path) -> dict[str, Any] | None:
-    texts = [path.read_text() for path in folder.glob("out-of-memory-*")]
-    return json.loads(max(texts, key=len)) if any(texts) else None  # a rank may be ended while it writes
+def post_kill_message(rank: int, message: str) -> None:
+    """What to show if this rank is killed, and can say nothing more."""
+    _post(f"kill-message-{rank}", message)
 
 
 def failed_settings() -> list[dict[str, Any]]:
@@ -58,32 +55,43 @@ def failed_settings() -> list[dict[str, Any]]:
 
 def any_failure() -> bool:
     """In a rank: whether one of the launcher's ranks has failed."""
-    return supervised() and read_failure(Path(os.environ[FOLDER])) is not None
+    return supervised() and Path(os.environ[FOLDER], "failure").exists()
 
 
-def read_failure(folder: Path) -> Failure | None:
-    path = folder / "failure"
-    return Failure(*json.loads(path.read_text())) if path.exists() else None
+def explain(exit_codes: dict[int, int], folder: Path, signals: list[int]) -> TrainerError:
+    """In the launcher, which has received `signals`: why the ranks ended. Some were ended for another's sake."""
+    posted = {path.name: path for path in folder.iterdir()}
+    failure = Failure(*_read(posted["failure"])) if "failure" in posted else None
+    silent = [rank for rank in exit_codes if f"failure-{rank}" not in posted]
+    if failure and failure.status == GpuOutOfMemory.status and "out-of-memory" in posted and not signals:
+        return GpuOutOfMemory(failure.message, _read(posted["out-of-memory"]))
+    if failure and not (failure.lost_contact and (silent or signals)):
+        error = (CommunicationError if failure.status == CommunicationError.status else TrainerError)(failure.message)
+        error.status = failure.status
+        return error
+    if signals:
+        return Stopped("Stopped at once. Run the same command to go on from the last checkpoint.", signals[0])
+
+    def order_of_death(rank: int) -> tuple[bool, float]:
+        note = posted.get(f"kill-message-{rank}")
+        return exit_codes[rank] == -signal.SIGTERM, note.stat().st_mtime if note else 0.0
+
+    rank = min(silent or exit_codes, key=order_of_death)
+    if (code := exit_codes[rank]) > 0:
+        return TrainerError(f"rank {rank} exited with status {code}.")
+    note = posted.get(f"kill-message-{rank}") if code == -signal.SIGKILL else None
+    return TrainerError(f"rank {rank} was killed by {signal.Signals(-code).name}. {_read(note) if note else ''}")
 
 
-def has_reported(folder: Path, rank: int) -> bool:
-    return (folder / f"failure-{rank}").exists()
-
-
-def post_kill_message(rank: int, message: str) -> None:
-    """What to show if this rank is killed, and can say nothing more."""
+def _post(name: str, value: Any) -> Path | None:
+    """The file is whole or absent, whenever this rank is killed. None with no launcher, or on a full disk."""
     if supervised():
         with suppress(OSError):
-            draft = Path(os.environ[FOLDER], f"kill-message-{rank}.{threading.get_ident()}")
-            draft.write_text(message)
-            draft.replace(draft.with_suffix(""))
+            draft = Path(os.environ[FOLDER], f"{name}.{os.getpid()}-{threading.get_ident()}")
+            draft.write_text(json.dumps(value))
+            return draft.replace(draft.with_name(name))
+    return None
 
 
-def read_kill_message(folder: Path, rank: int) -> str:
-    path = folder / f"kill-message-{rank}"
-    return path.read_text() if path.exists() else ""
-
-
-def last_report_time(folder: Path, rank: int) -> float:
-    path = folder / f"kill-message-{rank}"
-    return path.stat().st_mtime if path.exists() else 0.0
+def _read(path: Path) -> Any:
+    return json.loads(path.read_text())

@@ -1,32 +1,35 @@
 """What the libraries and the GPU are told for a run."""
 
 import gc
+import logging
 import os
+import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
 
 from trainer.config import GIB, Config, Hardware, Plan
-from trainer.runtime import allocator, compat, cpu_tuning, guest, heap, hub_code, pinning
+from trainer.runtime import allocator, compat, cpu_tuning, heap, hub_code, pinning
 from trainer.runtime.cards import Card, find_card, require_devices
 from trainer.runtime.group import Group
 from trainer.utils import terminal
+from trainer.utils.patching import environment
+from trainer.utils.seeds import random_state_kept
 
 
 @contextmanager
 def planning() -> Iterator[None]:
     """Surrounds `trainer.plan`."""
-    with guest.process_restored(), hub_code.turned_off():
-        terminal.quiet_libraries()
+    with _as_guest(), hub_code.turned_off():
         yield
 
 
 @contextmanager
 def joined(hardware: Hardware) -> Iterator[Group]:
     """Surrounds `trainer.fit`: this process takes its GPU and joins the other ranks."""
-    with guest.process_restored(), hub_code.turned_off(), ExitStack() as undo:
-        terminal.quiet_libraries()
+    with _as_guest(), hub_code.turned_off(), ExitStack() as undo:
         card = prepare_environment(hardware)
         require_devices(card, 1)
         group = Group("cuda" if card.is_gpu else "cpu", hardware.timeout_s)
@@ -59,6 +62,21 @@ def prepare_environment(hardware: Hardware) -> Card:
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
     return card
+
+
+@contextmanager
+def _as_guest() -> Iterator[None]:
+    """`fit` and `plan` run in their caller's process, and leave it as they found it."""
+    with environment({}), warnings.catch_warnings(), ExitStack() as undo:
+        for logger in map(logging.getLogger, terminal.SILENCED_LOGGERS):
+            undo.callback(setattr, logger, "disabled", logger.disabled)
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        undo.callback(sys.path.__setitem__, slice(None), list(sys.path))
+        if not torch.cuda.is_initialized():  # the GPUs have no random state yet, only the seed that they will take
+            undo.callback(torch.cuda.manual_seed_all, torch.initial_seed())
+        undo.enter_context(random_state_kept())
+        terminal.quiet_libraries()
+        yield
 
 
 @contextmanager

@@ -1,14 +1,11 @@
 """Ends a run in which a rank has stalled, and says which rank, and where."""
 
-import ctypes
 import os
-import socket
 import threading
 import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import psutil
 import torch.distributed as dist
@@ -16,6 +13,8 @@ import torch.distributed as dist
 from trainer.runtime import compat, reports
 
 GRACE_SECONDS = 4  # for the stalled rank to speak for itself, before another speaks for it
+# Between two looks, about a second apart, a busy rank has used or received at least this much.
+BUSY_EFFORT, BUSY_BYTES = 0.1, 10**6  # the ranks' own messages take fewer bytes
 
 
 class Watchdog:
@@ -31,7 +30,6 @@ class Watchdog:
         self._thread = threading.Thread(target=self._watch, daemon=True)
         # A lone process that is not the launcher's may be a notebook's, or stopped in a debugger.
         if size > 1 or reports.supervised():
-            self._between_ranks = set(_received())  # on these, data arrives all the time
             self._thread.start()
 
     def heartbeat(self, count: int = 1) -> None:
@@ -52,14 +50,13 @@ class Watchdog:
             self._thread.join(1)
 
     def _watch(self) -> None:
-        seen, since, effort, downloads, busy_ticks = None, time.monotonic(), 0.0, 0, 0
+        seen, since, effort, received, busy_ticks = None, time.monotonic(), _effort(), _received(), 0
         with suppress(dist.DistError):  # the store is gone: the run is ending, or else the alarm ends it
             while not self._stopped.wait(min(1.0, self.timeout_s / 4)):
                 before, effort = effort, _effort()
-                busy_ticks += self._in_long_task and effort - before > 0.1
-                if self._in_long_task or not self.training:  # a slow download takes no CPU time, and seldom writes
-                    before, downloads = downloads, self._downloaded()
-                    busy_ticks += downloads != before
+                busy_ticks += self._in_long_task and effort - before > BUSY_EFFORT
+                before, received = received, _received()  # a download takes little CPU time, and seldom writes
+                busy_ticks += (self._in_long_task or not self.training) and received - before > BUSY_BYTES
                 states = self._exchange(f"{self._beats + compat.collectives_started()} {busy_ticks}")
                 progress = [int(state.split()[0]) for state in states]
                 if states != seen or not (self.training or len(set(progress)) > 1):
@@ -80,9 +77,6 @@ class Watchdog:
         alarm.cancel()
         return states
 
-    def _downloaded(self) -> int:
-        return sum(count for ends, count in _received().items() if ends not in self._between_ranks)
-
     def _end_run(self, what: str, place: str) -> None:
         if self._stopped.is_set():
             return
@@ -100,13 +94,6 @@ def _effort() -> float:
     return time.process_time() + psutil.Process().io_counters().write_chars / 1e6
 
 
-def _received() -> dict[Any, int]:
-    """The bytes that each of this process's TCP connections has taken in."""
-    counts = {}
-    for connection in psutil.Process().net_connections("tcp"):
-        # Not through a socket object, which may change the connection's blocking mode.
-        info = (ctypes.c_uint64 * 17)()  # Linux's tcp_info, as far as tcpi_bytes_received
-        length = ctypes.byref(ctypes.c_uint32(ctypes.sizeof(info)))
-        ctypes.CDLL(None).getsockopt(connection.fd, socket.IPPROTO_TCP, socket.TCP_INFO, info, length)
-        counts[connection.laddr, connection.raddr] = info[-1]
-    return counts
+def _received() -> int:
+    """The bytes that this machine has taken in from the network."""
+    return sum(counts.bytes_recv for name, counts in psutil.net_io_counters(pernic=True).items() if name != "lo")

@@ -118,7 +118,7 @@ class RunFolder:
             raise BadInput(f"output: {path} cannot be used as a folder: {error.strerror}.") from None
         self._cleanup.callback(self._close)
         self.record = read_record(path, "output") if self._record_path.exists() else _new_record()
-        self._edited: dict[str, Any] | None = None  # the record of a run that goes on with an edited task
+        self._expected: dict[str, str] = {}  # the digests that the model must have, once it is built
 
         if not (self.record["finished"] or checkpoint.stored(path / "checkpoints")):
             return self._start()
@@ -212,15 +212,16 @@ class RunFolder:
         edits = ", ".join([*self.identity.edits(record, "source"), *self.identity.edits(record, "values")])
         if edits and refuse:
             self._refuse(f"task: its code has changed ({edits:.300})")
+        self._expected = {key: record[key] for key in (["frozen", "layers"] if edits else ["frozen"]) if key in record}
         if edits:
-            self._edited = record
             terminal.warn(f"The task's code has changed ({edits:.300}). The run goes on with the new code.")
 
     def _require_same_layers(self, model: nn.Module) -> None:
-        """A checkpoint would load into a model that has other layers between the same weights."""
-        self.identity.note_layers(model)
-        if self._edited and self._edited["layers"] != self.identity.layers:
-            self._refuse("model: it has other layers than before")
+        """A checkpoint would load into a model with other layers between its weights, or with another frozen base."""
+        self.identity.note_model(model)
+        for key, digest in self._expected.items():
+            if self.identity.built.get(key) != digest:
+                self._refuse(f"model: it has other {'layers' if key == 'layers' else 'frozen weights'} than before")
 
     def _refuse(self, change: str) -> NoReturn:
         raise BadInput(

@@ -3,7 +3,7 @@
 import hashlib
 import inspect
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Sized
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -48,14 +48,14 @@ class Identity:
         self.code = TaskCode(self.task, self._optimizer)
         self.files = self._find_files()
         self._contents = self._read_contents()
-        self.layers = ""
+        self.built: dict[str, str] = {}  # digests of the model, once it is built
 
     def facts(self) -> Record:
         """What a record holds of it."""
         return {
             "identity": self._keys(),
             "model": self._model,
-            "layers": self.layers,
+            **self.built,
             "contents": self._contents | self.task.file_digests(),
             "source": self.code.source,
             "values": self.code.values,
@@ -67,9 +67,11 @@ class Identity:
         contents = set(_differing(self._contents, self._read_contents()))
         return {name for name, _ in self.code.values.items() ^ code.values.items()} | contents
 
-    def note_layers(self, model: nn.Module) -> None:
+    def note_model(self, model: nn.Module) -> None:
         layers = [(name, type(module).__name__) for name, module in model.named_modules()]
-        self.layers = hashlib.sha256(repr(layers).encode()).hexdigest()
+        self.built["layers"] = hashlib.sha256(repr(layers).encode()).hexdigest()
+        if not (self.task.saves_frozen or self._sections):  # no checkpoint holds them, and no key names their files
+            self.built["frozen"] = content.digest([p.data for p in model.parameters() if not p.requires_grad])
 
     def difference(self, record: Record, free: Collection[str] = (), other_data: bool = False) -> str | None:
         """The first change that keeps this run from going on from `record`. The keys in `free` may differ."""
@@ -99,7 +101,7 @@ class Identity:
                 return f"{'model.tokenizer is another, and ' if tokenizer else ''}{key} holds other rows than before"
         for name in _differing(stored, contents):
             if name not in record.get("state", ()):
-                return f"{name} holds other data than before"
+                return f"{name} is not what it was"
         return None
 
     def edits(self, record: Record, part: str) -> list[str]:
@@ -111,7 +113,12 @@ class Identity:
         stored = record["identity"].get(key)
         if stored == self.splits.fingerprints[key]:
             return True
-        if "source" in record or not (stored and self.splits.fingerprints[key]):
+        if not (stored and self.splits.fingerprints[key]):
+            return False
+        if self._has_default_fingerprint and self._varies(key):
+            terminal.warn(f"{key}: its rows vary from one read to the next, so only their number is compared.")
+            return True
+        if "source" in record:
             return False
         if self._has_default_fingerprint:
             return stored == self._released_fingerprints[key]
@@ -120,6 +127,10 @@ class Identity:
             "release reads it better. The steps so far stay. To train on these rows throughout, set another output."
         )
         return True
+
+    def _varies(self, key: str) -> bool:
+        """A dataset may augment its rows with a random generator of its own."""
+        return any(Splits.fingerprints.func(self.splits)[key] != self.splits.fingerprints[key] for _ in range(3))
 
     def _keys(self, handed: bool = True) -> dict[str, Any]:
         config = self.config
@@ -156,7 +167,10 @@ class Identity:
             with suppress(OSError):  # if the task needs the file, it will say so
                 contents[name] = content.digest([content.of_file(path) for path in paths])
         for key, split in SPLITS.items() if self._has_default_fingerprint else ():
-            contents |= content.held_by(getattr(self.splits, split), key)
+            rows = getattr(self.splits, split)
+            contents |= content.held_by(rows, key)
+            if isinstance(rows, Sized):
+                contents[f"{key}'s length"] = str(len(rows))
         return contents
 
     @cached_property

@@ -50,7 +50,7 @@ def stored_tensors(name: str, revision: str | None, download: bool = True) -> di
         try:
             path = find(file)
             parts = set(json.loads(path.read_text())["weight_map"].values()) if path.suffix == ".json" else {file}
-            return {key: tensor for part in sorted(parts) for key, tensor in _mapped(find(part)).items()}
+            return {key: tensor for part in sorted(parts) for key, tensor in mapped(find(part)).items()}
         except OSError as error:  # with no connection, the hub's cache cannot always tell that there is no such file
             failures.append(error)
     for failure in failures if download else ():
@@ -95,7 +95,7 @@ def _snapshot(name: str, revision: str | None) -> Path:
     return folder
 
 
-def _mapped(path: Path) -> dict[str, Tensor]:
+def mapped(path: Path) -> dict[str, Tensor]:
     if path.suffix == ".safetensors":
         return load_file(path)
     stored = torch.load(path, "cpu", weights_only=True, mmap=is_zipfile(path))

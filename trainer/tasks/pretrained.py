@@ -18,9 +18,8 @@ ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta")
 def load_config(
     name: str, settings: Pretrained, revision: str | None = None, overrides: dict[str, Any] | None = None
 ) -> Any:
-    from transformers import AutoConfig, logging
+    from transformers import AutoConfig
 
-    logging.disable_progress_bar()
     if Path(name).is_dir() and not Path(name, "config.json").exists():
         hint = f" A run's model is in {Path(name, 'model')}." if Path(name, "run.json").exists() else ""
         raise BadInput(f"model.name: {name} holds no config.json, so it is not a transformers model.{hint}")

@@ -3,7 +3,6 @@
 import logging
 import os
 import re
-import sys
 import warnings
 
 from rich.console import Console
@@ -14,10 +13,6 @@ from trainer.utils import secrets
 console = Console(markup=False, highlight=False, emoji=False)
 _errors = Console(markup=False, highlight=False, emoji=False, stderr=True)
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-VERBOSITY_VARIABLES = {
-    "transformers": "TRANSFORMERS_VERBOSITY",
-    "datasets": "DATASETS_VERBOSITY",
-}  # not the hub's client, whose warnings show that a download waits for a rate limit
 SILENCED_LOGGERS = ("DeepSpeed", "torch._subclasses.fake_tensor", "torch.distributed.elastic.multiprocessing.api")
 
 
@@ -46,21 +41,22 @@ def fail(text: str) -> None:
 
 
 def quiet_libraries() -> None:
-    """Keeps the libraries' chatter out of the terminal, unless TRAINER_VERBOSE is set."""
-    if os.environ.get("TRAINER_VERBOSE"):
-        return
-    # A library reads its variables as it is imported. One that is already imported is told directly.
-    for library, variable in VERBOSITY_VARIABLES.items():
-        if variable not in os.environ and logging.getLogger(library).level == logging.WARNING:
-            logging.getLogger(library).setLevel(logging.ERROR)
-        os.environ.setdefault(variable, "error")
-    if "HF_DATASETS_DISABLE_PROGRESS_BARS" not in os.environ and "datasets" in sys.modules:
-        sys.modules["datasets"].disable_progress_bars()
-    os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "error")
-    warnings.filterwarnings("ignore", module=r"(torch|deepspeed|accelerate|peft|transformers)\b")
-    for name in SILENCED_LOGGERS:
-        logging.getLogger(name).disabled = True
+    """Hides what the libraries say about the trainer's own calls, unless TRAINER_VERBOSE is set."""
+    if not os.environ.get("TRAINER_VERBOSE"):
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "error")
+        warnings.filterwarnings("ignore", module=r"(deepspeed|accelerate|torch\.distributed|torch\._subclasses)\b")
+        for name in SILENCED_LOGGERS:
+            logging.getLogger(name).disabled = True
+
+
+def quiet_model_libraries() -> None:
+    """For a command, before they are imported. Not when it trains a user's task, whose mistakes they may report."""
+    if not os.environ.get("TRAINER_VERBOSE"):
+        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+        os.environ.setdefault("DATASETS_VERBOSITY", "error")
+        os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        warnings.filterwarnings("ignore", module=r"(torch|peft|transformers)\b")
 
 
 def _first_rank() -> bool:
