@@ -154,7 +154,7 @@ def test_the_skeleton_has_the_sizes_of_the_model(kind, init, tmp_path):
     model = task.build_model()
     assert sizes(task.build_skeleton()) == sizes(model)
     assert sum(count for count, _, trains in sizes(model).values() if not trains) == own.num_parameters()
-    for layer in quantized.layers(model):
+    for layer in (module for module in model.modules() if isinstance(module, Linear4bit)):
         saved = sum(t.nbytes for key, t in layer.state_dict().items() if key != "bias" and "quant_state" not in key)
         assert quantized.stored_bytes(layer.weight) == saved + 4  # the scales' offset
     assert 0 < objective_of(task, copy.deepcopy(model))(batch_of(task, ROWS[:2]))["loss"] < 1e4

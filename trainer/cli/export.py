@@ -96,6 +96,7 @@ def _from_checkpoint(run: Path, record: dict[str, Any], config: Config, checkpoi
     with chdir(_started_in(run, config)):
         seed_everything(config.train.seed)
         splits = Splits(load_task(config), config.train.seed)
+        splits.task.recall(record.get("notes", {}))
         # As in the run, the task reads its data first.
         learnt = "what the task takes from it, such as class names or stop tokens"
         try:

@@ -1,4 +1,4 @@
-"""Frozen linear layers in 4 bits, from bitsandbytes: their true sizes, their shapes alone, and how a plan runs them."""
+"""Frozen linear layers and experts in 4 bits, from bitsandbytes: their sizes, their shapes alone, and how they run."""
 
 import importlib
 import logging
@@ -63,28 +63,21 @@ def loading_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else torch.device("cpu")
 
 
+def pack(weight: Tensor, layer: nn.Module | None = None) -> Any:
+    """The weight in NF4, on the rank's GPU. `layer` is given its scales."""
+    from bitsandbytes.nn import Params4bit
+
+    packed: Any = Params4bit(weight, requires_grad=False, quant_type="nf4", module=layer)  # type: ignore[arg-type]
+    return _packed_shape(packed) if weight.is_meta else packed.to(loading_device())  # moving it quantizes it
+
+
 def pack_shapes(model: nn.Module) -> None:
     """Gives the 4-bit layers of a meta model the tensors that loading would give them."""
-    from bitsandbytes.functional import QuantState
     from bitsandbytes.nn import Linear4bit
-
-    def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device="meta")
 
     for layer in model.modules():
         if isinstance(layer, Linear4bit):
-            weight: Any = layer.weight
-            scales = math.ceil(weight.numel() / BLOCK)
-            state = QuantState(empty(scales), weight.shape, empty(16), BLOCK, weight.quant_type, weight.dtype)
-            if weight.compress_statistics:
-                state.absmax, state.offset, state.nested = empty(scales, dtype=torch.uint8), empty(), True
-                outer = empty(math.ceil(scales / SCALE_BLOCK))
-                state.state2 = QuantState(outer, code=empty(256), blocksize=SCALE_BLOCK, dtype=torch.float32)
-            weight.data = empty(math.ceil(weight.numel() / 2), 1, dtype=torch.uint8)
-            vars(state)["as_dict"] = lambda packed: {}  # for state_dict(): packing it would need its values
-            weight.bnb_quantized, weight.quant_state, layer.quant_state = True, state, state
-            # As the layer's own attributes, they are replaced when the model is copied with other tensors.
-            vars(layer).update({f"scales_{number}": tensor for number, tensor in enumerate(_scales(state))})
+            _hold_scales(layer, _packed_shape(layer.weight))
 
 
 def compute_in(model: nn.Module, dtype: torch.dtype) -> None:
@@ -93,6 +86,76 @@ def compute_in(model: nn.Module, dtype: torch.dtype) -> None:
             layer.weight.data = layer.weight.data.view(torch.uint8).view(-1, 1)
         layer.quant_state.dtype = dtype
         layer.forward = partial(_forward, layer)
+
+
+# Mixtures of experts
+
+
+class FusedWeight(nn.Module):
+    """One matrix of every expert of a layer, in 4 bits."""
+
+    def __init__(self, weight: Any) -> None:
+        super().__init__()
+        self.weight = weight
+        _hold_scales(self, weight)
+
+
+def is_fused(module: nn.Module, weight: Any) -> bool:
+    """Whether the module's weight holds a matrix of every expert."""
+    shape = weight.quant_state.shape if is_quantized(weight) else weight.shape
+    return "Expert" in type(module).__name__ and len(shape) == 3
+
+
+def fused_weights(model: nn.Module) -> list[tuple[nn.Module, str]]:
+    owned = [(module, *named) for module in model.modules() for named in module.named_parameters(recurse=False)]
+    return [(module, name) for module, name, weight in owned if is_fused(module, weight)]
+
+
+def pack_experts(model: nn.Module) -> None:
+    """Holds the fused weights in 4 bits. A layer's experts are in 16 bits only while that layer runs."""
+    for experts, name in fused_weights(model):
+        weight = getattr(experts, name)
+        delattr(experts, name)
+        experts.add_module(f"{name}_4bit", FusedWeight(weight if is_quantized(weight) else pack(weight.data)))
+        experts.forward = partial(_experts_forward, experts)
+
+
+def _experts_forward(experts: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    from bitsandbytes.functional import dequantize_4bit
+
+    packed: dict[str, Any] = {name: part for name, part in experts.named_children() if isinstance(part, FusedWeight)}
+    for name, part in packed.items():
+        setattr(experts, name.removesuffix("_4bit"), dequantize_4bit(part.weight.data, part.quant_state))
+    try:
+        return type(experts).forward(experts, *args, **kwargs)
+    finally:
+        for name in packed:
+            delattr(experts, name.removesuffix("_4bit"))
+
+
+def _packed_shape(weight: Any) -> Any:
+    """Does to a meta Params4bit what quantizing does to a real one."""
+    from bitsandbytes.functional import QuantState
+
+    def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    scales = math.ceil(weight.numel() / BLOCK)
+    state = QuantState(empty(scales), weight.shape, empty(16), BLOCK, weight.quant_type, weight.dtype)
+    if weight.compress_statistics:
+        state.absmax, state.offset, state.nested = empty(scales, dtype=torch.uint8), empty(), True
+        outer = empty(math.ceil(scales / SCALE_BLOCK))
+        state.state2 = QuantState(outer, code=empty(256), blocksize=SCALE_BLOCK, dtype=torch.float32)
+    weight.data = empty(math.ceil(weight.numel() / 2), 1, dtype=torch.uint8)
+    vars(state)["as_dict"] = lambda packed: {}  # for state_dict(): packing it would need its values
+    weight.bnb_quantized, weight.quant_state = True, state
+    return weight
+
+
+def _hold_scales(layer: Any, weight: Any) -> None:
+    layer.quant_state = weight.quant_state
+    if weight.is_meta:  # as the layer's own attributes, they are replaced when the planner copies it with fake tensors
+        vars(layer).update({f"scales_{number}": tensor for number, tensor in enumerate(_scales(layer.quant_state))})
 
 
 def _forward(layer: Any, inputs: Tensor) -> Tensor:

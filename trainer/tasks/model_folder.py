@@ -203,7 +203,7 @@ def _as_stored(
     """`state` under the base's names, and the base's tensors that were never loaded. `original` is its skeleton."""
     from transformers.core_model_loading import revert_weight_conversion
 
-    loaded_as, converted = _loaded_names(original, stored, original.state_dict() | state)
+    loaded_as, converted = loaded_names(original, stored, original.state_dict() | state)
     renamed = {name: key for name, key in loaded_as.items() if key in state and name not in converted}
     seen = {state[key].data_ptr() for key in renamed.values()}
     layers: dict[str, dict[str, Tensor]] = defaultdict(dict)
@@ -234,7 +234,7 @@ def _as_stored(
             yield spelled(name), stored[name]
 
 
-def _loaded_names(model: Any, stored: dict[str, Tensor], known: dict[str, Tensor]) -> tuple[dict[str, str], set[str]]:
+def loaded_names(model: Any, stored: dict[str, Tensor], known: dict[str, Tensor]) -> tuple[dict[str, str], set[str]]:
     """The key that `from_pretrained` loads each stored name into, and the names that it splits or joins on the way."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key

@@ -78,6 +78,7 @@ def load_model(auto_class: Any, name: str, config: Any, settings: Pretrained, we
             terminal.say(f"Loading the weights of {name}.{download}")
             return _from_files(auto_class, name, config=config, **remote, **options)
         model = auto_class.from_config(config, dtype=torch.float32, **remote)
+        model.missing_weights = set()
         if weights and shapes_only:  # a subclass may add tokens, whose usual start needs the others' values
             model.resize_token_embeddings = partial(model.resize_token_embeddings, mean_resizing=False)
         return model
@@ -107,5 +108,5 @@ def _from_files(auto_class: Any, name: str, ignore_mismatched_sizes: bool = Fals
         terminal.warn(
             f"{name} lacks {terminal.counted(len(missing), 'weights')}, such as {min(missing)}. Each starts at random."
         )
-    model.missing_weights = set(report["missing_keys"])
+    model.missing_weights = report["missing_keys"] & dict(model.named_parameters(remove_duplicate=False)).keys()
     return model

@@ -12,13 +12,14 @@ from torch import Tensor
 from transformers.utils import find_adapter_config_file
 
 from trainer.errors import BadInput, first_line
+from trainer.tasks import model_folder
 from trainer.tasks.causal_lm.model_keys import LanguageModel
 from trainer.tasks.hub import raise_if_connection_failed
 from trainer.tasks.keys import is_hub_id
 from trainer.utils import files, nested
 
 CONFIG = "adapter_config.json"
-BASE_KEYS = "base_model.json"  # the `model` keys that shaped the base, for which peft has no place
+BASE_KEYS = "base_model.json"  # what peft has no place for: the `model` keys that shaped the base, and its digest
 DOWNLOADED = ["adapter_*", "*.json", "*.jinja", "*.model", "*.txt"]
 
 
@@ -68,6 +69,31 @@ def base_keys(folder: str | Path) -> dict[str, Any]:
     return files.read_json(Path(folder, BASE_KEYS)) if Path(folder, BASE_KEYS).exists() else {}
 
 
+def require_same_base(settings: LanguageModel) -> None:
+    """The base that an adapter names may have been trained further since, or replaced on the hub."""
+    folder = str(settings.adapter)
+    trained_on = files.read_json(Path(folder, CONFIG)).get("base_model_name_or_path")
+    if trained_on != base_name(settings) or not (before := base_keys(folder).get("weights")):
+        return
+    if before != model_folder.digest(settings.name, settings.revision):
+        raise BadInput(
+            f"{settings.name} holds other weights than those that the adapter {folder} was trained on. Restore them; "
+            "if they were a run's, `export RUN OUT --step N` writes them again. To use the adapter on these weights "
+            f'all the same, delete "weights" from its {BASE_KEYS}.'
+        )
+
+
+def base_name(settings: LanguageModel) -> str:
+    return str(Path(settings.name).resolve()) if Path(settings.name).is_dir() else settings.name
+
+
+def is_for_text_class(settings: LanguageModel) -> bool:
+    """An adapter of a multimodal model fits its text class alone, if that is what it was trained on."""
+    return bool(settings.adapter) and any(
+        key.startswith("base_model.model.model.layers.") for key in _weights(settings)
+    )
+
+
 def tokenizer_of(folder: str | None) -> str | None:
     return folder if folder and Path(folder, "tokenizer_config.json").exists() else None
 
@@ -106,13 +132,14 @@ def mismatch(settings: LanguageModel, cause: str) -> BadInput:
     )
 
 
-def save(model: Any, state: dict[str, Tensor], folder: Path, settings: LanguageModel) -> None:
+def save(model: Any, state: dict[str, Tensor], folder: Path, settings: LanguageModel, base: dict[str, Any]) -> None:
+    """`base` is what to note of the base, beside its `model` keys."""
     # An adapter that peft saved may bring its own frozen embeddings, which the new one needs too.
     frozen = {name for name, p in model.named_parameters(remove_duplicate=False) if not p.requires_grad}
     kept = {name: weight for name, weight in _weights(settings).items() if name in frozen} if settings.adapter else {}
     model.save_pretrained(folder, state_dict=state | kept, save_embedding_layers=bool(kept))
-    if keys := settings.model_dump(include={"config", "quantize", "init"}, exclude_defaults=True):
-        (folder / BASE_KEYS).write_text(json.dumps(keys, indent=1) + "\n")
+    keys = settings.model_dump(include={"config", "quantize", "init"}, exclude_defaults=True) | base
+    (folder / BASE_KEYS).write_text(json.dumps({key: value for key, value in keys.items() if value}, indent=1) + "\n")
 
 
 def _weights(settings: LanguageModel) -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ def attention_of(config: Any) -> str:
     return config._attn_implementation
 
 
-def choose_kernels(config: Any, attention: str, experts: str | None = None) -> None:
+def choose_kernels(config: Any, attention: str | None, experts: str | None = None) -> None:
     """For a model that is yet to be built from `config` by its own class, which takes no such arguments."""
     config._attn_implementation = attention
     if experts:

@@ -1,10 +1,11 @@
 """The recipe's LoRA keys as a peft config, and a model with that adapter on it."""
 
 import copy
-from collections.abc import Iterable
-from pathlib import Path
+import re
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
+import torch
 from torch import nn
 
 from trainer.errors import BadInput, first_line, nearest
@@ -15,18 +16,17 @@ from trainer.tasks.causal_lm.model_keys import ALL_LINEAR, LanguageModel
 MAMBAS = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}  # on whose out_proj peft refuses an adapter
 
 
-def lora_config(shapes: Any, settings: LanguageModel, new_tokens: range) -> Any:
-    """None where every weight trains."""
+def lora_config(shapes: Any, settings: LanguageModel, towers: Sequence[str] = (), packs_experts: bool = False) -> Any:
+    """None where every weight trains. Neither `towers` nor experts in 4 bits get an adapter."""
     if not settings.lora_rank:
         if settings.lora_train or settings.lora_targets != ALL_LINEAR:
             key = "lora_train" if settings.lora_train else "lora_targets"
             raise BadInput(f"model.{key} is for LoRA. Set model.lora_rank, such as to 16.")
         return None
-    config = adapter.read_config(settings) if settings.adapter else _new_config(shapes, settings, new_tokens)
-    config.base_model_name_or_path = (
-        str(Path(settings.name).resolve()) if Path(settings.name).is_dir() else settings.name
-    )
-    config.revision = settings.revision
+    config = adapter.read_config(settings) if settings.adapter else _new_config(shapes, settings, towers)
+    if packs_experts and config.target_modules == ALL_LINEAR:  # which peft would extend to some families' experts
+        config.target_modules = _linear_layers(shapes, [*towers, *trained_whole(shapes, config.modules_to_save or ())])
+    config.base_model_name_or_path, config.revision = adapter.base_name(settings), settings.revision
     return config
 
 
@@ -35,8 +35,14 @@ def with_lora(model: Any, config: Any, settings: LanguageModel) -> Any:
         return model
     from peft import get_peft_model
 
-    if any(quantized.layers(model.get_submodule(name)) for name in trained_whole(model, config.modules_to_save or ())):
+    whole = trained_whole(model, config.modules_to_save or ())
+    if any(quantized.layers(model.get_submodule(name)) for name in whole):
         raise BadInput("model.lora_train names a layer that this checkpoint holds in 4 bits. Use a 16-bit checkpoint.")
+    if lost := {name for name in getattr(model, "missing_weights", ()) if not _inside(name, whole)}:
+        raise BadInput(
+            f"{settings.name} lacks {min(lost)}, and under LoRA it would stay random and not be saved. To train it, "
+            f"add {min(lost).rpartition('.')[0]} to model.lora_train; or name a checkpoint that has it."
+        )
     model.name_or_path = config.base_model_name_or_path  # peft takes the base's path from here
     try:
         adapted = get_peft_model(model, copy.deepcopy(config), revision=config.revision)
@@ -64,24 +70,55 @@ def warnings(settings: LanguageModel) -> list[str]:
     )
 
 
-def expert_warnings(model: Any, settings: LanguageModel) -> list[str]:
-    """`model` has its adapter on."""
-    experts, notes = fused_experts(model), []
-    if quantized.layers(model):
-        notes += ["The experts' weights stay in 16 bits: bitsandbytes quantizes only linear layers."]
-    if settings.lora_targets == ALL_LINEAR and not (settings.adapter or model.targeted_parameter_names):
+def with_rows(config: Any, model: Any, tokens: Sequence[int]) -> Any:
+    """`config`, with the rows of these tokens trained in the embedding and the head, where nothing else trains them."""
+    if not (config and tokens) or targeted_embeddings(config, model):
+        return config
+    config = copy.deepcopy(config)
+    config.trainable_token_indices = {name: list(tokens) for name in _frozen_embeddings(config, model)} or None
+    if model.get_input_embeddings().weight is model.get_output_embeddings().weight and config.trainable_token_indices:
+        config.trainable_token_indices.popitem()  # peft gives the head the embedding's rows
+    return config
+
+
+def targeted_embeddings(config: Any, model: Any) -> list[str]:
+    """The targets that put an adapter on the embedding or the head."""
+    targets = () if isinstance(config.target_modules, str) else config.target_modules or ()
+    return sorted(name for name in targets if _named(name, _frozen_embeddings(config, model)))
+
+
+def leaves_experts_alone(shapes: Any, settings: LanguageModel) -> bool:
+    """Whether the model has fused experts that nothing trains, and that can so be held in 4 bits."""
+    if not fused_experts(shapes):
+        return False
+    if settings.adapter and (keys := adapter.base_keys(settings.adapter)).get("quantize"):
+        return keys.get("experts") == "nf4"  # as it was trained
+    with torch.device("meta"):
+        adapted = with_lora(shapes, lora_config(shapes, settings, packs_experts=True), settings)
+    trains_whole = any(getattr(module, name).requires_grad for module, name in quantized.fused_weights(adapted))
+    return not (adapted.targeted_parameter_names or trains_whole)
+
+
+def expert_warnings(model: Any, settings: LanguageModel, experts: list[str]) -> list[str]:
+    """`model` has its adapter on, and `experts` are its base's `fused_experts`."""
+    notes = []
+    if quantized.layers(model) and fused_experts(model):
         notes += [
-            "The experts get no adapter, since they are not linear layers. To train them, list "
-            f"{' and '.join(experts)} in model.lora_targets, beside the linear layers."
+            "The experts stay in 16 bits. They go into 4 only if no adapter is on them, from a 16-bit checkpoint."
+        ]
+    if settings.lora_targets == ALL_LINEAR and not (settings.adapter or model.targeted_parameter_names):
+        cause, cost = ("are in 4 bits", " They then stay in 16 bits.") if settings.quantize else ("are fused", "")
+        notes += [
+            f"The experts get no adapter, since they {cause}. To train them, list {' and '.join(experts)} in "
+            f"model.lora_targets, beside the linear layers.{cost}"
         ]
     return notes
 
 
 def fused_experts(model: nn.Module) -> list[str]:
     """The short names of the weights that each hold a matrix of every expert."""
-    owners = [(path, module) for path, module in model.named_modules() if "Expert" in type(module).__name__]
-    weights = [item for path, m in owners for item in m.named_parameters(path.rpartition(".")[2], recurse=False)]
-    return sorted({name for name, weight in weights if weight.ndim == 3})
+    short = {module: path.rpartition(".")[2] for path, module in model.named_modules()}
+    return sorted({f"{short[module]}.{name}" for module, name in quantized.fused_weights(model)})
 
 
 def trained_whole(model: nn.Module, names: Iterable[str]) -> list[str]:
@@ -89,41 +126,61 @@ def trained_whole(model: nn.Module, names: Iterable[str]) -> list[str]:
     return [name for name, _ in model.named_modules() if name.endswith(tuple(names))]
 
 
-def _new_config(shapes: Any, settings: LanguageModel, new_tokens: range) -> Any:
+def _new_config(shapes: Any, settings: LanguageModel, towers: Sequence[str]) -> Any:
     from peft import LoraConfig
 
-    modules = {module: name for name, module in shapes.named_modules()}
-    whole = list(settings.lora_train)
-    for name in whole:
-        if not any(list(shapes.get_submodule(found).parameters()) for found in trained_whole(shapes, [name])):
+    whole = []
+    for name in settings.lora_train:
+        found = [path for path in trained_whole(shapes, [name]) if not _inside(path, towers)]
+        if not any(list(shapes.get_submodule(path).parameters()) for path in found):
             _no_match("lora_train", name, shapes)
+        whole += found if towers else [name]  # the name may match in a tower too
     targets, parameters = settings.lora_targets, []
     if targets != ALL_LINEAR:
         parameters = [name for name in targets if _named(name, dict(shapes.named_parameters()))]
         targets = [name for name in targets if name not in parameters]
+    excluded: Any = _unsuited(shapes)
+    if towers:  # peft takes a string as a pattern
+        excluded = "|".join([rf"{re.escape(tower)}(\..*)?" for tower in towers] + [rf".*\.{name}" for name in excluded])
 
-    embedding, head = shapes.get_input_embeddings(), shapes.get_output_embeddings()
-    tied = embedding.weight is head.weight
-    frozen = [modules[layer] for layer in (embedding, head) if not modules[layer].endswith(tuple(whole))]
-    if ties := tied and len(frozen) < 2:  # one weight, so training either trains both
-        whole, frozen = sorted({*whole, modules[head]}), []
-    if new_tokens and (both := [name for name in targets if targets != ALL_LINEAR and _named(name, frozen)]):
-        raise BadInput(
-            f"model.lora_targets: {both[0]} cannot have both an adapter and rows for the tokenizer's new tokens. "
-            "Move it to model.lora_train, or leave it out."
-        )
+    embedding, head = _embeddings(shapes)
+    is_tied = shapes.get_input_embeddings().weight is shapes.get_output_embeddings().weight
+    trains_tied = is_tied and any(name.endswith(tuple(whole)) for name in (embedding, head))
+    if trains_tied:  # one weight, so training either trains both
+        whole = sorted({*whole, head})
     return LoraConfig(
         r=settings.lora_rank,
         lora_alpha=settings.lora_alpha or 2 * settings.lora_rank,
         lora_dropout=settings.lora_dropout,
         target_modules=targets,
         target_parameters=parameters or None,
-        exclude_modules=_unsuited(shapes) or None,
+        exclude_modules=excluded or None,
         modules_to_save=whole or None,
-        ensure_weight_tying=ties,
-        trainable_token_indices={name: list(new_tokens) for name in frozen[: 2 - tied] if new_tokens} or None,
+        ensure_weight_tying=trains_tied,
         task_type="CAUSAL_LM",
     )
+
+
+def _embeddings(model: Any) -> list[str]:
+    """The paths of the embedding and the head."""
+    paths = {module: path for path, module in model.named_modules()}
+    return [paths[model.get_input_embeddings()], paths[model.get_output_embeddings()]]
+
+
+def _frozen_embeddings(config: Any, model: Any) -> list[str]:
+    whole = tuple(config.modules_to_save or ())
+    return [path for path in _embeddings(model) if not (config.ensure_weight_tying or path.endswith(whole))]
+
+
+def _linear_layers(model: Any, left_out: Sequence[str]) -> set[str]:
+    """By the ends of their paths, such as self_attn.q_proj."""
+    paths = [path for path, module in model.named_modules() if isinstance(module, nn.Linear)]
+    kept = [path for path in paths if not _inside(path, [*left_out, _embeddings(model)[1]])]
+    return {re.sub(r".*\.\d+\.", "", path) for path in kept}
+
+
+def _inside(path: str, modules: Sequence[str]) -> bool:
+    return any(f"{path}.".startswith(f"{module}.") for module in modules)
 
 
 def _unsuited(model: Any) -> list[str]:

@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
+from transformers import AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
 from trainer.modeling import quantized
 from trainer.storage import shards
 from trainer.tasks import model_folder
 from trainer.tasks.causal_lm import vocabulary
-from trainer.tasks.causal_lm.adapter import BASE_KEYS, tokenizer_of
-from trainer.tasks.causal_lm.base_model import BaseModel
+from trainer.tasks.causal_lm.adapter import BASE_KEYS
+from trainer.tasks.causal_lm.base_model import BaseModel, converting_experts
 from trainer.tasks.causal_lm.predict import base_of, is_adapter, with_adapter
 from trainer.tasks.exported import Options
 from trainer.utils.compat import deepspeed_hidden
@@ -36,7 +37,13 @@ def merge(adapter: Path, folder: Path, options: Options) -> None:
         def set_aside(tensor: Tensor) -> Tensor:
             return shards.spill([("weight", tensor.to(dtype))], scratch)["weight"]
 
-        model = with_adapter(_dequantized(base, set_aside) if base.quantization else base.load(), base)
+        def experts_aside(weight: Tensor) -> nn.Parameter:
+            values = quantized.values(weight).to(dtype) if base.packs_experts else weight
+            return nn.Parameter(shards.spill([("weight", values)], scratch)["weight"])
+
+        with converting_experts(experts_aside):
+            model = base.as_stored()
+        model = with_adapter(_dequantized(model, base, set_aside) if base.in_4_bits else model, base)
         for layer in [module for module in model.modules() if isinstance(module, LoraLayer)]:
             adapted = _in_fp32(layer.get_base_layer())
             layer.merge()
@@ -48,19 +55,20 @@ def merge(adapter: Path, folder: Path, options: Options) -> None:
         model = model.merge_and_unload()
         with deepspeed_hidden():
             model_folder.save(model, model.state_dict(), draft, base.settings)
-        if tokenizer_of(str(adapter)):
-            vocabulary.remove_tokenizer(draft)
-        # The tokenizer, the stop tokens and the prompts' format.
-        ignored = shutil.ignore_patterns("adapter_*", "README.md", BASE_KEYS)
+        # The stop tokens and the prompts' format.
+        ignored = shutil.ignore_patterns("adapter_*", "README.md", BASE_KEYS, *vocabulary.TOKENIZER_FILES)
         shutil.copytree(adapter, draft, dirs_exist_ok=True, ignore=ignored)
+        if base.settings.tokenizer:
+            tokenizer = AutoTokenizer.from_pretrained(adapter, trust_remote_code=options.trust_remote_code)
+            vocabulary.save_tokenizer(tokenizer, [base.settings.name, str(adapter)], base.settings, draft)
 
 
-def _dequantized(base: BaseModel, set_aside: Callable[[Tensor], Tensor]) -> Any:
+def _dequantized(model: Any, base: BaseModel, set_aside: Callable[[Tensor], Tensor]) -> Any:
     """Plain layers with the values that the 4-bit ones had in training. The 4-bit model is never whole in RAM."""
     with torch.device("meta"):
         names = [name for name, p in base.load(weights=False).named_parameters() if quantized.is_quantized(p)]
-    model, shapes = base.as_stored(), base.shapes()
-    for path in (name.removesuffix(".weight") for name in names):
+    shapes = base.shapes()
+    for path in (name.removesuffix(".weight") for name in names if not name.endswith("_4bit.weight")):
         stored, layer = model.get_submodule(path), shapes.get_submodule(path)
         turned = isinstance(layer, Conv1D)  # GPT-2's, whose weight is the transpose of a linear layer's
         values = quantized.values(stored.weight.T if isinstance(stored, Conv1D) else stored.weight)

@@ -1,5 +1,6 @@
 """How a model's loss is taken over a micro-batch: how its rows are laid out, and which of our parts it runs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +11,40 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from trainer.errors import BadInput
-from trainer.tasks.causal_lm import attention, compat, head, rotary
+from trainer.tasks.causal_lm import attention, compat, head
 from trainer.tasks.causal_lm.encode import IGNORED
-from trainer.tasks.causal_lm.router import Balance
+
+
+@dataclass(frozen=True)
+class Balance:
+    """The loss that spreads tokens evenly over a mixture's experts (Switch Transformer, equations 4 to 6)."""
+
+    weight: float
+    experts_per_token: int
+
+    @classmethod
+    def of(cls, model: Any) -> "Balance | None":
+        """What the model would add to its loss, if its config had `output_router_logits`."""
+        settings = vars(model.config.get_text_config()) | vars(model)
+        weight = settings.get("router_aux_loss_coef", settings.get("aux_loss_coef"))
+        chosen = settings.get("num_experts_per_tok")
+        return cls(weight, chosen) if weight is not None and chosen else None
+
+    def summed_loss(self, router_logits: Sequence[Tensor], owners: Tensor, terms: Tensor) -> Tensor:
+        """Each row's own loss, times its count of terms. Taken over a micro-batch, it would depend on the plan."""
+        experts = router_logits[0].shape[-1]
+        chances, choices = (torch.zeros(len(owners), experts, device=owners.device) for _ in range(2))
+        for logits in router_logits:
+            chance = logits.reshape(-1, experts).float().softmax(-1)
+            chances = chances + chance
+            chosen = chance.detach().topk(self.experts_per_token).indices
+            choices.scatter_add_(1, chosen, torch.ones_like(chosen, dtype=choices.dtype))
+
+        def by_row(values: Tensor) -> Tensor:
+            return values.new_zeros(len(terms) + 1, values.shape[1]).index_add(0, owners, values)[:-1]
+
+        routings = by_row(choices.new_full((len(owners), 1), len(router_logits)))
+        return experts * (by_row(chances) * by_row(choices) * terms[:, None] / routings.square()).sum()
 
 
 @dataclass(frozen=True)
@@ -31,7 +63,7 @@ class Method:
         compat.repeat_heads_in_transformers()
         if self.our_attention:
             model.set_attn_implementation(attention.NAME)
-        rotary.install(model)
+        _install_rotary(model)
         head.install(model)
         model.loss_method = self
         return model
@@ -91,3 +123,29 @@ def transformer_in(model: nn.Module) -> Any:
         if isinstance(module, PreTrainedModel):
             return module
     raise BadInput(f"build_model gave a {type(model).__name__}, where CausalLM's loss needs a transformers model.")
+
+
+def _install_rotary(model: nn.Module) -> None:
+    """Rotary embeddings that change with the length of the input are made to go by each row's own length."""
+    for module in model.modules():
+        kind = getattr(module, "rope_type", None)
+        if kind == "dynamic":  # it waits for the device to look for rows past the model's positions, and none is
+            module.rope_type = "default"  # type: ignore[assignment]
+        if kind == "longrope" and not hasattr(module, "goes_by_rows"):
+            module.register_forward_hook(_each_row_by_its_length, with_kwargs=True)
+            module.goes_by_rows = True  # type: ignore[assignment]
+
+
+def needs_positions(model: nn.Module) -> bool:
+    """Padding must be given position 0, or it would count towards its row's length."""
+    return any(getattr(module, "rope_type", None) == "longrope" for module in model.modules())
+
+
+def _each_row_by_its_length(module: Any, args: Any, kwargs: Any, long: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """LongRoPE takes its long factors for a whole batch if one row is past the original length."""
+    positions = kwargs["position_ids"] if "position_ids" in kwargs else args[1]
+    original = module.config.rope_parameters["original_max_position_embeddings"]
+    short = module.forward(args[0], positions.clamp(max=original - 1))
+    rows = (positions == 0).cumsum(-1)
+    last = positions.new_zeros(len(rows), rows.shape[1] + 1).scatter_reduce(1, rows, positions, "amax").gather(1, rows)
+    return tuple(torch.where((last >= original)[..., None], *pair) for pair in zip(long, short, strict=True))

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, logging
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, logging
 
 from trainer.errors import BadInput, first_line
 from trainer.modeling import quantized
 from trainer.tasks.causal_lm import adapter, lora, vocabulary
-from trainer.tasks.causal_lm.base_model import BaseModel
+from trainer.tasks.causal_lm.base_model import BaseModel, auto_class_of
 from trainer.tasks.causal_lm.method import transformer_in
 from trainer.tasks.causal_lm.model_keys import LanguageModel
 from trainer.tasks.causal_lm.text import prompt_ids
@@ -71,7 +71,8 @@ def load(folder: Path, options: Options) -> Any:
     if not is_adapter(folder):
         logging.disable_progress_bar()
         try:
-            return AutoModelForCausalLM.from_pretrained(
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
+            return auto_class_of(config).from_pretrained(
                 folder, dtype=dtype, device_map={"": options.device}, trust_remote_code=options.trust_remote_code
             )
         except (OSError, ValueError) as error:
@@ -86,7 +87,9 @@ def load(folder: Path, options: Options) -> Any:
 
 
 def base_of(folder: Path, options: Options) -> BaseModel:
-    return BaseModel(adapter.resolve(LanguageModel(name=str(folder), trust_remote_code=options.trust_remote_code)))
+    settings = adapter.resolve(LanguageModel(name=str(folder), trust_remote_code=options.trust_remote_code))
+    adapter.require_same_base(settings)
+    return BaseModel(settings)
 
 
 def with_adapter(model: Any, base: BaseModel) -> Any:

@@ -1,5 +1,6 @@
 """Tries each shortcut on a miniature of the model, and keeps those that give what its plain forward pass gives."""
 
+import re
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -8,14 +9,25 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import logging
+from transformers.initialization import no_init_weights
 
 from trainer.errors import first_line
-from trainer.tasks.causal_lm import attention, compat, head, rotary
-from trainer.tasks.causal_lm.method import Method, collate
-from trainer.tasks.causal_lm.miniature import SPAN, VOCABULARY, miniature
-from trainer.tasks.causal_lm.router import Balance
+from trainer.tasks.causal_lm import attention, compat, head
+from trainer.tasks.causal_lm.method import Balance, Method, collate, needs_positions
+
+VOCABULARY = 96
+SPAN = 4  # tokens, of a window or any other length at which a model begins to act otherwise
+MOST_PARAMETERS = 10**8
+
+# Config keys, by what they count. A head keeps its own width, on which the rotary settings depend.
+HEADS = re.compile(r"(num|n)_(attention_)?heads?|(decoder_)?attention_heads")
+WIDTHS = re.compile(r"(attention_)?hidden_size|n_embd|d_model|(emb|embed|embedding)_(dim|size)|lru_width|mamba_d_ssm")
+PER_HEAD = re.compile(r"(?!index_n_).*heads|n_head|(mamba_|o_)?n?_?groups")  # an indexer with few heads has ties
+INNER = re.compile(r".*(intermediate|ffn|_inner|d_ff|dff|lora_rank|ff_dim).*|.*_experts")
+WINDOWS = re.compile(r".*window(_size)?")
+SPANS = re.compile(r".*(chunk_size|index_topk|floor_scale|original_max_position_embeddings)")
 
 LENGTHS = (2 * SPAN + 1, SPAN - 1, 3 * SPAN + 2)
 FASTEST_FIRST = (
@@ -49,7 +61,7 @@ def _prove_quietly(model: Any, max_length: int, may_pack: bool) -> Method:
             f"A small copy of the model could not be run ({first_line(error)}). So rows are padded and all logits "
             "are made, which is slower, and the loss is not checked against the model's own."
         )
-        return Method(positions=rotary.needs_positions(model), balance=_balance(model), warnings=(untried,))
+        return Method(positions=needs_positions(model), balance=_balance(model), warnings=(untried,))
     finally:
         logging.set_verbosity(verbosity)
 
@@ -87,7 +99,7 @@ def _layout(model: Any, rows: list[dict[str, np.ndarray]], expected: Tensor, may
     """The first method under which each row has the logits that it has alone. It stays installed."""
     own_attention = compat.attention_of(model.config)
     for method in FASTEST_FIRST[0 if may_pack else 1 :]:
-        method = replace(method, positions=rotary.needs_positions(model))
+        method = replace(method, positions=needs_positions(model))
         batch = collate(rows, method.packs)
         with suppress(Exception):
             model.set_attn_implementation(own_attention)
@@ -111,3 +123,70 @@ def _loss(method: Method, model: Any, batch: dict[str, Any]) -> Tensor:
 
 def _same(loss: Tensor, expected: Tensor) -> bool:
     return torch.allclose(loss, expected, rtol=2e-5)
+
+
+# The miniature: the same architecture, small enough to run in a moment, with random weights
+
+
+def miniature(original: Any, max_length: int) -> Any:
+    """It reads no layer of `original`, which may be in 4 bits, and draws from torch's global generator."""
+    config = type(original.config).from_dict(_shrunk(original.config.to_dict(), max_length))
+    attention = None if compat.attention_of(original.config) == "sdpa" else "eager"  # None: SDPA, where a part has it
+    compat.choose_kernels(config, attention, experts="eager")  # the grouped kernel takes only some widths
+    with no_init_weights():  # so the layers that are dropped never take memory
+        model = type(original)(config)
+    _drop_repeated_layers(model)
+    if sum(parameter.numel() for parameter in model.parameters()) > MOST_PARAMETERS:
+        raise ValueError("its config cannot be shrunk")
+    model.float().initialize_weights()  # for its buffers
+    for parameter in model.parameters():  # a model's own start is too faint, or zero, to show what each part does
+        nn.init.normal_(parameter, std=parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 0.5)
+    return model.eval()
+
+
+def _shrunk(config: dict[str, Any], max_length: int) -> dict[str, Any]:
+    """Two heads, and all widths in that proportion, so that what was a multiple of another still is."""
+    counts = {key: value for key, value in config.items() if type(value) is int and value > 0}
+    heads = [value for key, value in counts.items() if HEADS.fullmatch(str(key))]
+    width = max((value for key, value in counts.items() if WIDTHS.fullmatch(str(key))), default=1)
+    share = min(1, 2 / heads[0] if heads else 64 / width)
+
+    def shrink(key: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            return _shrunk(value, max_length)
+        if isinstance(value, list):
+            return [shrink(key, item) for item in value]
+        if type(value) is not int or value <= 0:
+            return value
+        if WIDTHS.fullmatch(key) or PER_HEAD.fullmatch(key):
+            return max(1, round(value * share))
+        if INNER.fullmatch(key):
+            return min(value, 32)
+        if SPANS.fullmatch(key) or (WINDOWS.fullmatch(key) and value < max_length):
+            return min(value, SPAN)
+        if "vocab_size" in key:
+            return min(value, VOCABULARY)
+        return min(value, 1) if key.endswith(("pad_token_id", "bos_token_id", "eos_token_id")) else value
+
+    return {key: shrink(str(key), value) for key, value in config.items()}
+
+
+def _drop_repeated_layers(model: Any) -> None:
+    """Keeps the layers up to the last one of a new kind, and one more."""
+    config = model.config.get_text_config()
+    depth = getattr(config, "num_hidden_layers", None)
+    by_layer = [value for value in vars(config).values() if isinstance(value, list) and len(value) == depth]
+    stacks: list[Any] = [
+        module for module in model.modules() if isinstance(module, nn.ModuleList) and len(module) == depth
+    ]
+    if len(stacks) == 1:
+        kinds = [(_kind(layer), [values[index] for values in by_layer]) for index, layer in enumerate(stacks[0])]
+        for values in (stacks[0], *by_layer):
+            del values[max(map(kinds.index, kinds)) + 2 :]
+
+
+def _kind(layer: nn.Module) -> list[Any]:
+    return [
+        (type(part), [value for value in vars(part).values() if isinstance(value, bool | str | None)])
+        for part in layer.modules()
+    ]

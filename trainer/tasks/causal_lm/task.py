@@ -1,11 +1,13 @@
 """The causal_lm task."""
 
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
 
 from trainer.errors import BadInput
 from trainer.tasks import model_folder
@@ -14,8 +16,10 @@ from trainer.tasks.causal_lm import adapter, lora, proof, vocabulary
 from trainer.tasks.causal_lm.base_model import BaseModel
 from trainer.tasks.causal_lm.data_keys import LanguageData
 from trainer.tasks.causal_lm.method import Method, collate, transformer_in
-from trainer.tasks.causal_lm.model_keys import LanguageModel
+from trainer.tasks.causal_lm.model_keys import ALL_LINEAR, LanguageModel
 from trainer.tasks.causal_lm.text import TextData
+
+STREAMED_ROWS = 64  # that are searched for markers
 
 
 class CausalLM(Task):
@@ -43,15 +47,19 @@ class CausalLM(Task):
         self.saves_frozen = not settings.lora_rank
         self.maps_weights = settings.init == "pretrained"
 
-        shapes = self.base.shapes()
-        self.method = proof.fastest_method(shapes, self.max_length)
-        self.pads_rows = not self.method.packs
-        self._has_experts = bool(lora.fused_experts(shapes))
-
+        shapes = self._read_base()
+        self._experts = lora.fused_experts(shapes)
         rows = len(shapes.get_input_embeddings().weight)
         self.text = TextData(settings, self.data, self.max_length, rows)
-        self.lora = lora.lora_config(shapes, settings, vocabulary.new_tokens(self.text))
+        self._new_tokens = vocabulary.new_tokens(self.text)
         self.vocabulary = self.text.vocabulary = max(rows, vocabulary.token_count(self.text.tokenizer, rows))
+        if self.lora and self._new_tokens and (both := lora.targeted_embeddings(self.lora, shapes)):
+            raise BadInput(
+                f"model.lora_targets: {both[0]} cannot have both an adapter and rows for the tokenizer's new tokens. "
+                "Move it to model.lora_train, or leave it out."
+            )
+        self._notes: dict[str, Any] = {}  # each is found when it is first needed, unless a stored run has it
+        self._in_run = False
 
     def build_model(self) -> nn.Module:
         return self._build(weights=True)
@@ -96,9 +104,10 @@ class CausalLM(Task):
         return self.text.reading_bytes()
 
     def lighter_settings(self) -> list[dict[str, Any]]:
-        adapted = {} if self.lora else {"model.lora_rank": 16}
-        can_quantize = not hasattr(self.config, "quantization_config") and not self.base.quantization
-        qlora = adapted | {"model.quantize": "nf4"} if can_quantize else {}
+        adapted: dict[str, Any] = {} if self.lora else {"model.lora_rank": 16}
+        qlora = adapted | {"model.quantize": "nf4"} if not self.base.in_4_bits else {}
+        if self._experts and self.settings.lora_targets != ALL_LINEAR:  # which lets the experts go into 4 bits
+            qlora["model.lora_targets"] = ALL_LINEAR
         step = 64 if self.max_length > 256 else 8
         shorter = {"data.max_length": range(step, self.max_length, step)}
         return [adapted, qlora, shorter, adapted | shorter, qlora | shorter]
@@ -111,22 +120,84 @@ class CausalLM(Task):
             ]
         if settings.revision and Path(settings.name).is_dir():
             notes += [f"model.revision is not used, since {settings.name} is a folder."]
-        if self.lora and self._has_experts:
-            notes += lora.expert_warnings(CausalLM.build_skeleton(self), settings)
+        if self.lora and self._experts:
+            notes += lora.expert_warnings(CausalLM.build_skeleton(self), settings, self._experts)
+        if markers := self._markers():
+            names = ", ".join(self.text.tokenizer.convert_ids_to_tokens(markers))
+            notes += [f"The base never trained the rows of {names:.200}, so they train beside the adapter."]
         return notes + lora.warnings(settings)
+
+    def notes(self) -> dict[str, Any]:
+        return self._notes | {"markers": self._markers(), "base": self._base_digest()}
+
+    def recall(self, notes: dict[str, Any] | None) -> None:
+        self._in_run = True
+        # A run from before there were notes has transformers' text class, no frozen tower, and 16-bit experts.
+        self._notes = {"markers": [], "text_class": True} if notes == {} else dict(notes or {})
+        if self._notes.get("text_class"):
+            self.base.auto_class, self.base.packs_experts = AutoModelForCausalLM, False
+            self._read_base()
 
     def export_model(self, model: Any, state: dict[str, Tensor], folder: Path) -> None:
         if self.settings.lora_rank:
-            adapter.save(model, state, folder, self.settings)
+            base = {"weights": self._base_digest(), "experts": self.base.packs_experts and "nf4"}
+            adapter.save(model, state, folder, self.settings, base)
         else:
             model_folder.save(model, state, folder, self.settings)
-        vocabulary.save_tokenizer(self.text.tokenizer, self.settings, folder)
+        if self.text.tokenizer is not None:
+            source = self.settings.tokenizer or self.settings.name
+            vocabulary.save_tokenizer(self.text.tokenizer, [source], self.settings, folder)
         vocabulary.save_stops(model, self.text.tokenizer, self.text.export(folder), self.settings, folder)
 
+    def _read_base(self) -> Any:
+        shapes = self.base.shapes()
+        self.method = proof.fastest_method(shapes, self.max_length)
+        self.pads_rows = not self.method.packs
+        self.lora = lora.lora_config(shapes, self.settings, self.base.towers(shapes), self.base.packs_experts)
+        return shapes
+
     def _build(self, weights: bool) -> nn.Module:
+        if self.settings.adapter and torch.get_default_device().type != "meta":
+            adapter.require_same_base(self.settings)
         model = self.base.load(weights)
         vocabulary.grow(model, self.vocabulary, pretrained=self.settings.init == "pretrained")
-        return lora.with_lora(self.method.install(model), self.lora, self.settings)
+        config = lora.with_rows(self.lora, model, sorted({*self._markers(), *self._new_tokens}))
+        return lora.with_lora(self.method.install(model), config, self.settings)
+
+    def _base_digest(self) -> str | None:
+        if "base" not in self._notes and self.lora and self.settings.init == "pretrained":
+            self._notes["base"] = model_folder.digest(self.settings.name, self.settings.revision)
+        return self._notes.get("base")
+
+    def _markers(self) -> list[int]:
+        """The added tokens that the data teaches and whose rows the base never trained. LoRA trains those rows."""
+        if "markers" not in self._notes:
+            with torch.device("cpu"):
+                self._notes["markers"] = sorted(self._find_markers() - set(self._new_tokens))
+        return self._notes["markers"]
+
+    def _find_markers(self) -> set[int]:
+        settings, tokenizer = self.settings, self.text.tokenizer
+        if not self.lora or settings.adapter or settings.init == "random" or tokenizer is None:
+            return set()
+        stored = model_folder.stored_tensors(settings.name, settings.revision, download=False)
+        if self._in_run and not stored and self._taught_markers() - vocabulary.stops_of(self.config, tokenizer):
+            stored = model_folder.stored_tensors(settings.name, settings.revision)
+        untrained = vocabulary.untrained_tokens(tokenizer, self.base.shapes(), stored) if stored else set()
+        if untrained and self._in_run:
+            return untrained & self._taught_markers()
+        # A plan reads no data, so it allows for all that the template writes.
+        written = f"{tokenizer.chat_template} {tokenizer.eos_token}"
+        return {token for token in untrained if tokenizer.convert_ids_to_tokens(token) in written}
+
+    def _taught_markers(self) -> set[int]:
+        shows, self.text.shows_first_row = self.text.shows_first_row, False
+        rows: Any = self.dataset("train")
+        self.text.shows_first_row = shows
+        labels: set[int] = set()
+        for row in rows if hasattr(rows, "__len__") else islice(rows, STREAMED_ROWS):
+            labels.update(np.asarray(row["labels"]).tolist() if "labels" in row else ())
+        return labels & self.text.tokenizer.added_tokens_decoder.keys()
 
     def _method_of(self, model: Any) -> Method:
         """A subclass may have built a model of its own, which then needs a proof of its own."""

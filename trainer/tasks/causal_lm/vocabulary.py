@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn import functional as F
 from transformers import AutoTokenizer, GenerationConfig
 
 from trainer.errors import BadInput
@@ -19,6 +21,10 @@ TOKENIZER_FILES = (
     "special_tokens_map.json", "added_tokens.json", "chat_template.*", "additional_chat_templates/*",
 )  # fmt: skip
 GENERATION = "generation_config.json"
+SAMPLED_ROWS = 256
+# Of the usual distance between two rows. Measured on SmolLM2-135M and pythia: untrained rows lie within 0.021 of
+# another, and trained ones at least 0.12 away.
+UNTRAINED = 0.05
 
 
 def token_count(tokenizer: Any, rows: int) -> int:
@@ -58,31 +64,49 @@ def grow(model: Any, size: int, pretrained: bool) -> None:
             parameter[old:] = parameter[:old].mean(0)
 
 
+def stops_of(config: Any, tokenizer: Any) -> set[int]:
+    """The tokens that a base already ends its text with."""
+    eos = getattr(config.get_text_config(), "eos_token_id", None)
+    return {*(eos if isinstance(eos, list) else [eos]), tokenizer.eos_token_id} - {None}
+
+
+def untrained_tokens(tokenizer: Any, model: Any, stored: dict[str, Tensor]) -> set[int]:
+    """The added tokens whose rows the base never trained. `model` is its skeleton, and `stored` its files' tensors.
+
+    Such rows have all had the same updates, so each is almost equal to another, or to zero. The head cannot then
+    tell their tokens apart, whatever an adapter on the other layers learns.
+    """
+    embeddings = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
+    keys = {key for key, weight in model.named_parameters(remove_duplicate=False) if weight in embeddings}
+    found: set[int] = set()
+    for name, key in model_folder.loaded_names(model, stored, model.state_dict())[0].items():
+        if key in keys and stored[name].is_floating_point():
+            weight = stored[name]
+            added = [token for token in tokenizer.added_tokens_decoder if token < len(weight)]
+            spare = list(range(len(weight))[len(tokenizer) :][:SAMPLED_ROWS])  # many embeddings are padded
+            rows = F.pad(weight[added + spare].float(), (0, 0, 0, 1))
+            nearest = torch.cdist(rows, rows).fill_diagonal_(torch.inf).amin(1)[: len(added)]
+            usual = torch.pdist(weight[:: max(1, len(weight) // SAMPLED_ROWS)].float()).median()
+            found |= {token for token, distance in zip(added, nearest, strict=True) if distance < UNTRAINED * usual}
+    return found
+
+
 # The export
 
 
-def save_tokenizer(tokenizer: Any, settings: LanguageModel, folder: Path) -> None:
-    """Its own files, which older libraries read too, with the run's template. A tokenizer that was edited is saved."""
-    if tokenizer is None:
-        return
-    files = _files_of(settings.tokenizer or settings.name, settings)
-    remove_tokenizer(folder)
-    model_folder.copy_files(
-        {name: files[name] for name in files if model_folder.matches(name, TOKENIZER_FILES)}, folder
-    )
-    if settings.chat_template and isinstance(template := tokenizer.chat_template, str):
-        (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
-        for path in (folder / "tokenizer_config.json", folder / "chat_template.json"):  # some readers look here first
-            if path.exists() and "chat_template" in json.loads(path.read_text(encoding="utf-8")):
-                model_folder.edit_json(path, {"chat_template": template})
-    if not _loads_as(folder, tokenizer, settings):
-        remove_tokenizer(folder)
-        tokenizer.save_pretrained(folder)
-
-
-def remove_tokenizer(folder: Path) -> None:
-    for path in [path for pattern in TOKENIZER_FILES for path in folder.glob(pattern)]:
-        path.unlink(missing_ok=True)
+def save_tokenizer(tokenizer: Any, sources: list[str], settings: LanguageModel, folder: Path) -> None:
+    """Copies the first source that loads as this tokenizer, since older libraries read that too. Else it saves it."""
+    for source in sources:
+        _remove_tokenizer(folder)
+        files = _files_of(source, settings)
+        model_folder.copy_files({n: files[n] for n in files if model_folder.matches(n, TOKENIZER_FILES)}, folder)
+        with suppress(Exception):  # without the base's config.json, its class may be unknown
+            if _loaded(folder, settings).chat_template != tokenizer.chat_template:
+                _write_template(tokenizer.chat_template, folder)
+            if (folder / "tokenizer_config.json").exists() and _traits(_loaded(folder, settings)) == _traits(tokenizer):
+                return
+    _remove_tokenizer(folder)
+    tokenizer.save_pretrained(folder)
 
 
 def save_stops(model: Any, tokenizer: Any, taught: list[int], settings: LanguageModel, folder: Path) -> None:
@@ -106,16 +130,33 @@ def save_stops(model: Any, tokenizer: Any, taught: list[int], settings: Language
 
 
 def _files_of(name: str, settings: LanguageModel) -> dict[str, Path]:
-    with suppress(OSError):  # it has gone since the run began
+    with suppress(OSError, ValueError):  # it has gone since the run began
         return model_folder.other_files(name, settings.revision if name == settings.name else None)
     return {}
 
 
-def _loads_as(folder: Path, tokenizer: Any, settings: LanguageModel) -> bool:
-    def traits(each: Any) -> list[Any]:
-        return [type(each).__name__, each.get_vocab(), each.special_tokens_map, each.chat_template, each.padding_side]
+def _remove_tokenizer(folder: Path) -> None:
+    for path in [path for pattern in TOKENIZER_FILES for path in folder.glob(pattern)]:
+        path.unlink(missing_ok=True)
 
-    with suppress(Exception):  # without the base's config.json, its class may be unknown
-        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
-        return (folder / "tokenizer_config.json").exists() and traits(loaded) == traits(tokenizer)
-    return False
+
+def _write_template(template: str, folder: Path) -> None:
+    (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
+    for path in (folder / "tokenizer_config.json", folder / "chat_template.json"):  # some readers look here first
+        if path.exists() and "chat_template" in json.loads(path.read_text(encoding="utf-8")):
+            model_folder.edit_json(path, {"chat_template": template})
+
+
+def _loaded(folder: Path, settings: LanguageModel) -> Any:
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
+
+
+def _traits(tokenizer: Any) -> list[Any]:
+    sample = tokenizer.encode(" Any text,\n\n  with 1234 in it.")
+    return [
+        sample,
+        tokenizer.get_vocab(),
+        tokenizer.special_tokens_map,
+        tokenizer.chat_template,
+        tokenizer.padding_side,
+    ]
