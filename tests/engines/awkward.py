@@ -70,6 +70,29 @@ class Penalised(Heads):
         return model[0](x).square().sum() + sum(p.square().sum() for p in model.parameters())
 
 
+class Detached(Heads):
+    def row_loss(self, model, x, kind):
+        return model[0](x).square().sum() * (1 + sum(p.detach().square().sum() for p in model.parameters()))
+
+
+class ReadLate(Heads):
+    """Only rows of kind 2 read weights, the first of them in the second step."""
+
+    def row_loss(self, model, x, kind):
+        return model[0](x).square().sum() * (1 + sum(p.data.norm() for p in model.parameters() if kind == 2))
+
+
+class Counted(Heads):
+    def row_loss(self, model, x, kind):
+        return model[0](x).square().sum() / (1 + sum(p.numel() for p in model.parameters()))
+
+
+class Shaped(Heads):
+    def row_loss(self, model, x, kind):
+        weight = next(model.parameters())
+        return (model[0](x.to(weight.device, weight.dtype)) + weight.new_ones(())).square().sum() / weight.shape[0]
+
+
 class Slope(Heads):
     def build_model(self):
         return nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in "ab"))

@@ -40,6 +40,7 @@ ONE_RANK = [
     ("NoTargets", 3, "all"),
     ("Empty", 1),
     ("FrozenOdd", 3),
+    ("Shaped", 3),
 ]
 
 
@@ -70,6 +71,24 @@ def test_what_an_engine_cannot_follow_gets_a_message(case, on_two_ranks):
 @pytest.mark.parametrize("case", ONE_RANK, ids=str)
 def test_micro_batches_follow_a_plain_loop(case):
     assert_as_plain_loop(awkward.alone(getattr(awkward, case[0])(), *case[1:]), case)
+
+
+@pytest.mark.parametrize("task", [awkward.Detached, awkward.ReadLate, awkward.Counted])
+@pytest.mark.parametrize("declared", [False, True])
+def test_zero_3_never_reads_an_absent_weight_as_empty(task, declared):
+    task = task()
+    task.static_graph = declared
+    assert ".weight outside its module's forward" in awkward.alone(task, 3)
+
+
+def test_a_static_graph_is_not_inherited():
+    class Declared(awkward.Heads):
+        static_graph = True
+
+    class Changed(Declared):
+        pass
+
+    assert Declared.static_graph and not Changed.static_graph
 
 
 def test_the_predicted_order_of_gradients_is_autograds():

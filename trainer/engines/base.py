@@ -13,7 +13,7 @@ from torch import Tensor
 
 from trainer.config import Plan, Train
 from trainer.engines.any_optimizer import AnyOptimizer, Place
-from trainer.engines.gradients import LossScale
+from trainer.engines.gradients import Carry, LossScale
 from trainer.engines.optimizer_traits import traits
 from trainer.engines.paged_adamw import Lag, PagedAdamW, PagedAdamW8bit
 from trainer.modeling import placement
@@ -42,6 +42,7 @@ class Engine(ABC):
         self.skipped_in_a_row = 0
         self.missed: Counter[str] = Counter()  # by parameter, the updates whose loss did not reach it
         self._reached: set[str] = set()
+        self._carry = Carry(plan)
         for name, parameter in self.trainable.items():
             parameter.register_hook(partial(_note_gradient, self._reached, name))
             parameter.register_post_accumulate_grad_hook(_make_dense)  # before the library's own hook
@@ -50,6 +51,7 @@ class Engine(ABC):
     @contextmanager
     def micro_step(self, is_last: bool, is_filler: bool) -> Iterator[None]:
         """Surrounds one micro-batch's forward and backward pass."""
+        self._carry.before_micro_batch(self._running_sums, is_last)
         with self._accumulating(is_last), frozen_statistics(self.model) if is_filler else nullcontext():
             yield
 
@@ -111,6 +113,10 @@ class Engine(ABC):
     @abstractmethod
     def close(self) -> None:
         """Undoes what the library did to the process, so that another run can follow."""
+
+    def _running_sums(self) -> dict[Any, Tensor]:
+        """The tensors in which this step's gradients are added up, by keys that last for the run."""
+        return {name: p.grad for name, p in self.trainable.items() if p.grad is not None}
 
     def _make_optimizer(self, most_elements: float = math.inf) -> PagedAdamW | AnyOptimizer:
         train, kind = self.train, traits(self.train)

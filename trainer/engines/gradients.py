@@ -1,14 +1,69 @@
-"""The gradient norm, and the loss scale of fp16 mixed precision. torch's own refuse fp16 gradients."""
+"""What 16-bit gradients need: an accurate sum over micro-batches, a norm in fp32, and fp16's loss scale."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from trainer.config import Settings
+from trainer.engines.paging import host_zeros
+
 INITIAL_SCALE_POWER = 12
 SCALE_WINDOW = 1000  # steps without an overflow, after which the loss scale doubles
 NORM_ROW, NORM_PIECE = 2**12, 2**24  # elements
+CARRY_EVERY = {"bf16": 32, "fp16": 256}  # micro-batches; a 16-bit sum of so many is within 1%
+CARRY_PIECE = 2**22  # elements that pass through the GPU at a time
+
+
+def count_carries(settings: Settings, micro_batches: int) -> int:
+    """How often `Carry` empties the 16-bit sums in a step."""
+    return max(0, micro_batches - 2) // CARRY_EVERY[settings.precision] if settings.half_weights else 0
+
+
+class Carry:
+    """A 16-bit sum loses what is small beside it: 14% of the norm after 1,024 micro-batches in bf16.
+
+    So a long step moves its gradients into fp32 sums in host RAM every so often, and takes those back before its last
+    micro-batch. A short step does nothing here, and allocates nothing.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self._every = CARRY_EVERY[settings.precision] if settings.half_weights else None
+        self._pin = settings.pin_memory
+        self._done = 0  # micro-batches of this step
+        self._totals: dict[Any, Tensor] = {}
+        self._in_use: set[Any] = set()  # the totals that hold a part of this step
+
+    def before_micro_batch(self, running_sums: Callable[[], dict[Any, Tensor]], is_last: bool) -> None:
+        done, self._done = self._done, 0 if is_last else self._done + 1
+        if is_last and self._in_use:
+            self._take_back(running_sums())
+        elif not is_last and done and self._every and done % self._every == 0:
+            self._set_aside({key: tensor for key, tensor in running_sums().items() if tensor.itemsize == 2})
+
+    def _set_aside(self, sums: dict[Any, Tensor]) -> None:
+        new = [key for key in sums if key not in self._totals]
+        pin = self._pin and not all(tensor.is_cpu for tensor in sums.values())
+        self._totals.update(zip(new, host_zeros([(sums[key].numel(), torch.float32) for key in new], pin), strict=True))
+        for key, tensor in sums.items():
+            for piece, total in self._pieces(key, tensor):
+                widened = (
+                    total.to(piece.device, non_blocking=True).add_(piece) if key in self._in_use else piece.float()
+                )
+                total.copy_(widened, non_blocking=True)
+            tensor.zero_()
+            self._in_use.add(key)
+
+    def _take_back(self, sums: dict[Any, Tensor]) -> None:
+        while self._in_use:
+            key = self._in_use.pop()
+            for piece, total in self._pieces(key, sums[key]):
+                piece.copy_(total.to(piece.device, non_blocking=True).add_(piece))
+
+    def _pieces(self, key: Any, tensor: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
+        return zip(tensor.view(-1).split(CARRY_PIECE), self._totals[key].split(CARRY_PIECE), strict=True)
 
 
 @dataclass(frozen=True)

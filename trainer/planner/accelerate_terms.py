@@ -23,6 +23,7 @@ class AccelerateTerms(Terms):
         half, gradients = self.settings.half_weights, weight_dtype(self.settings).itemsize * self.trainable
         device.hold(weights=gradients + self.width * self.frozen, gradients=gradients)
         self._count_state(self.profile.trainable, device, host)
+        self._count_carry(host, self.trainable)
         if half:
             device.during("optimizer", buffers=9 * chunk_elements(self.trainable) * self.optimizer.pages)
             device.during("norm", buffers=4 * min(self.largest, NORM_PIECE) * (not self.on_gpu))

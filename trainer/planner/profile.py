@@ -89,7 +89,7 @@ class Profile:
 
     def takes_gradients(self, settings: Settings) -> bool:
         """Whether the loss calls autograd, and so cannot run under no_grad."""
-        if not type(self.task).__module__.startswith("trainer.tasks."):  # a built-in loss does not: spare it the trace
+        if not self.task.static_graph:  # which would rule that out, and spare a trace
             self.cost(replace(settings, checkpointing=False))
         return self._dry_run.findings.inner_gradients
 

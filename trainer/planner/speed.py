@@ -39,7 +39,7 @@ def predict(terms: Terms, speeds: Speeds, cost: Cost, traced_size: float, step_s
     micro_batch = _micro_batch(terms, speeds, cost, step_size / count / traced_size)
     update, to_host = terms.update_seconds(speeds.memory), _to_host(terms, speeds)
     return StepTime(
-        compute=count * micro_batch,
+        compute=count * micro_batch + terms.carry_seconds(count, to_host),
         update=update,
         paging=_paging(terms, to_host, update),
         activations=2 * cost.offloaded * step_size / traced_size / to_host,

@@ -3,6 +3,7 @@
 Sizes are in elements until they are multiplied by a width in bytes: 4 for fp32, or `width`.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from itertools import compress
@@ -12,6 +13,7 @@ import torch
 
 from trainer.config import Config, Settings
 from trainer.engines import paging
+from trainer.engines.gradients import count_carries
 from trainer.engines.optimizer_traits import Traits
 from trainer.engines.paged_adamw import chunk_elements, state_dtypes, state_width
 from trainer.modeling.placement import DTYPES
@@ -99,6 +101,12 @@ class Terms(ABC):
             tensors = [paging.aligned(size) * slot.itemsize for size in paged for slot in slots]
             host.hold(pinned_rounding=sum(paging.pack_blocks(tensors)[0]) - width * sum(paged))
 
+    def _count_carry(self, host: "Footprint", elements: float) -> None:
+        """The fp32 sums of a step with many micro-batches, for so many elements of 16-bit gradients."""
+        rows_at_once = max(1, self.settings.micro_batch // self.profile.row_size)
+        if count_carries(self.settings, math.ceil(self.config.train.batch_size / self.ranks / rows_at_once)):
+            host.hold(**{"pinned" if host.pins else "gradients": 4 * elements})
+
     def _count_saving(self, host: "Footprint", largest_width: int) -> None:
         """The first rank fills a file's worth of tensors before it writes them."""
         held = min(SHARD_BYTES, 4 * self.trainable) + largest_width * self.largest
@@ -108,6 +116,11 @@ class Terms(ABC):
 
     @abstractmethod
     def update_seconds(self, memory_speed: float) -> float: ...
+
+    def carry_seconds(self, micro_batches: int, link_speed: float) -> float:
+        """Each carry takes the fp32 sums to the GPU and back."""
+        elements = self.trainable / (self.ranks if self.settings.zero_stage > 1 else 1)
+        return count_carries(self.settings, micro_batches) * 8 * elements / link_speed
 
     def offload_seconds(self, micro_batches: int, link_speed: float) -> float:
         return 0.0

@@ -67,7 +67,7 @@ class ZeroTerms(Terms):
 
     def is_last_resort(self) -> bool:
         """ZeRO-3 stops a task whose ranks run different modules."""
-        from trainer.engines.deepspeed.lockstep import takes_one_path
+        from trainer.engines.deepspeed.guards import takes_one_path
 
         return self.stage == 3 and not takes_one_path(self.profile.task, self.profile.skeleton)
 
@@ -120,6 +120,7 @@ class ZeroTerms(Terms):
             host.hold_pinnable("buffers", share_bytes)  # new weights, on their way back
             device.hold(buffers=width * self.largest / (1 if self.on_gpu else ranks))
             host.hold_pinnable("buffers", [width * self.largest * self.on_gpu])
+        self._count_carry(host, self.trainable if self.stage == 1 else self.trainable / ranks if self.offloads else own)
         if self.stage == 1:
             device.during("backward", "exchange", gradients=width * self.trainable)
             device.during("forward", gradients=width * self.trainable if accumulates else 0)
@@ -141,6 +142,7 @@ class ZeroTerms(Terms):
         store.hold_pinnable("weights", [width * share for share in shares])
         store.hold_pinnable("weights", [width * size / self.ranks for size in self.profile.frozen])
         (host if self.offloads else device).hold_pinnable("gradients", [width * sum(shares)])
+        self._count_carry(host, sum(shares))
         kept = min(zero["stage3_max_live_parameters"], zero["stage3_max_reuse_distance"])
         gathered = self.profile.largest_module + zero["stage3_prefetch_bucket_size"] + kept
         if self.ranks > 1 or offloads_weights:  # otherwise a shard is the whole weight, in its place

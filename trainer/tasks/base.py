@@ -34,6 +34,13 @@ class Task(ABC):
     maps_weights = False  # build_model maps its weights from files, at no cost in host memory
     skeleton_bound: str | None = None  # if the skeleton may be larger than the model, the key that sets its size
 
+    # Every batch runs the same modules in one order, and the loss does not call autograd. It makes ZeRO-3 faster.
+    static_graph = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.static_graph = vars(cls).get("static_graph", False)  # not inherited: a subclass may change the loss
+
     @abstractmethod
     def build_model(self) -> nn.Module:
         """The model, on the CPU. Every rank calls it, with the same seed."""

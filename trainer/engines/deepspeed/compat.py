@@ -86,6 +86,19 @@ def fp32_shares(zero: Any, stage: int) -> list[Tensor]:
     return zero.fp32_partitioned_groups_flat if stage == 3 else zero.single_partition_of_fp32_groups
 
 
+def running_sums(zero: Any, stage: int) -> dict[Any, Tensor]:
+    """The tensors in which ZeRO-2 or 3 adds up this step's gradients."""
+    deepspeed.get_accelerator().synchronize()  # offloaded ones may still be on their way to the host
+    if stage == 3:  # the parameters that have no gradient yet still hold the last step's
+        shards = zero._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
+        return {number: shards[number] for number in sorted(zero._offload_boundary_param_ids)}
+    if zero.cpu_offload:
+        return {number: total for number, total in enumerate(zero.accumulated_grads_in_cpu) if total is not None}
+    return {
+        (number, at): total for number, sums in zero.all_grad_tensors.items() for at, total in enumerate(sums or ())
+    }
+
+
 def link_state(zero: Any, stage: int) -> None:
     """The safe_get and safe_set functions know no optimizer state before the first step, but a resume writes it."""
     if stage < 3:
@@ -148,6 +161,7 @@ def before_collectives(zero: Any, objective: nn.Module, reach: Callable[[str], N
     watch(zero, "overlapping_partition_gradients_reduce_epilogue", lambda: "the end of the backward pass")
     for weight, name in weights.items():  # one that is read outside its module's forward
         watch(weight, "all_gather", lambda *_, name=name, **__: f"a read of {name}")
+    objective.register_forward_hook(lambda *_: reach("the end of the loss"), prepend=True)
 
 
 class Reduction:

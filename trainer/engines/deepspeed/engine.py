@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import deepspeed
+import torch
 from deepspeed import utils as fragments
 from torch import Tensor
 
@@ -13,8 +14,7 @@ from trainer.config import Plan, Train
 from trainer.engines.any_optimizer import Place
 from trainer.engines.base import Engine
 from trainer.engines.deepspeed import compat
-from trainer.engines.deepspeed.absent_weights import refuse_absent_weights
-from trainer.engines.deepspeed.lockstep import Lockstep, takes_one_path
+from trainer.engines.deepspeed.guards import AbsentWeights, Lockstep, takes_one_path
 from trainer.engines.deepspeed.reduction_order import ReductionOrder
 from trainer.engines.gradients import LossScale
 from trainer.modeling import placement
@@ -56,9 +56,22 @@ class DeepSpeedEngine(Engine):
         self._allocate_state(compat.fp32_shares(self.zero, plan.zero_stage), sharded=True)
         compat.link_state(self.zero, plan.zero_stage)
         self._order = ReductionOrder(self.zero, held, group) if plan.zero_stage < 3 else None
+        self._absent_weights = AbsentWeights(self.model) if plan.zero_stage == 3 else None
+        self._has_run = False
         self._lockstep: Lockstep | None = None
-        if plan.zero_stage == 3:
-            self._guard_shards()
+        if plan.zero_stage == 3 and group.size > 1:
+            self._lockstep = Lockstep(group, eager=not takes_one_path(objective.task, self.model))
+            compat.before_collectives(self.zero, objective, self._lockstep.reach)
+
+    def forward(self, batch: Any) -> dict[str, Any]:
+        if not self._absent_weights:
+            return super().forward(batch)
+        with ExitStack() as watching:
+            if self.plan.compile and not self._has_run:  # the guard cannot see into compiled blocks
+                watching.enter_context(torch.compiler.set_stance("force_eager"))
+            self._has_run = True
+            watching.enter_context(self._absent_weights)
+            return super().forward(batch)
 
     def _accumulating(self, last: bool) -> AbstractContextManager[Any]:
         return nullcontext()  # with unmanaged accumulation, `step` marks the boundary
@@ -69,6 +82,11 @@ class DeepSpeedEngine(Engine):
         if self._order:
             self._order.before_backward(loss)
         self.module.backward(loss, scale_wrt_gas=False)
+
+    def _running_sums(self) -> dict[Any, Tensor]:
+        if self.plan.zero_stage == 1:
+            return super()._running_sums()
+        return compat.running_sums(self.zero, self.plan.zero_stage)
 
     def _step(self) -> float:
         if self._order:
@@ -119,13 +137,6 @@ class DeepSpeedEngine(Engine):
     def close(self) -> None:
         with self._undo:
             self.optimizer.finish_copies()
-
-    def _guard_shards(self) -> None:
-        known = takes_one_path(self.objective.task, self.model)
-        if self.group.size > 1:
-            self._lockstep = Lockstep(self.zero, self.objective, self.group, eager=not known)
-        if not known:
-            refuse_absent_weights(self.objective)
 
     def _locate(self, parameter: Tensor) -> Place | None:
         return compat.locate(self.zero, self.plan.zero_stage, parameter, self.group.rank)

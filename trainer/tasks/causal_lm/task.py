@@ -35,6 +35,7 @@ class CausalLM(Task):
     """
 
     size_unit = "tokens"
+    static_graph = True
     model_keys = LanguageModel  # a subclass of it adds keys to `model`
 
     def __init__(self, model: dict[str, Any], data: dict[str, Any]) -> None:

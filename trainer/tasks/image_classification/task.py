@@ -49,6 +49,7 @@ class ImageClassification(Task):
     the images go from one to the other as bytes, and are normalised on the GPU.
     """
 
+    static_graph = True
     skeleton_bound = "data.classes"
 
     def __init__(self, model: dict[str, Any], data: dict[str, Any]) -> None:
