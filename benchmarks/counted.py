@@ -1,17 +1,20 @@
 """What one training step of a full-size model asks of a GPU, counted on the simulated one. It needs no GPU.
 
-python -m benchmarks.counted [CASE ...] [key=value ...] [--card 4090d] [--operations]
+python -m benchmarks.counted [CASE ...] [key=value ...] [--card 4090d] [--operations] [--peers [PATTERN]]
 """
 
 import argparse
+import gc
 import json
 import math
 import os
+import re
 import struct
 import sys
 from collections import Counter
 from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -25,6 +28,8 @@ from tests.simulated_gpu.cards import CARDS
 EFFICIENCY = 0.85  # the fraction of the data sheet's rates that a kernel is taken to reach
 SHORTEST_KERNEL = 2e-6  # seconds
 HOST_GIB = 64
+COLUMNS = ["settings", "kernel seconds", "launches", "TFLOP", "other GB", "GB in", "GB out", "waits", "races"]
+COLUMNS += ["peak GiB", "planned GiB"]
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,34 @@ CASES = {
     "qlora": Case("QWEN_7B", "full", 4, 2048, lora_rank=16, quantize="nf4"),
     "lora": Case("LLAMA_8B", "full", 2, 2048, lora_rank=16),
 }
+
+
+@dataclass(frozen=True)
+class Peer:
+    """HF Trainer with rows grouped by length, or TRL's SFTTrainer with no padding."""
+
+    trainer: str
+    weights: str  # "fp32" under autocast, as exact as ours, or "bf16", in which small updates are lost
+    optimizer: str
+    micro_batch: int
+    checkpointing: bool
+
+    def __str__(self):
+        checkpointing = ["checkpointing"] * self.checkpointing
+        return ", ".join([f"{self.weights} weights", self.optimizer, *checkpointing, f"batch {self.micro_batch}"])
+
+
+def peer_series(case):
+    """Each series goes from its fastest setting to its leanest, so the first that fits is its best."""
+    if case.lora_rank:  # peft keeps the adapter in fp32, and the base does not change
+        states = [("bf16", "adamw_torch_fused")]
+    elif case.optimizer == "adamw_8bit":
+        states = [("fp32", "adamw_8bit"), ("bf16", "adamw_8bit")]
+    else:
+        states = [("fp32", "adamw_torch_fused"), ("bf16", "adamw_torch_fused")]
+    sizes = [size for size in (32, 16, 8, 4, 2, 1) if size <= case.batch_size]
+    for trainer, state, checkpointing in product(("HF Trainer", "TRL"), states, (False, True)):
+        yield [Peer(trainer, *state, size, checkpointing) for size in sizes]
 
 
 class Counted(BaseException):
@@ -111,6 +144,8 @@ def figures(card):
         "GB out": f"{counts.copied_bytes['from device'] / 1e9:.1f}",
         "waits": counts.waits.total(),
         "races": counts.races.total(),
+        "operations": {name: round(seconds, 3) for name, seconds in kernel_seconds(card).most_common(20)},
+        "places": dict(counts.waits + counts.races),
     }
 
 
@@ -151,6 +186,117 @@ def count_ours(case, model, card, overrides):
     return {"settings": ", ".join(settings), **found, "planned GiB": f"{planned:.1f}"}
 
 
+def peer_steps(case, peer):
+    """The lengths of the rows of our first two steps. HF Trainer groups them at its best: a batch has no padding."""
+    lengths = np.reshape(row_lengths(case), (4, -1))[:2]
+    if peer.trainer == "HF Trainer":
+        batches = np.sort(lengths).reshape(2, -1, peer.micro_batch)
+        return batches.mean(-1).round().astype(int).repeat(peer.micro_batch, -1)
+    return lengths
+
+
+def longest_steps(case, peer):
+    """Two short steps with the largest batches of an epoch. Grouping puts the full rows together."""
+    lengths = np.reshape(row_lengths(case), (4, -1))[:2, : 2 * peer.micro_batch]
+    lengths[:, :: 1 if peer.trainer == "HF Trainer" else peer.micro_batch] = case.max_length
+    return lengths
+
+
+def count_trl_as_with_triton():
+    """On a GPU, TRL's loss skips unsupervised tokens, and gives each tile of logits to one Triton kernel."""
+    from trl.kernels import chunked_logprob
+    from trl.trainer import utils
+
+    from tests.simulated_gpu import streams
+
+    utils._use_triton = lambda device: True
+    chunked_logprob._forward_tile = lambda tile, *_, **__: streams.launch("triton", [tile], [])
+    chunked_logprob._backward_tile = lambda tile, *_, **__: streams.launch("triton", [tile], [tile])
+
+
+def count_peer(case, folder, card, peer, steps):
+    """The figures of the second step. `steps` has the lengths of their rows. It raises if the GPU runs out of memory."""
+    import datasets
+    import peft
+    import transformers
+    import trl
+
+    from benchmarks.peers import pad
+    from tests.support.models import tokenizer
+
+    found = {}
+
+    class Count(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 1:
+                counts.clear()
+            elif state.global_step == 2:
+                found.update(figures(card))
+
+    half = torch.bfloat16 if card.is_ampere_or_newer else torch.float16
+    loading = {"dtype": torch.float32 if peer.weights == "fp32" else half, "device_map": {"": 0}}
+    if case.quantize:
+        nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": half}
+        loading["quantization_config"] = transformers.BitsAndBytesConfig(load_in_4bit=True, **nf4)
+    gc.collect()
+    assert not torch.cuda.memory_allocated(), "an earlier run still holds GPU memory"
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, use_kernels=False, **loading)
+    if case.lora_rank:
+        lora = peft.LoraConfig(r=case.lora_rank, target_modules="all-linear", task_type="CAUSAL_LM")
+        model = peft.get_peft_model(model, lora)
+    model.config.use_cache = False
+    arguments = {
+        "output_dir": folder.parent / "peer",
+        "per_device_train_batch_size": peer.micro_batch,
+        "gradient_accumulation_steps": steps.shape[1] // peer.micro_batch,
+        "gradient_checkpointing": peer.checkpointing,
+        "optim": peer.optimizer,
+        "bf16": half == torch.bfloat16,
+        "fp16": half == torch.float16,
+        "num_train_epochs": 1,
+        "train_sampling_strategy": "sequential",
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+    rows = datasets.Dataset.from_list(rows_of(case, steps.flatten()))
+    common = {"model": model, "train_dataset": rows, "callbacks": [Count()]}
+    if peer.trainer == "TRL":
+        count_trl_as_with_triton()
+        config = trl.SFTConfig(max_length=None, padding_free=case.lengths != "full", **arguments)
+        trl.SFTTrainer(args=config, processing_class=tokenizer(), **common).train()
+    else:
+        transformers.Trainer(args=transformers.TrainingArguments(**arguments), data_collator=pad, **common).train()
+    return found
+
+
+def best_of_series(case, folder, card, series):
+    width, parameters = 4 if series[0].weights == "fp32" else 2, (folder / "model.safetensors").stat().st_size / 2
+    state = parameters * (2 * width + 2 * (1 if series[0].optimizer == "adamw_8bit" else width))
+    if not case.lora_rank and state > card.total_bytes:
+        return {"settings": f"{series[-1]}: weights, gradients and moments alone take {state / 2**30:.1f} GiB"}
+    for peer in series:
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+        with suppress(torch.OutOfMemoryError):
+            if case.lengths != "full":
+                count_peer(case, folder, card, peer, longest_steps(case, peer))
+            found = count_peer(case, folder, card, peer, peer_steps(case, peer))
+            return {"settings": str(peer), **found, "peak GiB": f"{torch.cuda.max_memory_allocated() / 2**30:.1f}"}
+    return {"settings": f"{series[-1]}: out of memory"}
+
+
+def runs_of(case, card, overrides, peers):
+    """Each trainer's name and figures: ours, and those of the peers' series that match the pattern `peers`."""
+    with TemporaryDirectory() as scratch:
+        folder = write_model(Path(scratch, "model"), case)
+        if re.search(peers or "", "lean-trainer"):
+            yield "lean-trainer", count_ours(case, folder, card, overrides)
+        for series in peer_series(case) if peers is not None else []:
+            if re.search(peers, f"{series[0].trainer}, {series[0]}"):
+                yield series[0].trainer, best_of_series(case, folder, card, series)
+
+
 def pretend_to_have_ram():
     """Paged state is never touched, so the planner is told of RAM that this machine need not have."""
     ram = psutil.virtual_memory()._replace(total=HOST_GIB * 2**30, available=(HOST_GIB - 4) * 2**30)
@@ -164,6 +310,7 @@ def main():
     parser.add_argument("words", nargs="*", help=f"cases ({', '.join(CASES)}), and overrides of their recipes")
     parser.add_argument("--card", choices=CARDS, default="4090d")
     parser.add_argument("--operations", action="store_true", help="also list the costliest operations and the waits")
+    parser.add_argument("--peers", nargs="?", const="", metavar="PATTERN", help="all trainers, or those that match")
     options = parser.parse_intermixed_args()
     overrides = [word for word in options.words if "=" in word]
     names = [word for word in options.words if "=" not in word] or list(CASES)
@@ -176,17 +323,18 @@ def main():
 
     from benchmarks.outside import header, row
 
+    gc.set_threshold(100_000)  # or collections among the imports would take much of the time
     pretend_to_have_ram()
     card = CARDS[options.card]
-    columns = ["settings", *figures(card), "peak GiB", "planned GiB"]
-    header("case", "trainer", *columns)
-    for name in names:
-        with TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
-            found = count_ours(CASES[name], write_model(Path(folder, "model"), CASES[name]), card, overrides)
-        row(name, "lean-trainer", *(found.get(column, "") for column in columns))
-        if options.operations:
-            print(*(f"{op} {seconds:.3f}" for op, seconds in kernel_seconds(card).most_common(20)), sep=", ")
-            print(dict(counts.waits + counts.races))
+    header("case", "trainer", *COLUMNS)
+    table = sys.stdout
+    with redirect_stdout(sys.stderr):  # for what the trainers print
+        for name in names:
+            for trainer, found in runs_of(CASES[name], card, overrides, options.peers):
+                with redirect_stdout(table):
+                    row(name, trainer, *(found.get(column, "") for column in COLUMNS))
+                    if options.operations:
+                        print(found.get("operations"), found.get("places"), sep="\n")
 
 
 if __name__ == "__main__":

@@ -59,6 +59,12 @@ def mm_with_dtype(a, b, out_dtype):
     return (a.float() @ b.float()).to(out_dtype)
 
 
+def addmm_with_dtype(bias, a, b, out_dtype, *, beta=1, alpha=1, out=None):
+    require(bias.dtype in (a.dtype, out_dtype), "addmm: self dtype must be the same as either out_dtype or mat1 dtype")
+    result = (beta * bias + alpha * mm_with_dtype(a, b, torch.float32)).to(out_dtype)
+    return result if out is None else out.resize_(result.shape).copy_(result)
+
+
 def layer_norm(x, shape, weight, bias, eps):
     """CUDA keeps the statistics in fp32."""
     _require_one_float_dtype("layer_norm", (x, weight, bias))
@@ -110,6 +116,8 @@ def histc(x, *args, **kwargs):
 
 KERNELS = {
     "mm.dtype": mm_with_dtype,
+    "addmm.dtype": addmm_with_dtype,
+    "addmm.dtype_out": addmm_with_dtype,
     "native_layer_norm": layer_norm,
     "native_layer_norm_backward": layer_norm_backward,
     "native_group_norm": group_norm,

@@ -44,6 +44,21 @@ def _is_among(tensor, others):
     return any(tensor is other for other in others)
 
 
+# A GPU with shapes only still computes with token ids, labels and masks, since they decide shapes and branches.
+
+
+def _holds_indices(tensor):
+    return tensor.dtype in (torch.int64, torch.int32, torch.bool) and tensor.numel() <= 2**20
+
+
+def _has_values(tensor):
+    return _holds_indices(tensor) and (not tensor.is_cuda or vars(tensor.untyped_storage()).get("has_values", False))
+
+
+def _mark(tensor, has_values):
+    vars(tensor.untyped_storage())["has_values"] = has_values
+
+
 class Kernel:
     """One operation. `body` takes the place of the CPU's kernel where CUDA's differs."""
 
@@ -64,7 +79,14 @@ class Kernel:
                 streams.wait(streams.current().clock, cause)
             if not self.body:
                 differences.check_dtypes(self.name, args)
-            return self._with_shapes(args, kwargs, writes) if SHAPES_ONLY else self._with_values(args, kwargs, writes)
+            if not SHAPES_ONLY:
+                return self._with_values(args, kwargs, writes)
+            given = tensors((args, kwargs))
+            is_known = all(map(_holds_indices, given)) and all(map(_has_values, self._reads(args, given, writes)))
+            result = (self._with_values if is_known else self._with_shapes)(args, kwargs, writes)
+            for tensor in tensors((result, writes)):
+                _mark(tensor, is_known)
+            return result
 
     def _with_values(self, args, kwargs, writes):
         given = tensors((args, kwargs))
@@ -131,9 +153,15 @@ class Kernel:
         return writes[0] if len(self.schema.returns) == 1 else tuple(writes)
 
     def _meta_result(self, args, kwargs):
+        if self.name == "masked_select":
+            return args[0].new_empty(len(_picked(args[1].expand_as(args[0]))[0]), device="meta")
+        if self.body is attention.efficient_backward:  # torch's own shapes know no grouped heads, but ours is flash too
+            return *(empty_like(tensor, "meta") for tensor in args[1:4]), None
+        if self.name == "index" and any(index.dtype == torch.bool for index in tensors(args[1])):
+            args = (args[0], [each for index in args[1] for each in _picked(index)])
         key = repr(mapped(lambda tensor: ("tensor", tensor.shape, tensor.stride(), tensor.dtype), (args, kwargs)))
         if key not in self.known_results:
-            args, kwargs = mapped(lambda t: empty_like(t, "meta") if t.is_cuda else t, (args, kwargs))
+            args, kwargs = mapped(lambda t: empty_like(t, "meta") if t.is_cuda or t.ndim else t, (args, kwargs))
             self.known_results[key] = self.op(*args, **kwargs)
         return self.known_results[key]
 
@@ -144,7 +172,7 @@ class Kernel:
             reads = made
         elif self.name == "scatter_":  # it touches a few elements of a large tensor
             reads, writes = [], []
-        elif self.name in ("mm", "addmm", "addmm_", "bmm"):
+        elif self.name in ("mm", "addmm", "addmm_", "bmm", "baddbmm"):
             flops = 2 * reads[-2].numel() * reads[-1].shape[-1]
         elif self.name.startswith("_fused_adam"):  # it writes the gradients only if it has scaled them
             weights, gradients, *moments = args[:4]
@@ -152,21 +180,32 @@ class Kernel:
         streams.launch(self.name, reads, writes + made, flops)
 
 
+def _picked(index):
+    """A mask as the indices of its true elements. Any other index is kept."""
+    if index is None or index.dtype != torch.bool:
+        return [index]
+    require(_has_values(index), "This shape depends on floats, which a GPU with shapes only does not compute.")
+    return on_host(index).nonzero(as_tuple=True)
+
+
 def copy_(target, source, non_blocking=False):
     with below_the_dispatcher():
         if target.is_meta or not target.numel():
             return target
         require(not source.is_meta, "Cannot copy out of meta tensor; no data!")
+        copies_values = not SHAPES_ONLY or (_holds_indices(target) and _has_values(source))
         if target.is_cuda != source.is_cuda:
-            _transfer(target, source, non_blocking)
+            _transfer(target, source, non_blocking, copies_values)
         elif not (target.is_set_to(source) and target.dtype == source.dtype):
             streams.launch("copy_", [source], [target])
-            if not SHAPES_ONLY:
+            if copies_values:
                 on_host(target).copy_(on_host(source))
+        if SHAPES_ONLY:
+            _mark(target, copies_values)
         return target
 
 
-def _transfer(target, source, non_blocking):
+def _transfer(target, source, non_blocking, copies_values):
     """A copy over PCIe."""
     stream, in_host = streams.current(), source if target.is_cuda else target
     direction, pinned = "to device" if target.is_cuda else "from device", in_host.is_pinned()
@@ -176,7 +215,7 @@ def _transfer(target, source, non_blocking):
     stream.enqueue("memcpy", reads, writes)
     if not non_blocking or not (pinned or target.is_cuda):
         streams.wait(stream.clock, f"a copy {direction}, {'pinned' if pinned else 'pageable'}")
-    if SHAPES_ONLY:
+    if not copies_values:
         return
     is_plain = target.dtype == source.dtype and target.is_contiguous() and source.is_contiguous()
     if non_blocking and pinned and source.is_cuda and is_plain:

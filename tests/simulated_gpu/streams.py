@@ -59,9 +59,9 @@ class Stream:
         return not self.clock - host_clock
 
     def enqueue(self, name, reads, writes):
-        self.clock |= host_clock
         self.clock[self.stream_id] += 1
         if len(self.all) > 1:
+            self.clock |= host_clock
             for tensor in reads:
                 self._access(name, tensor, writes=False)
             for tensor in writes:
