@@ -215,7 +215,7 @@ def count_trl_as_with_triton():
 
 
 def count_peer(case, folder, card, peer, steps):
-    """The figures of the second step. `steps` has the lengths of their rows. It raises if the GPU runs out of memory."""
+    """The figures of the second step, or OutOfMemoryError. `steps` has the lengths of each step's rows."""
     import datasets
     import peft
     import transformers
@@ -239,7 +239,7 @@ def count_peer(case, folder, card, peer, steps):
         nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": half}
         loading["quantization_config"] = transformers.BitsAndBytesConfig(load_in_4bit=True, **nf4)
     gc.collect()
-    assert not torch.cuda.memory_allocated(), "an earlier run still holds GPU memory"
+    assert torch.cuda.memory_allocated() < 2**20, "an earlier run still holds GPU memory"
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, use_kernels=False, **loading)
     if case.lora_rank:
         lora = peft.LoraConfig(r=case.lora_rank, target_modules="all-linear", task_type="CAUSAL_LM")

@@ -16,6 +16,8 @@ torch.set_num_threads(1)  # the tests run side by side, and their models are too
 gc.set_threshold(100_000)  # a plan copies its model often, and collections would take much of its time
 # Slowest first, so that the workers end together.
 SLOW = [
+    "test_gpu_layouts",
+    "test_gpu_recipes",
     "test_faults",
     "test_gpu_rehearsal",
     "test_parity",

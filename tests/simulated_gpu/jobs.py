@@ -13,10 +13,27 @@ from tests.support.processes import ROOT, Job, torchrun
 
 
 @dataclass
+class Interrupted:
+    """A run of `fit_many` that gets SIGTERM after a step. The same run, given again, resumes."""
+
+    run: dict | list
+    stop_at: int
+
+
+@dataclass
+class Command:
+    """In place of a run of `fit_many` on one GPU: the arguments of `export` or `predict`."""
+
+    arguments: list
+
+
+@dataclass
 class Report:
     """One run of `fit_many`. The waits are the first rank's, from its first step's end to its last step's."""
 
     error: str | None  # the traceback
+    steps: list[int]  # that it took
+    stdout: str  # of a Command
     races: dict[str, int]
     waits: dict[str, int]
     waits_in_passes: dict[str, int]
@@ -55,7 +72,8 @@ def fit_many(runs, card, count=1, **options):
     A run is a recipe as a dict, or a list of a recipe's name and its overrides. On one GPU, an error ends only its run.
     """
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "runs.json").write_text(json.dumps(runs, default=str))
+        work = [vars(run) if isinstance(run, Interrupted | Command) else {"run": run} for run in runs]
+        Path(folder, "runs.json").write_text(json.dumps(work, default=str))
         python("-m", "tests.simulated_gpu.fit_many", folder, card=card, count=count, **options).succeed(1500)
         by_rank = [json.loads(Path(folder, f"rank-{rank}.json").read_text()) for rank in range(count)]
     reports = [Report(**found) for found in by_rank[0]]
