@@ -60,7 +60,7 @@ def test_a_recipe_as_people_save_it_reads_like_a_clean_one(tmp_path, text):
         ("train.batch_size=true", "train.batch_size is True, but it should be a number"),
         ("train.batch_size=0", "train.batch_size"),
         ("data.eval=-1", "data.eval"),
-        ("data.eval=1.5", "data.eval is 1.5, but it should be a count of rows to hold out, a share below 1, or"),
+        ("data.eval=1.5", "data.eval is 1.5, but it should be a count of rows to hold out, a fraction below 1, or"),
         ("data={eval: 0.1, streaming: true}", "a stream has no length"),
         ("data.train=[]", "data.train is [], but it should be a source"),
         ("data.train=[3]", "data.train lists 3"),

@@ -23,7 +23,7 @@ from tests.support.processes import Job
 from trainer import BadInput, ImageClassification
 from trainer.tasks.causal_lm.task import CausalLM
 
-COMMITS = {"main": "c" * 40, "old": "d" * 40}
+COMMIT, OLD_COMMIT = "c" * 40, "d" * 40
 CARD = """---
 configs:
 - config_name: main
@@ -68,11 +68,13 @@ OLD_FILES = FILES | {"test.parquet": parquet(["old"])}
 
 
 class Hub(BaseHTTPRequestHandler):
+    commit = COMMIT
+
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
         asked = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
-        is_old = "/old" in path or COMMITS["old"] in path
-        self.commit, files = (COMMITS["old"], OLD_FILES) if is_old else (COMMITS["main"], FILES)
+        is_old = "/old" in path or OLD_COMMIT in path
+        self.commit, files = (OLD_COMMIT, OLD_FILES) if is_old else (COMMIT, FILES)
         entries = [{"type": "file", "path": name, "size": len(body), "oid": name} for name, body in files.items()]
         if "/owner/rows" not in path:
             self.answer(404, "", {"X-Error-Code": "RepoNotFound"})
@@ -189,6 +191,8 @@ def test_only_what_is_named_is_fetched_and_then_it_is_there_offline(hub, read, m
 
 def test_a_downloaded_split_serves_offline_however_it_is_spelled(hub, read, monkeypatch):
     read(), read(key="eval")
+    hub.shutdown(), hub.server_close()
+    assert read(split="test[1:]") == TEST[1:]  # with no network, and nothing that says so
     go_offline(monkeypatch)
     assert read(path="owner/rows:train[:2]") == read(split="train[:20%]") == TRAIN[:2]
     assert read(split="train+test") == read(split="train+test", streaming=True) == TRAIN + TEST
@@ -218,30 +222,27 @@ def test_the_usual_cache_is_not_spoilt_and_serves_offline(hub, read, monkeypatch
         read(revision="old")
 
 
-SLICE_AND_STREAM = """
-import socket, sys, datasets, trainer
+COMMAND = """
+import runpy, socket, sys, datasets
 
 resolve = socket.getaddrinfo
 socket.getaddrinfo = lambda host, *more, **keys: resolve(host, *more, **keys) if host == "127.0.0.1" else sys.exit(9)
 datasets.config.USE_PARQUET_EXPORT = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # other servers' work
-source = {"path": "owner/rows", "name": "large", "columns": {"text": "body"}}
-recipe = {"task": "causal_lm", "model": {"name": sys.argv[1]}}
-recipe |= {"hardware": {"card": "cpu"}, "wandb": {"mode": "disabled"}}
-data = {"train": source, "eval": source | {"split": "train[:150]"}, "streaming": True, "max_length": 4}
-trainer.fit(recipe | {"data": data, "train": {"max_steps": 1, "shuffle": False}, "output": "run"})
-half_read = iter(trainer.CausalLM(recipe["model"], data).dataset("train"))
-next(half_read)
+runpy.run_module("trainer", run_name="__main__")
 """
 
 
 def test_a_slice_and_a_stream_of_a_slow_hub_fetch_little_show_a_rate_limit_and_exit_cleanly(hub, tiny_lm, tmp_path):
     hub.delay, hub.limited = 0.05, True
+    source = {"path": "owner/rows", "name": "large", "columns": {"text": "body"}}
+    data = {"train": source, "eval": source | {"split": "train[:150]"}, "streaming": True, "max_length": 4}
+    recipe = {"task": "causal_lm", "model": {"name": str(tiny_lm)}, "data": data}
+    (tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
     env = {"HF_ENDPOINT": huggingface_hub.constants.ENDPOINT, "HF_HOME": tmp_path, "HF_HUB_OFFLINE": 0, "HF_TOKEN": ""}
-    job = Job([sys.executable, "-c", SLICE_AND_STREAM, tiny_lm], env, cold=True, cwd=tmp_path).wait(200)
+    job = Job([sys.executable, "-c", COMMAND, "data", "recipe.yaml"], env, cold=True, cwd=tmp_path).wait(200)
     assert job.status == 0 and "Rate limited. Waiting" in job.stderr, job.output
-    assert (
-        0 < hub.fetched["large"] < len(FILES["large.parquet"]) / 5
-    )  # mostly its footer, which each of three passes reads
+    assert "data.train: 1,000 rows" in job.stdout and "data.eval: 150 rows" in job.stdout
+    assert 0 < hub.fetched["large"] < len(FILES["large.parquet"]) / 5  # those rows, and the footer for each split
 
 
 @pytest.mark.parametrize(

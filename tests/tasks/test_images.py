@@ -12,9 +12,8 @@ from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageClassi
 
 import trainer
 from tests.support.reference import metrics
-from trainer.cli import predict
+from trainer.cli import export, predict
 from trainer.tasks.exported import Options
-from trainer.tasks.hub import DataSet
 from trainer.tasks.image_classification import predict as image_predict
 from trainer.tasks.image_classification.model import CNNTransformer
 from trainer.tasks.image_classification.task import ImageClassification
@@ -147,7 +146,10 @@ def test_a_level_of_splits_is_not_taken_for_classes(places, classes, tmp_path):
         assert task_on(tmp_path).dataset("train").classes == classes
 
 
-@pytest.mark.parametrize(("labels", "classes"), [(["up", "down", "up"], ["down", "up"]), ([10, 2, 10], ["2", "10"])])
+@pytest.mark.parametrize(
+    ("labels", "classes"),
+    [(["up", "None", "up"], ["None", "up"]), ([10, 2, 10], ["2", "10"]), (["07", "7", "07"], ["7", "07"])],
+)
 def test_labels_may_stand_in_a_metadata_file(labels, classes, tmp_path):
     save_classes(tmp_path, ["train"] * 3)
     lines = [f"{number}.png,{label}" for number, label in enumerate(labels)]
@@ -162,6 +164,26 @@ def test_a_folder_that_is_evaluated_on_is_left_out_of_the_one_that_is_trained_on
     save_classes(tmp_path, ["a", "b", "held/a"])
     task = task_on(tmp_path, eval=str(tmp_path / "held"))
     assert (task.dataset("train").classes, len(task.dataset("train")), len(task.dataset("eval"))) == (["a", "b"], 2, 1)
+
+
+def test_a_run_keeps_its_class_names_when_a_folder_is_renamed(tmp_path):
+    save_classes(tmp_path / "photos", ["ant", "bee"])
+    recipe = HERE | {"model": {"size": "tiny", "image_size": 8}, "data": {"train": tmp_path / "photos"}}
+    recipe |= {"train": {"max_steps": 1, "batch_size": 2}, "output": tmp_path / "run"}
+    trainer.fit(recipe)
+    (tmp_path / "photos/ant").rename(tmp_path / "photos/wasp")
+    export.main([str(tmp_path / "run"), str(tmp_path / "out"), "--step", "1"])
+    assert CNNTransformer.from_pretrained(tmp_path / "out").id2label == {0: "ant", 1: "bee"}
+    with pytest.raises(trainer.BadInput, match="other rows"):
+        trainer.fit(recipe, overrides=["train.max_steps=2"])
+
+
+def test_the_plan_allows_for_decoding_the_largest_image(tmp_path):
+    save_classes(tmp_path / "photos", "ab")
+    Image.new("L", (6000, 4000)).save(tmp_path / "photos/a/large.png")
+    plan = trainer.plan(HERE | {"model": {"size": "tiny", "image_size": 8}, "data": {"train": tmp_path / "photos"}})
+    decoded = 6000 * 4000 * (1 + 4) / 2**30  # grey, and in pillow's RGB of four bytes
+    assert decoded < plan.host.parts["data"] < 4 * decoded  # which leaves no room for a copy in each worker
 
 
 HALVES = {"image_mean": [0.5, 0.4, 0.3], "image_std": [0.2, 0.3, 0.4]}
@@ -216,15 +238,16 @@ def test_evaluation_folders_keep_the_training_labels(digits, tmp_path):
     assert task_on(digits, eval=str(tmp_path)).dataset("eval")[0][1] == sorted(NAMES).index("two")
 
 
-def test_a_hub_data_set_is_read_by_its_features(monkeypatch):
+def test_a_data_set_is_read_by_its_features(tmp_path):
     features = datasets.Features(img=datasets.Image(), kind=datasets.ClassLabel(names=["cat", "dog"]))
     table = datasets.Dataset.from_dict({"img": [Image.new("L", (9, 9), 7)] * 2, "kind": [1, 0]}, features)
-    monkeypatch.setattr(DataSet, "rows", lambda self: table.select([0]) if "eval" in self.key else table)
-    held = task_on("owner/pets", eval="owner/pets").dataset("eval")
+    table.to_parquet(tmp_path / "train.parquet"), table.select([0]).to_parquet(tmp_path / "test.parquet")
+    source = {"path": str(tmp_path), "name": "default"}
+    held = ImageClassification({"size": "tiny"}, {"train": source, "eval": source}).dataset("eval")
     assert (len(held), held.classes, held[0][1], held[0][0].getpixel((0, 0))) == (1, ["cat", "dog"], 1, (7, 7, 7))
 
 
-def test_a_subclass_may_edit_the_model_and_pick_the_rows_of_a_hub_data_set(monkeypatch, tmp_path):
+def test_a_subclass_may_edit_the_model_and_pick_the_rows_of_a_data_set(tmp_path):
     class Probe(ImageClassification):
         def build_model(self):
             model = super().build_model().requires_grad_(False)
@@ -236,10 +259,12 @@ def test_a_subclass_may_edit_the_model_and_pick_the_rows_of_a_hub_data_set(monke
 
     features = datasets.Features(img=datasets.Image(), kind=datasets.ClassLabel(names=["cat", "dog"]))
     table = datasets.Dataset.from_dict({"img": [Image.new("L", (9, 9), 7)] * 4, "kind": [1, 0] * 2}, features)
-    monkeypatch.setattr(DataSet, "rows", lambda _: table)
+    table.to_parquet(tmp_path / "pets/train.parquet")
 
     def fit(output, **data):
-        task = Probe({"size": "tiny", "image_size": 8}, {"train": "owner/pets"} | data)
+        task = Probe(
+            {"size": "tiny", "image_size": 8}, {"train": {"path": str(tmp_path / "pets"), "split": "train"}} | data
+        )
         return trainer.fit(HERE | {"task": None, "output": tmp_path / output}, task)
 
     assert fit("run").metrics["train/rows"] == 3

@@ -4,7 +4,9 @@ import json
 import shutil
 import tracemalloc
 from collections import Counter, deque
+from datetime import datetime
 from itertools import islice
+from types import SimpleNamespace
 
 import datasets
 import pytest
@@ -163,6 +165,30 @@ def test_a_mapped_source_resumes_after_it_has_moved(tiny_lm, tmp_path):
     with pytest.raises(BadInput, match="other rows"):
         trainer.fit(recipe, overrides=["data.train.weight=3"])
     assert trainer.fit(recipe).steps == 2
+
+
+def test_a_streamed_file_that_changes_past_its_first_rows_is_noticed(tiny_lm, tmp_path):
+    recipe = recipe_of(
+        tiny_lm, tmp_path / "run", {"train": numbered(tmp_path, "a", 99), "streaming": True}, max_steps=1
+    )
+    trainer.fit(recipe)
+    numbered(tmp_path, "a", 100)
+    with pytest.raises(BadInput, match=r"data\.train"):
+        trainer.fit(recipe)
+
+
+def test_a_template_that_writes_the_date_resumes_on_another_day_but_not_on_other_rows(tiny_lm, tmp_path, monkeypatch):
+    def fit_on(day, question):
+        today = SimpleNamespace(now=lambda: datetime(2030, 1, day))
+        monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", today)
+        path = models.write_jsonl(tmp_path / f"{day}.jsonl", [{"messages": [user(question), answer("a")]}] * 4)
+        recipe = recipe_of(tiny_lm, tmp_path / "run", {"train": str(path)}, max_steps=1)
+        return trainer.fit(recipe, overrides=[f"model.chat_template={tmp_path / 'chat.jinja'}"])
+
+    (tmp_path / "chat.jinja").write_text("{{ strftime_now('%-d') }}" + TEMPLATE)
+    assert fit_on(9, "q").steps == fit_on(10, "q").steps == 1
+    with pytest.raises(BadInput, match=r"data\.train"):
+        fit_on(11, "r")
 
 
 def test_a_streamed_run_equals_the_rows_read_whole_on_one_rank_and_two_and_across_a_crash(tiny_lm, tmp_path):

@@ -67,6 +67,7 @@ class Profile:
             # A user's own data lies in this process, as may all that a notebook has made.
             self.data_bytes = max(0, host.resident() - IMPORTS_BYTES)
         self.row, self.row_size = self._train.row, self._train.size
+        self.data_bytes += max(1, splits.workers) * self.task.decoding_bytes()
         self.reading_bytes = self.task.reading_bytes()
         self._one_row = self.task.collate([self.row])
         self.row_bytes = batch_bytes(self._one_row)

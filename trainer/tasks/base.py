@@ -132,6 +132,10 @@ class Task(ABC):
         """The host memory that `dataset` takes while it runs, beyond what it keeps."""
         return 0
 
+    def decoding_bytes(self) -> int:
+        """The host memory that fetching one row takes, as a large image does. The plan counts it for each worker."""
+        return 0
+
     def checkpoint_blocks(self, model: nn.Module) -> list[nn.Module]:
         """The modules that checkpointing runs again instead of storing their activations."""
         return find_blocks(model)

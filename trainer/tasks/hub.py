@@ -7,13 +7,14 @@ import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
 from trainer.errors import BadInput, first_line
 from trainer.tasks.keys import Source, text_suffix
+from trainer.tasks.sources import files_below, stamps
 
 BLOCK_BYTES = 2**20  # fetched at once from a file that is not downloaded
 _BY_ROWS = re.compile(r"[\w.-]+(\[[\d_]*:(?P<stop>[\d_]*)\])?")  # a slice that needs no count of the split's rows
@@ -68,6 +69,14 @@ class HubFile:
         return remote if self.url.endswith(".parquet") else io.BufferedReader(remote, BLOCK_BYTES)  # Arrow buffers
 
 
+@dataclass(frozen=True)
+class Listing:
+    config: str
+    files: dict[str, list[str]]  # each split's paths or URLs
+    has_options: bool = False  # the data set's card says how to read them, as with a CSV's column names
+    is_reachable: bool = False
+
+
 class DataSet:
     def __init__(self, key: str, source: Source) -> None:
         self.key, self.source = key, source
@@ -75,7 +84,7 @@ class DataSet:
 
     @cached_property
     def parts(self) -> list[Part]:
-        splits, path = self._listing["files"], self.source.path
+        splits, path = self.listing.files, self.source.path
         defaults = ["train"] if self.key == "data.train" else ["validation", "test", "train"]
         for spec in [self.source.split] if self.source.split else defaults:
             parts = [Part(term.strip()) for term in spec.split("+")]
@@ -87,17 +96,15 @@ class DataSet:
 
     def files(self, split: str, downloads: bool = False) -> list[Path | HubFile]:
         """Empty if only `datasets` can read them: for their format, or for options in the data set's card."""
-        names = self._listing["files"][split]
-        if self._listing["has_options"] or not all(text_suffix(Path(name)) for name in names):
+        names = self.listing.files[split]
+        if self.listing.has_options or not all(text_suffix(Path(name)) for name in names):
             return []
         return [Path(name) if self.is_local else HubFile(name, downloads) for name in names]
 
     def version(self, split: str) -> Any:
         """Changes when the split's rows do. A file's URL holds its commit."""
-        names = self._listing["files"][split]
-        if not names:
-            return self.table(split).cache_files
-        return [(name, Path(name).stat().st_mtime_ns) for name in names] if self.is_local else names
+        edits = stamps(files_below(Path(self.source.path)))
+        return self.listing.config, self.listing.files[split] or self.table(split).cache_files, edits
 
     def table(self, split: str) -> Any:
         """The whole split, downloaded to the cache of `datasets` and mapped from there."""
@@ -105,8 +112,9 @@ class DataSet:
 
         with self.explained():
             # `load_dataset` would fetch every split. One alone needs its own cache, or it would pass for all of them.
-            own = self._cache(self._listing["config"], split, self._listing["files"][split] and self.version(split))
-            builder = self._builder(str(own) if own.exists() or self._is_reachable else None, self._listing["config"])
+            own = self._cache(split, self.listing.files[split] and self.version(split))
+            cache = str(own) if own.exists() or self.listing.is_reachable else None
+            builder = self._builder(cache, self.listing.config)
             if files := builder.config.data_files:  # offline it has none, and is prepared
                 builder.config.data_files = datasets.data_files.DataFilesDict({split: files[split]})
             builder.download_and_prepare(verification_mode="no_checks")  # or it would miss the other splits
@@ -126,7 +134,7 @@ class DataSet:
 
     def stream(self, split: str) -> Any:
         """For files that only `datasets` can read. Its Parquet stream aborts Python at exit if it is left half read."""
-        if not self._is_reachable or self._listing["files"][split][0].endswith(".parquet"):
+        if not self.listing.is_reachable or self.listing.files[split][0].endswith(".parquet"):
             return self.table(split)
         return self._builder().as_streaming_dataset(split)
 
@@ -149,8 +157,8 @@ class DataSet:
             raise BadInput(f"{key}: {path} cannot be loaded ({cause or first_line(error)}).{hint}") from None
 
     @cached_property
-    def _listing(self) -> dict[str, Any]:
-        """The config's name and each split's files. A copy is kept, so that what was downloaded is found offline."""
+    def listing(self) -> Listing:
+        """A copy is stored, so that what was downloaded is found offline, under any name of its config."""
         stored = self._cache(self.source.name).with_suffix(".json")
         with self.explained():
             try:
@@ -158,22 +166,17 @@ class DataSet:
             except Exception as error:
                 if not (connection_failure(error) and stored.exists()):
                     raise
-                builder = None
-        self._is_reachable = bool(builder and builder.config.data_files)
-        if not self._is_reachable and stored.exists():
-            return json.loads(stored.read_text())
-        # Offline, a whole copy in the usual cache of `datasets` has its splits, and no files.
-        files = builder.config.data_files or dict.fromkeys(builder.info.splits, ())
-        listing = {
-            "config": builder.config.name,
-            "files": {str(split): list(names) for split, names in files.items()},
-            "has_options": _has_options(builder.config),
-        }
-        if self._is_reachable and not self.is_local:
-            is_default = builder.config.name == builder.DEFAULT_CONFIG_NAME or len(builder.builder_configs) < 2
-            for name in {builder.config.name, None if is_default else self.source.name}:
-                _write_atomically(self._cache(name).with_suffix(".json"), json.dumps(listing))
-        return listing
+                return Listing(**json.loads(stored.read_text()))
+        config = builder.config
+        if not config.data_files:  # offline, with a whole copy in the usual cache of `datasets`
+            whole = Listing(config.name, {str(split): [] for split in builder.info.splits})
+            return Listing(**json.loads(stored.read_text())) if stored.exists() else whole
+        files = {str(split): list(names) for split, names in config.data_files.items()}
+        listing = Listing(config.name, files, _has_options(config))
+        is_default = config.name == builder.DEFAULT_CONFIG_NAME or len(builder.builder_configs) < 2
+        for name in () if self.is_local else {config.name, None if is_default else self.source.name}:
+            _write_atomically(self._cache(name).with_suffix(".json"), json.dumps(asdict(listing)))
+        return replace(listing, is_reachable=True)
 
     def _builder(self, cache: str | None = None, config: str | None = None) -> Any:
         import datasets
@@ -192,7 +195,6 @@ class DataSet:
 
 
 def _has_options(config: Any) -> bool:
-    """Whether the data set's card says how to read its files, as with a CSV's column names."""
     defaults = vars(type(config)())
     changed = {key for key, value in vars(config).items() if value != defaults.get(key)}
     is_tsv = getattr(config, "sep", None) == "\t"

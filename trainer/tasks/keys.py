@@ -102,7 +102,7 @@ def _one_message(value: Any, check: Any) -> Any:
     try:
         return check(_listed(value))
     except ValidationError:
-        raise ValueError("it should be a count of rows to hold out, a share below 1, or a source") from None
+        raise ValueError("it should be a count of rows to hold out, a fraction below 1, or a source") from None
 
 
 class Data(Section):

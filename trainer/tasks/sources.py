@@ -1,7 +1,7 @@
 """Where the built-in tasks' data comes from: folders, `datasets`' cache, held-out rows and weights."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from trainer.utils import terminal
 
 
 def files_below(folder: Path) -> Iterator[Path]:
-    """By name, and through links, but each folder once. Hidden ones, such as .DS_Store, are passed over."""
+    """In order of name. Links are followed, each folder is read once, and hidden files are skipped."""
     seen = set()
     for root, inner, names in os.walk(folder, followlinks=True):
         if (real := Path(root).resolve()) in seen:
@@ -22,6 +22,15 @@ def files_below(folder: Path) -> Iterator[Path]:
         seen.add(real)
         inner[:] = sorted(name for name in inner if not name.startswith((".", "__MACOSX")))
         yield from (Path(root, name) for name in sorted(names) if not name.startswith("."))
+
+
+def files_in(paths: list[Path]) -> list[Path]:
+    return [file for path in paths for file in (sorted(files_below(path)) if path.is_dir() else [path])]
+
+
+def stamps(files: Iterable[Path]) -> list[Any]:
+    """They change when a file does, and take no reading."""
+    return [(str(file), file.exists() and (file.stat().st_size, file.stat().st_mtime_ns)) for file in files]
 
 
 def warn_of_strays(key: str, strays: list[Path], kind: str) -> None:
@@ -70,8 +79,8 @@ def weighted(key: str, sources: list[Source], rows: np.ndarray, ends: np.ndarray
     """
     parts = []
     for source, own in zip(sources, np.split(rows, np.searchsorted(rows, ends[:-1])), strict=True):
-        copies, share = divmod(source.weight, 1)
-        some = np.sort(np.random.default_rng(0).choice(own, round(share * len(own)), replace=False))
+        copies, fraction = divmod(source.weight, 1)
+        some = np.sort(np.random.default_rng(0).choice(own, round(fraction * len(own)), replace=False))
         parts.append(np.concatenate([np.tile(own, int(copies)), some]))
         if source.weight != 1:
             count = terminal.counted(len(parts[-1]), "rows")

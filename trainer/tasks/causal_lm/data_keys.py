@@ -30,5 +30,7 @@ class LanguageData(Data):
     @model_validator(mode="after")
     def _agree(self) -> "LanguageData":
         if self.streaming and 0 < self.held_out < 1:
-            raise ValueError("data.eval is a share, but a stream has no length. Set it to a count of rows, or a source")
+            raise ValueError(
+                "data.eval is a fraction, but a stream has no length. Set it to a count of rows, or a source"
+            )
         return self

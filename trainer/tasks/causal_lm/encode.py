@@ -55,7 +55,7 @@ class Encoder:
         return encoded
 
     def fit(self, row: Encoded) -> Iterator[tuple[list[int], list[int]]]:
-        """The ids and labels of `row` up to max_length, and those of any further rows in which a text goes on."""
+        """Yields (ids, labels) cut to max_length. With `splits_text`, a long text goes on in further rows."""
         yield row.ids[: self.max_length], row.labels[: self.max_length]
         if self.splits_text and row.format == "text":
             for start in range(self.max_length, len(row.ids), self.max_length - 1):
@@ -64,13 +64,13 @@ class Encoder:
                 yield first + ids, [IGNORED, *ids]
 
     def prompt(self, text: str, row_format: str) -> list[int]:
-        """What a row of that format has before its answer to `text`."""
+        """The token ids that come before the answer to `text`, in a training row of that format."""
         if row_format == "chat":
             text = self._template.prompt(messages.Chat([Turn("user", text)]))
         elif row_format == "instruction":
             text = _instruction(text)
         ids = self._ids(text)
-        if text[-1:].isspace():  # which many tokenizers join to the answer's first word
+        if text[-1:].isspace():  # many tokenizers join a last space to the answer's first word
             ids = ids[: self._position(self._ids(text + "a"), text)]
         return ids if row_format == "chat" or ids[: len(self._bos)] == self._bos else self._bos + ids
 
@@ -120,7 +120,7 @@ class Encoder:
 
     def _answer(self, prompt: str, answer: str, row_format: str) -> Encoded:
         whole = self.splits_text and row_format == "text"
-        ids = self._all_ids(answer) if whole else self._ids(prompt + answer)  # together, as the model will meet them
+        ids = self._all_ids(answer) if whole else self._ids(prompt + answer)  # a token may span the two
         start = self._position(ids, prompt)
         if ids[: len(self._bos)] != self._bos:
             ids, start = self._bos + ids, start + len(self._bos)
@@ -153,7 +153,7 @@ class Encoder:
         return ids, labels
 
     def _is_before(self, token: int, offsets: tuple[int, int], start: int) -> bool:
-        """A header's last marker may swallow the white space that follows it, and is still the header's."""
+        """Whether a token comes before `start`. A special token goes by its start, as it may include later spaces."""
         return (offsets[0] if token in self._markers else offsets[1] - 1) < start
 
     def _position(self, ids: list[int], prefix: str) -> int:
@@ -171,7 +171,7 @@ class Encoder:
         return ids
 
     def _tokenize(self, text: str, tokenize: Callable[[str], Any]) -> Any:
-        """No more of `text` than max_length needs: a tokenizer takes hundreds of bytes for each character."""
+        """Tokenizes only as much as max_length needs, since a tokenizer takes hundreds of bytes a character."""
         wanted = self.max_length + SPARE_TOKENS
         characters = 6 * wanted
         while len((tokens := tokenize(text[:characters]))["input_ids"]) < wanted and characters < len(text):
@@ -184,7 +184,7 @@ class Encoder:
 
     @cached_property
     def _plain(self) -> Callable[[str], Any]:
-        """The backend alone, with no offsets to keep, takes 40% less time. Code Llama's wrapper changes the ids."""
+        """Tokenizes with no offsets, by the backend alone: 40% faster. Not for Code Llama, whose wrapper edits ids."""
         if not self.tokenizer.is_fast or hasattr(self.tokenizer, "fill_token"):
             return self._with_offsets
         self._with_offsets("")  # which turns off any padding and truncation that the backend was saved with
@@ -225,7 +225,7 @@ def _text_is_whole(row: Columns, answer: str) -> bool:
 
 def _refuse_preferences(row: Columns) -> None:
     if (chat := row.filled(*CHAT_COLUMNS)) and row.values[chat] == row.values.get("chosen"):
-        return  # it has been made ready for this training
+        return  # the messages are the chosen chat, as in UltraFeedback
     # A column of true and false named `rejected` or `chosen` is a reviewer's flag, and holds no second answer.
     name = row.filled(*PREFERENCES) or ("chosen" if isinstance(row.values.get("chosen"), dict | list) else None)
     if name and str(row.values[name]).lower() not in ("true", "false", "0", "1"):

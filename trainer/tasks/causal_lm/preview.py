@@ -1,6 +1,6 @@
 """Shows rows as the model will see them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from itertools import groupby, islice
 from typing import Any
 
@@ -9,7 +9,7 @@ from rich.text import Text
 
 from trainer.errors import BadInput
 from trainer.tasks.causal_lm.encode import IGNORED
-from trainer.tasks.causal_lm.reader import column
+from trainer.tasks.causal_lm.reader import column, has_tokens
 from trainer.tasks.splits import Splits
 from trainer.tasks.stream import Stream, peek
 from trainer.utils import terminal
@@ -21,7 +21,7 @@ Decode = Callable[[list[int]], str]
 
 def show_splits(splits: Splits, count: int, decode: Decode | None) -> list[dict[str, list[int]]]:
     """The first `count` training rows, printed if there is a `decode`, and the lengths of each split's."""
-    if not (isinstance(row := peek(splits.train)[0], Mapping) and {"input_ids", "labels"} <= row.keys()):
+    if not has_tokens(peek(splits.train)[0]):
         raise BadInput("The command data shows rows of input_ids and labels, and this task makes rows of its own.")
     shown: list[Any] = []
     for key, rows in (("data.train", splits.train), ("data.eval", splits.eval)):

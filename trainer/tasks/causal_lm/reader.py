@@ -1,7 +1,7 @@
 """One source -> its rows as tokens, and a report of what was cut, left out or not used."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -30,7 +30,9 @@ class Report:
     split: int = 0
     empty: int = 0  # with nothing to learn
     unused: list[str] = field(default_factory=list)  # columns
-    losses: dict[str, tuple[int, str]] = field(default_factory=dict)  # each with its count of rows, and the first
+    losses: dict[str, tuple[int, str]] = field(
+        default_factory=dict
+    )  # what was left out: its count of rows, and the first
     stops: list[int] = field(default_factory=list)  # the tokens that end the answers
     formats: dict[str, int] = field(default_factory=dict)  # each with its count of rows
 
@@ -49,7 +51,7 @@ class Report:
         self.unused += [name for name in columns if name not in self.unused][: MAX_NAMED - len(self.unused)]
 
     def kinds(self) -> tuple[int, ...]:
-        """Changes when there is something of a new kind to say."""
+        """Changes when a new kind of warning comes up."""
         return len(self.unused), len(self.losses), len(self.formats), self.cut > 0, self.empty > 0
 
     def counts(self, max_length: int) -> str:
@@ -60,7 +62,7 @@ class Report:
         )
 
     def say(self, key: str, encoder: Encoder, said: set[str], extent: str = "") -> None:
-        """`said` holds the warnings and the notes that need no repeating, and gains these."""
+        """Prints the counts, and the warnings that are not yet in `said`. Adds them to it."""
         names = ", ".join(f"{name or '(no name)':.40}" for name in self.unused)
         warnings = [f"{key}: these columns are not used: {names}."] if names else []
         for loss, (count, first) in self.losses.items():
@@ -195,8 +197,12 @@ def as_row(record: Record) -> dict[str, np.ndarray]:
     return {name: np.frombuffer(record[name], np.int32).astype(np.int64) for name in ("input_ids", "labels")}
 
 
+def has_tokens(row: Any) -> bool:
+    return isinstance(row, Mapping) and {"input_ids", "labels"} <= row.keys()
+
+
 def column(dataset: Any, name: str) -> np.ndarray:
-    """Each row's length, terms or crc. A cached source has them at hand."""
+    """Each row's "length", "terms" (supervised tokens) or "crc". A cached source has them stored."""
     if hasattr(dataset, "column"):
         return dataset.column(name)
     return np.array([measured(row["input_ids"], row["labels"])[name] for row in dataset], np.int64)

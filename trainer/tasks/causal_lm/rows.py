@@ -20,7 +20,7 @@ from trainer.tasks.causal_lm.columns import AS_TYPED
 from trainer.tasks.causal_lm.encode import FORMAT_COLUMNS
 from trainer.tasks.hub import BLOCK_BYTES, DataSet, Part
 from trainer.tasks.keys import COMPRESSIONS, TEXT_SUFFIXES, find_source, text_suffix
-from trainer.tasks.sources import files_below, warn_of_strays
+from trainer.tasks.sources import files_in, warn_of_strays
 from trainer.utils import terminal
 from trainer.utils.files import RepeatedKey, reading, unique_keys
 
@@ -37,7 +37,7 @@ Numbered = Iterator[tuple[int, Any]]
 def list_files(key: str, source: str) -> list[Path]:
     """The data files of `source`, but for hidden ones; none for a hub id."""
     found = find_source(key, source)
-    every = [file for path in found for file in (sorted(files_below(path)) if path.is_dir() else [path])]
+    every = files_in(found)
     if copies := set(every) & {Path(f"{file}{end}") for file in every for end in COMPRESSIONS}:
         terminal.warn(f"{key}: {min(copies)} is left out, as is any compressed file whose unpacked copy is read.")
     files = [file for file in every if text_suffix(file) and file not in copies]

@@ -36,7 +36,7 @@ class Ending(NamedTuple):
 
 
 class Dialect(NamedTuple):
-    """How a template wants a call."""
+    """The form in which a template expects a tool call."""
 
     flat: bool = False  # the name and the arguments stand in the call itself, not under `function`
     json_arguments: bool = False  # the arguments are a string
@@ -98,10 +98,10 @@ class Template:
     def prompt_length(self, text: str, prompt: str) -> int:
         """How much of `text` is `prompt`, or stands in its place."""
         length, token = self.shared(text, prompt), self._token.search(prompt)
-        # Some add words to the last question alone.
+        # Some templates add words to the last question only.
         if token and length < token.end() and (found := text.find(token[0])) >= 0:
             return found + self.shared(text[found:], prompt[token.start() :])
-        # Some prompt with <think>, and write </think> there in a turn that did not, as they do with thinking off.
+        # Some templates end the prompt with <think>, but start an answer that has no reasoning with </think>.
         if THINK_TAG.match(prompt, length) and (tag := THINK_TAG.match(text, length)):
             return tag.end()
         return length
@@ -162,7 +162,7 @@ class Template:
         return Ending("", between[common:])
 
     def _stop_of_answer(self, closing: str) -> str:
-        """Of the tokens that follow a last answer, the last that follows the earlier ones too; or else the first."""
+        """The token that ends an answer: the last one in `closing` that also follows an answer in mid-chat."""
         between = self._attempt([_ASK, _answer(), Turn("user", SECOND)]).rpartition(FIRST)[2]
         common = self.shared(between, closing)
         tokens = self._token.findall(closing, 0, common)
@@ -172,12 +172,12 @@ class Template:
         return self.tokenizer.eos_token if self.tokenizer.eos_token in candidates else next(iter(candidates), "")
 
     def _stop_of_calls(self, closing: str) -> str:
-        """If answers are left open, so are calls: the tokens that follow them only close their arguments."""
+        """The token that ends a turn of tool calls. A template with no such token for answers has none here."""
         stop = self.ending(False, None).stop
         return stop if stop in closing else next(reversed(self._token.findall(closing)), "")
 
     def _after(self, calls: bool, following: str | None) -> str:
-        """From the last text of an assistant's turn to the next turn's first, or to the end."""
+        """What the template writes after an assistant's text, up to the next turn's text or the end."""
         extras = {"name": "look", "tool_call_id": _CALL["id"]} if following == "tool" else {}
         turns = [_ASK, _answer(calls), *([Turn(following, SECOND, extras=extras)] if following else [])]
         _, found, after = self.render(Chat(turns, _TOOLS if calls else None)).rpartition(FIRST)
@@ -359,13 +359,13 @@ def _marked(turn: Turn, number: int) -> Turn:
         ]
         return replace(turn, calls=calls)
     head, body, tail = _split(turn.content or "")
-    if not body and turn.role in ("system", "developer"):  # templates take an empty one for none
+    if not body and turn.role in ("system", "developer"):  # templates treat an empty system turn as absent
         return turn
     return replace(turn, content=f"{head}~^{number}start^~{body}~^{number}end^~{tail}")
 
 
 def _split(content: str) -> tuple[str, str, str]:
-    """Sets apart the ends that templates look at: white space, and the tags of a result in a user's turn."""
+    """(head, body, tail). Marks go around the body, since templates test the spaces and tags at the ends."""
     body = content.strip()
     if body.startswith("<tool_response>") and body.endswith("</tool_response>"):
         body = body.removeprefix("<tool_response>").removesuffix("</tool_response>")

@@ -16,13 +16,13 @@ from trainer.errors import BadInput, first_line
 from trainer.tasks import hub, sources
 from trainer.tasks.causal_lm import preview
 from trainer.tasks.causal_lm.columns import BadRow
-from trainer.tasks.causal_lm.corpus import CachedSources, Corpus, StreamedSources
+from trainer.tasks.causal_lm.corpus import CachedSources, StreamedSources
 from trainer.tasks.causal_lm.data_keys import LanguageData
-from trainer.tasks.causal_lm.encode import Encoder
+from trainer.tasks.causal_lm.encode import IGNORED, Encoder
 from trainer.tasks.causal_lm.model_keys import LanguageModel
-from trainer.tasks.causal_lm.reader import Reader, column
+from trainer.tasks.causal_lm.reader import Reader, column, has_tokens
 from trainer.tasks.causal_lm.rows import MAX_ROW_CHARACTERS
-from trainer.tasks.keys import COMPRESSIONS, find_source
+from trainer.tasks.keys import COMPRESSIONS, matches
 from trainer.tasks.splits import Splits
 from trainer.utils import content, terminal
 from trainer.utils.files import read_json, reading
@@ -63,19 +63,26 @@ class TextData:
         return column(dataset, "terms")
 
     def fingerprint(self, dataset: Any) -> str:
-        return hashlib.sha256(column(dataset, "crc").tobytes()).hexdigest()
+        if not self._writes_date:
+            return hashlib.sha256(column(dataset, "crc").tobytes()).hexdigest()
+        # The prompts differ from day to day, so only the starts of some answers count, beside `file_digests`.
+        labels = [np.asarray(dataset[index]["labels"]) for index in range(0, len(dataset), len(dataset) // 64 + 1)]
+        return content.digest([len(dataset), self.tokenizer.chat_template, [row[row != IGNORED][:8] for row in labels]])
 
     def row_keys(self, dataset: Any) -> np.ndarray | None:
-        return column(dataset, "length") << 32 | column(dataset, "crc") if isinstance(dataset, Corpus) else None
+        if not has_tokens(dataset[0]):  # a subclass may make rows of its own
+            return None
+        return column(dataset, "length") << 32 | column(dataset, "crc")
 
     def file_digests(self) -> dict[str, str]:
-        """A stream's fingerprint covers only its first rows, so its local files count by their whole content."""
-        splits = [split for split in ("train", "eval") if self.data.streaming and self.data.sources(split)]
+        """The whole content of local files, where `fingerprint` covers only a part: a stream's, or dated prompts."""
+        is_partial = self.data.streaming or self._writes_date
+        splits = [split for split in ("train", "eval") if is_partial and self.data.sources(split)]
         found = {split: [reader.file_digests() for reader in self._open(split).readers] for split in splits}
         return {f"data.{split}": content.digest(digests) for split, digests in found.items()}
 
     def warnings(self) -> list[str]:
-        """What the plan is to say of the data's keys."""
+        """Warns if a replaced chat template uses special tokens that the tokenizer lacks."""
         if not self.settings.chat_template:
             return []
         markers = set(re.findall(r"<\|\w+\|>|<\w+_of_turn>", str(self.tokenizer.chat_template)))
@@ -92,7 +99,7 @@ class TextData:
         return rows
 
     def reading_bytes(self) -> int:
-        """Rows are read one at a time. None is longer than its file, where that can be seen."""
+        """Rows are read one at a time, so the longest possible row sets the memory."""
         named = [source.path for split in ("train", "eval") for source in self.data.sources(split)]
         longest = min(max(map(_largest_file, named)), MAX_ROW_CHARACTERS)
         fixed = LIBRARY_BYTES + BYTES_PER_WORD * self.vocabulary
@@ -130,6 +137,10 @@ class TextData:
         if self.settings.chat_template:
             tokenizer.chat_template = self._chat_template(self.settings.chat_template)
         return tokenizer
+
+    @property
+    def _writes_date(self) -> bool:
+        return self.tokenizer is not None and "strftime_now" in str(self.tokenizer.chat_template)
 
     def _chat_template(self, name: str) -> Any:
         for file in (Path(name), Path(name, "chat_template.jinja")):
@@ -183,11 +194,10 @@ def prompt_ids(folder: Path, tokenizer: Any, text: str) -> list[int]:
 
 
 def _largest_file(source: str) -> int:
-    """A bound on the characters of a row. The data may be compressed, on the hub, or not on this machine yet."""
+    """An upper bound on a row's characters: its file's size, if that is here and not compressed."""
     try:
-        found = find_source("data", source)
-        files = [file for path in found for file in (sources.files_below(path) if path.is_dir() else [path])]
+        files = sources.files_in(matches(source))
         packed = any(file.suffix.lower() in (".parquet", *COMPRESSIONS) for file in files)
         return max(file.stat().st_size for file in files) if files and not packed else MAX_ROW_CHARACTERS
-    except (BadInput, OSError):
+    except OSError:
         return MAX_ROW_CHARACTERS

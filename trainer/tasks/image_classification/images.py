@@ -1,8 +1,10 @@
 """Labelled images from a folder of class folders, a data set or a generator. They are decoded only when read."""
 
+import csv
 import hashlib
 import heapq
 import io
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,19 +14,20 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
+from xxhash import xxh3_64_intdigest
 
 from trainer.errors import BadInput
 from trainer.tasks.hub import DataSet
 from trainer.tasks.image_classification.keys import ImageData
-from trainer.tasks.image_classification.pixels import Pixels, decode, open_image
+from trainer.tasks.image_classification.pixels import Pixels, decode, decoding_bytes, open_image
 from trainer.tasks.keys import SYNTHETIC, Source, find_source, matches
-from trainer.tasks.sources import cached_table, files_below, warn_of_strays, without_eval
-from trainer.utils import content, terminal
+from trainer.tasks.sources import cached_table, files_below, stamps, warn_of_strays, without_eval
+from trainer.utils import terminal
 
 PHOTO_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif", ".tif", ".tiff", ".ppm", ".pgm"}
 LABEL_COLUMNS = ("label", "labels", "class", "category")
-SAMPLED_IMAGES = 2000  # that stand for all of them
-UNSEEN_PIXELS = 4_000_000  # that the plan allows for an image on the hub or in Parquet
+SAMPLED_IMAGES = 2000  # whose sizes stand for all of them
+UNSEEN_BYTES = 50 * 2**20  # to decode an image on the hub or in Parquet: 4 megapixels
 
 
 @dataclass(frozen=True)
@@ -33,10 +36,10 @@ class Images:
 
     table: Any  # a `datasets` table of undecoded images; None generates them
     labels: np.ndarray
+    digests: np.ndarray  # of each image's file
     classes: list[str]
     kept: np.ndarray  # the rows that this split has, each as often as it appears in an epoch
     pixels: Pixels
-    digests: np.ndarray | None = None  # of each file, for class folders
     trains: bool = False
 
     def __len__(self) -> int:
@@ -47,47 +50,45 @@ class Images:
         label = int(self.labels[row])
         if self.table is None:
             return self.pixels.fit(_generate(row, label, len(self.classes))), label
-        stored = self.table[row]["image"]
-        file = io.BytesIO(stored["bytes"]) if stored["bytes"] else Path(stored["path"])
-        image = decode(stored["path"] or f"row {row + 1}", file, self.pixels.training_side if self.trains else None)
+        image = decode(*_file_at(self.table, row), self.pixels.training_side if self.trains else None)
         return self.pixels.fit(image), label
 
     def describe(self, index: int) -> str:
         row = int(self.kept[index])
-        path = self.table is not None and self.table[row]["image"]["path"]
-        return f"{path or f'row {row + 1}'}: {self.classes[self.labels[row]]}"
+        name = f"row {row + 1}" if self.table is None else _file_at(self.table, row)[0]
+        return f"{name}: {self.classes[self.labels[row]]}"
 
     def fingerprint(self) -> str:
-        """Of every label, and of every file in class folders or some evenly spaced images of a data set."""
-        if self.digests is not None:
-            return content.digest([self.classes, self.labels[self.kept], self.digests[self.kept]])
-        digest = hashlib.sha256(repr(self.classes).encode() + self.labels[self.kept].tobytes())
-        for row in self.kept[:: len(self) // SAMPLED_IMAGES + 1] if self.table is not None else ():
-            stored = self.table[int(row)]["image"]
-            digest.update(stored["bytes"] or Path(stored["path"]).read_bytes())
-        return digest.hexdigest()
+        files = b"" if self.table is None else self.digests[self.kept].tobytes()
+        return hashlib.sha256(repr(self.classes).encode() + self.labels[self.kept].tobytes() + files).hexdigest()
+
+
+def _file_at(table: Any, row: int) -> tuple[str, Path | io.BytesIO]:
+    stored = table[row]["image"]
+    return stored["path"] or f"row {row + 1}", io.BytesIO(stored["bytes"]) if stored["bytes"] else Path(stored["path"])
 
 
 def load_images(key: str, source: Source, data: ImageData, pixels: Pixels, threads: int) -> Images:
     if source.path == SYNTHETIC:
-        classes, rows = data.classes or 10, data.synthetic_rows
-        kept = np.arange(rows) + rows * (key == "data.eval")
-        return Images(None, np.arange(2 * rows) % classes, [str(label) for label in range(classes)], kept, pixels)
+        classes, rows = data.classes or 10, np.arange(2 * data.synthetic_rows)
+        kept = np.split(rows, 2)[key == "data.eval"]
+        return Images(None, rows % classes, rows, [str(label) for label in range(classes)], kept, pixels)
     import datasets
 
-    digests = None
     if found := list_classes(key, source, data):
         by_class, strays = found
         warn_of_strays(key, strays, "an image of a class")
-        table = _verified([path for paths in by_class.values() for path in paths], threads)
-        digests = table.data.column("digest").to_numpy()
-        names = list(by_class)
+        paths = [path for paths in by_class.values() for path in paths]
+        table, names = datasets.Dataset.from_dict({"image": list(map(str, paths))}), list(by_class)
         labels = np.repeat(np.arange(len(names)), [len(paths) for paths in by_class.values()])
+        version: Any = stamps(paths)
     else:
-        table, names, labels = _from_data_set(key, source)
+        data_set = DataSet(key, source)
+        table, names, labels = _from_data_set(data_set)
+        version = source.columns, [(part.spec, data_set.version(part.split)) for part in data_set.parts]
+    table = table.cast_column("image", datasets.Image(decode=False))
     terminal.say(f"{key}: {len(table):,} images in {len(names)} classes.")
-    table = table.select_columns(["image"]).cast_column("image", datasets.Image(decode=False))
-    return Images(table, labels, names, np.arange(len(table)), pixels, digests)
+    return Images(table, labels, _checked_digests(table, version, threads), names, np.arange(len(table)), pixels)
 
 
 def joined(parts: list[Images], classes: list[str]) -> Images:
@@ -98,21 +99,20 @@ def joined(parts: list[Images], classes: list[str]) -> Images:
     import datasets
 
     table = datasets.concatenate_datasets([part.table for part in parts])
-    known = [part.digests for part in parts if part.digests is not None]
-    digests = np.concatenate(known) if len(known) == len(parts) else None
-    return Images(table, labels, classes, np.arange(len(table)), parts[0].pixels, digests)
+    digests = np.concatenate([part.digests for part in parts])
+    return Images(table, labels, digests, classes, np.arange(len(table)), parts[0].pixels)
 
 
-def most_pixels(source: Source, at_least: int | None) -> int:
-    """Of a decoded image, by the headers of the largest files and of some that are evenly spaced."""
+def most_decoding_bytes(source: Source, at_least: int | None) -> int:
+    """For one image, by the headers of the largest files and of some that are evenly spaced."""
     files = (file for folder in matches(source.path) for file in files_below(folder))
     paths = [file for file in files if file.suffix.lower() in PHOTO_SUFFIXES and file.exists()]
     if not paths:
-        return 0 if source.path == SYNTHETIC else UNSEEN_PIXELS
+        return 0 if source.path == SYNTHETIC else UNSEEN_BYTES
     most, largest = 0, heapq.nlargest(100, paths, key=lambda path: path.stat().st_size)
     for path in {*largest, *paths[:: len(paths) // SAMPLED_IMAGES + 1]}:
         with suppress(Exception), open_image(path, at_least) as image:  # a broken one is named when it is read
-            most = max(most, image.width * image.height)
+            most = max(most, decoding_bytes(image))
     return most
 
 
@@ -139,7 +139,10 @@ def list_classes(key: str, source: Source, data: ImageData) -> tuple[dict[str, l
                 f"{folder / splits[0]}. If they are classes, put each one's images directly in its folder."
             )
     if not by_class:
-        raise BadInput(f"{key}: {folders[0]} should hold one subfolder of images per class, for two classes or more.")
+        raise BadInput(
+            f"{key}: {folders[0]} should hold one subfolder of images per class, for two classes or more, "
+            "or a metadata.csv with the columns file_name and label."
+        )
     return dict(sorted(by_class.items())), strays
 
 
@@ -164,10 +167,10 @@ def _has_labels_in_metadata(folder: Path) -> bool:
     return False
 
 
-def _from_data_set(key: str, source: Source) -> tuple[Any, list[str], np.ndarray]:
+def _from_data_set(data_set: DataSet) -> tuple[Any, list[str], np.ndarray]:
     import datasets
 
-    table = DataSet(key, source).rows()
+    key, source, table = data_set.key, data_set.source, data_set.rows()
 
     def of_type(kind: type) -> list[str]:
         return [name for name, feature in table.features.items() if isinstance(feature, kind)]
@@ -185,38 +188,49 @@ def _from_data_set(key: str, source: Source) -> tuple[Any, list[str], np.ndarray
     typed, plain = of_type(datasets.ClassLabel), of_type(datasets.Value)
     image = column("image", of_type(datasets.Image), of_type(datasets.Image))
     label = column("label", typed or [name for name in plain if name.lower() in LABEL_COLUMNS], typed + plain)
+    images = table.select_columns([image]).rename_columns({image: "image"})
     values = table.select_columns([label]).with_format("arrow")[:].column(0).to_pylist()
+    if any(isinstance(value, float) and not value.is_integer() for value in values):
+        raise BadInput(f"{key}: in {source}, {label} has fractions, so it holds no classes. Name another column.")
+    if label not in typed and (texts := _labels_as_typed(data_set, label)):
+        files = images.with_format("arrow")[:].column(0).to_pylist()
+        values = [texts.get(file["path"], value) for file, value in zip(files, values, strict=True)]
     if not values or not {None, "", -1 if label in typed else None}.isdisjoint(values):
         raise BadInput(f"{key}: {source} has no rows, or some with no {label}. Fill it in, or name another split.")
-    names, labels = (table.features[label].names, np.array(values)) if label in typed else _classes_of(key, values)
-    images = table.select_columns([image])
-    return images if image == "image" else images.rename_column(image, "image"), names, labels
+    if label in typed:
+        return images, table.features[label].names, np.array(values)
+    values = [str(int(value) if isinstance(value, float) else value) for value in values]
+    names = sorted(set(values), key=lambda name: (len(name) if name.isdigit() else 0, name))  # 2 before 10
+    numbers = {name: number for number, name in enumerate(names)}
+    return images, names, np.array([numbers[value] for value in values])
 
 
-def _classes_of(key: str, values: list[Any]) -> tuple[list[str], np.ndarray]:
-    """Each distinct string or number is a class."""
-    if isinstance(values[0], float):
-        if not all(value.is_integer() for value in values):
-            raise BadInput(f"{key}: its labels are not all whole numbers, so they are not classes.")
-        values = list(map(int, values))
-    names, labels = np.unique(values, return_inverse=True)
-    return list(map(str, names)), labels
+def _labels_as_typed(data_set: DataSet, column: str) -> dict[str, str]:
+    """By image, from a local metadata.csv. `datasets` would turn the class 007 into 7, and the class None into null."""
+    labels = {}
+    for part in data_set.parts if data_set.is_local else ():
+        for path in map(Path, data_set.listing.files[part.split]):
+            if path.name == "metadata.csv":
+                with path.open(encoding="utf-8-sig", newline="") as file:
+                    for row in csv.DictReader(file):
+                        labels[os.path.normpath(path.parent / row.get("file_name", ""))] = row[column]
+    return labels
 
 
-def _verified(paths: list[Path], threads: int) -> Any:
-    """A table of `paths` and their digests, once each has been decoded. It is cached, so that is done only once."""
+def _checked_digests(table: Any, version: Any, threads: int) -> np.ndarray:
+    """Decodes every image, so that a broken one is named before the run. It is done once for each `version`."""
 
-    def check(path: Path) -> dict[str, Any]:
-        decode(str(path), path, at_least=1)
-        return {"image": str(path), "digest": int(content.of_file(path)[:15], 16)}
+    def check(row: int) -> dict[str, int]:
+        name, file = _file_at(table, row)
+        decode(name, file, at_least=1)
+        content = file.read_bytes() if isinstance(file, Path) else file.getvalue()
+        return {"digest": xxh3_64_intdigest(content) >> 1}  # `datasets` takes only signed integers
 
-    def generate() -> Iterator[dict[str, Any]]:
+    def generate() -> Iterator[dict[str, int]]:
         with ThreadPool(threads) as pool:
-            yield from pool.imap(check, paths)
+            yield from pool.imap(check, range(len(table)))
 
-    stamps = [(str(path), (stat := path.stat()).st_size, stat.st_mtime_ns) for path in paths]
-    types = {"image": "string", "digest": "int64"}
-    return cached_table(generate, [stamps, types], types)
+    return cached_table(generate, ["digests", version], {"digest": "int64"}).data.column(0).to_numpy()
 
 
 def _generate(row: int, label: int, classes: int) -> Image.Image:

@@ -35,7 +35,7 @@ def _explain_size(value: Any, check: Any) -> Any:
 
 
 ImageSize = Annotated[Positive | tuple[Positive, Positive] | Word[Literal["auto"]], WrapValidator(_explain_size)]
-Share = Annotated[Amount, Field(lt=1)]
+Fraction = Annotated[Amount, Field(lt=1)]
 
 
 class ImageModel(Pretrained):
@@ -48,8 +48,8 @@ class ImageModel(Pretrained):
     width: Positive | None = None
     layers: Positive | None = None
     heads: Positive | None = None
-    drop_path: Share | None = None  # None leaves a transformers model its own
-    label_smoothing: Share = 0.0
+    drop_path: Fraction | None = None  # None leaves a transformers model its own
+    label_smoothing: Fraction = 0.0
 
     def shape(self) -> Shape:
         return replace(SHAPES[str(self.size)], **self.shape_keys())

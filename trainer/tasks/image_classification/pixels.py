@@ -19,8 +19,6 @@ from trainer.tasks.hub import raise_if_connection_failed
 IMAGENET: dict[str, Any] = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
 Side = int | tuple[int, int]  # of a square, or (height, width)
 
-BYTES_PER_PIXEL = 12  # of an image that is being decoded, with its copies
-
 
 def height_width(side: Side) -> tuple[int, int]:
     return (side, side) if isinstance(side, int) else side
@@ -49,7 +47,7 @@ def own_side(settings: dict[str, Any], config: dict[str, Any]) -> Any:
 class Pixels:
     """Scales an image to cover `side`, and crops it at its centre. `settings` describe that to transformers."""
 
-    bytes_per_pixel = BYTES_PER_PIXEL
+    memory_factor = 1.0  # times what decoding takes
 
     def __init__(self, side: Side, base: dict[str, Any], stretches: bool = False) -> None:
         """No transformers processor covers an oblong, so a transformers model `stretches` its images to one."""
@@ -92,7 +90,7 @@ class Pixels:
 class ModelsOwnPixels(Pixels):
     """The model's own processor makes the pixels. What it does to their values is measured on plain colours."""
 
-    bytes_per_pixel = 2 * BYTES_PER_PIXEL  # the processor makes copies of its own
+    memory_factor = 1.5  # the processor makes copies of its own
 
     def __init__(self, side: Side, base: dict[str, Any], name: str, trust_remote_code: bool) -> None:
         from transformers import AutoImageProcessor
@@ -166,6 +164,12 @@ def open_image(file: Path | IO[bytes], at_least: int | None) -> Image.Image:
     if at_least:
         image.draft("RGB", (at_least, at_least))
     return image
+
+
+def decoding_bytes(image: Image.Image) -> int:
+    """With the copies that turning and converting it make. Measured on 12 megapixels, and rounded up."""
+    is_costly = image.mode == "F" or image.format in ("WEBP", "AVIF")
+    return image.width * image.height * (18 if is_costly else 13)
 
 
 def _in_rgb(name: str, image: Image.Image) -> Image.Image:

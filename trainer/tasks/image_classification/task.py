@@ -17,7 +17,7 @@ from trainer.errors import BadInput, first_line
 from trainer.tasks import model_folder, pretrained, sources
 from trainer.tasks.base import Task
 from trainer.tasks.image_classification import pixels
-from trainer.tasks.image_classification.images import Images, joined, list_classes, load_images, most_pixels
+from trainer.tasks.image_classification.images import Images, joined, list_classes, load_images, most_decoding_bytes
 from trainer.tasks.image_classification.keys import ImageData, ImageModel, Shape
 from trainer.tasks.image_classification.model import (
     MODEL_TYPE,
@@ -31,7 +31,7 @@ from trainer.tasks.keys import SYNTHETIC
 
 DEFAULT_SIDE = ImageModel.model_fields["image_size"].default
 WORKERS = 4
-LARGE_IMAGE = 13_000_000  # pixels. Above that, each worker would take too much RAM, so the rank itself decodes
+LARGE_IMAGE_BYTES = 256 * 2**20  # to decode. Above that, workers would take too much RAM, so the rank decodes
 
 
 class ImageClassification(Task):
@@ -129,20 +129,21 @@ class ImageClassification(Task):
         return (Image.new("RGB", (width, height)), 0), 1
 
     def row_keys(self, dataset: Any) -> np.ndarray | None:
-        return dataset.digests[dataset.kept] if isinstance(dataset, Images) and dataset.digests is not None else None
+        return dataset.digests[dataset.kept] if isinstance(dataset, Images) else None
 
     def describe_row(self, dataset: Any, index: int) -> str:
         return dataset.describe(index) if isinstance(dataset, Images) else super().describe_row(dataset, index)
 
     @cached_property
     def loader_workers(self) -> int:  # type: ignore[override]
-        return WORKERS if self._training_pixels <= LARGE_IMAGE else 0
+        return WORKERS if self._training_decoding_bytes <= LARGE_IMAGE_BYTES else 0
 
     def decoding_bytes(self) -> int:
-        return self._most_pixels * self.pixels.bytes_per_pixel
+        return round(self._decoding_bytes * self.pixels.memory_factor)
 
     def reading_bytes(self) -> int:
-        return max(1, self.loader_workers) * self.decoding_bytes()
+        """Threads check the images first. The plan always holds `decoding_bytes` for one."""
+        return max(0, self.loader_workers - 1) * self._training_decoding_bytes
 
     def lighter_settings(self) -> list[dict[str, Any]]:
         smaller = [np.maximum(1, np.array(self.side) * share // 4).tolist() for share in (3, 2)]
@@ -206,7 +207,7 @@ class ImageClassification(Task):
         return any(getattr(type(self), name) is not getattr(ImageClassification, name) for name in methods)
 
     def _fault_of(self, side: Side) -> str | None:
-        """Why a transformers model cannot take images of `side`, tried without weights. A subclass may know better."""
+        """The error, if a transformers model cannot take images of `side`. A subclass's own model is not tried."""
         usual = self._own_side or DEFAULT_SIDE
         if self._shape or self._overrides("loss", "build_model") or side == usual:
             return None
@@ -245,13 +246,13 @@ class ImageClassification(Task):
         return classes
 
     @cached_property
-    def _training_pixels(self) -> int:
-        return max(most_pixels(source, self.pixels.training_side) for source in self.data.sources("train"))
+    def _training_decoding_bytes(self) -> int:
+        return max(most_decoding_bytes(source, self.pixels.training_side) for source in self.data.sources("train"))
 
     @cached_property
-    def _most_pixels(self) -> int:
+    def _decoding_bytes(self) -> int:
         evaluated = self.data.sources("train" if self.data.held_out else "eval")
-        return max([self._training_pixels, *(most_pixels(source, None) for source in evaluated)])
+        return max([self._training_decoding_bytes, *(most_decoding_bytes(source, None) for source in evaluated)])
 
     def _read(self, split: str) -> list[Images]:
         key, threads = f"data.{split}", max(1, self.loader_workers)
