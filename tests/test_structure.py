@@ -60,7 +60,7 @@ def test_a_part_is_imported_only_where_its_absence_is_expected(part):
 def test_each_library_is_known_to_its_own_part_alone():
     assert all(path.startswith("engines/deepspeed/") for path in importers("deepspeed"))
     assert importers("wandb") <= {"monitor/wandb.py"}
-    assert importers("accelerate") == {"engines/compat.py"} and not importers("unittest")
+    assert importers("accelerate") == {"engines/accelerate.py"} and not importers("unittest")
 
 
 def test_a_librarys_private_modules_are_imported_by_compat_files_alone():

@@ -82,6 +82,12 @@ class ReadLate(Heads):
         return model[0](x).square().sum() * (1 + sum(p.data.norm() for p in model.parameters() if kind == 2))
 
 
+class Clamped(Heads):
+    def row_loss(self, model, x, kind):
+        model[0].weight.data.clamp_(-0.25, 0.25)
+        return (model[0](x) - 3).square().sum()
+
+
 class Counted(Heads):
     def row_loss(self, model, x, kind):
         return model[0](x).square().sum() / (1 + sum(p.numel() for p in model.parameters()))

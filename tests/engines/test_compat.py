@@ -1,4 +1,4 @@
-"""Each workaround in a compat.py is still needed, and still finds what it changes. A failure here: read that file."""
+"""Each workaround for Accelerate or DeepSpeed is still needed, and still finds what it changes."""
 
 import importlib
 import inspect
@@ -19,16 +19,16 @@ from tests.support.tasks import Nested
 def test_accelerate_keeps_one_state_for_a_process_and_reads_it_from_the_environment(monkeypatch):
     from accelerate import Accelerator
 
-    from trainer.engines import compat
+    from trainer.engines.accelerate import forget_accelerator, make_accelerator
 
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
-    compat.forget_accelerator()
+    forget_accelerator()
     assert Accelerator(cpu=True).mixed_precision == "bf16"
     with pytest.raises(ValueError, match="already been initialized"):
         Accelerator(cpu=True, mixed_precision="no")
     group = SimpleNamespace(rank=0, size=1, local_size=1, device=torch.device("cpu"))
-    assert compat.accelerator(group).mixed_precision == "no"
-    compat.forget_accelerator()
+    assert make_accelerator(group).mixed_precision == "no"
+    forget_accelerator()
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,8 @@ TWO_RANKS = [
     *((task, 0) for task in ("Heads", "NoTargets", "Sparse", "Complex")),
     *((task, 2) for task in ("Reordered", "NoTargets", "Reentrant", "Sparse", "Empty")),
     ("NoTargets", 1),
+    ("Clamped", 1),
+    ("Clamped", 2, "optimizer"),
     ("Strided", 3),
     ("Heads", 2, "none", "bf16", False, 1.0),
     ("Slope", 0, "none", "fp32", True),
@@ -27,6 +29,7 @@ STOPPED = {
     ("NoTargets", 3): "different paths",
     ("ReadOutside", 3): "a read of model.1.weight",
     ("Penalised", 3): "uses 0.weight outside its module's forward",
+    ("Clamped", 3): "changes 0.weight in place",
     ("Reentrant", 0): "use_reentrant=False",
 }
 ONE_RANK = [
@@ -41,6 +44,7 @@ ONE_RANK = [
     ("Empty", 1),
     ("FrozenOdd", 3),
     ("Shaped", 3),
+    ("Clamped", 2, "none", "fp16"),
 ]
 
 

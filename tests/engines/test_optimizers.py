@@ -62,6 +62,28 @@ class Coupled(torch.optim.Optimizer):
             p -= group["lr"] * p.grad / self.param_groups[0]["seen"] ** 0.5
 
 
+class SelfTuning(torch.optim.Optimizer):
+    """Its rate starts tiny, and grows with the distance that a group's weights have come, as DoG's and Prodigy's do."""
+
+    def __init__(self, params, lr, weight_decay=0.0):
+        super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "distance": 1e-4})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            due = [p for p in group["params"] if p.grad is not None]
+            for p in due:
+                self.state[p].setdefault("start", p.clone())
+            moved = torch.cat([(p - self.state[p]["start"]).flatten() for p in due]).norm()
+            group["distance"] = min(0.1, max(group["distance"], 10 * float(moved)))
+            for p in due:
+                p -= group["lr"] * group["distance"] * p.grad
+
+
+class Momentum(torch.optim.SGD):
+    """It works element by element, which the planner cannot know of a subclass."""
+
+
 def decayed(parameters):
     parameters = [p for p in parameters if p.requires_grad]
     return [{"params": [p for p in parameters if (p.ndim > 1) == d], "weight_decay": 0.1 * d} for d in (True, False)]
@@ -152,6 +174,24 @@ def test_an_optimizer_that_couples_the_parameters_gets_them_all(tmp_path):
     check(tmp_path, Nested(), {"optimizer": f"{__file__}:Coupled"}, lambda m: [Coupled(decayed(m.parameters()), 0.01)])
 
 
+def test_an_optimizer_that_finds_its_own_rate_has_the_groups_of_a_plain_loop(tmp_path):
+    train = {"optimizer": f"{__file__}:SelfTuning", "lr": 1.0}
+    check(tmp_path, Wide(), train, lambda m: [SelfTuning(decayed(m.parameters()), 1.0)])
+
+
+@pytest.mark.parametrize(("first", "second"), [(0, 2), (3, 0)])
+def test_the_state_of_an_unknown_optimizer_moves_between_one_instance_and_shards(tmp_path, first, second):
+    check(tmp_path, Nested(), SGD | {"optimizer": f"{__file__}:Momentum"}, sgd, first, second)
+
+
+def test_a_stored_instance_with_a_group_for_each_parameter_resumes(tmp_path):
+    """tests/data/coupled is this run's first 3 steps, as a release stored them. Never remake it."""
+    shutil.copytree(ROOT / "tests/data/coupled", tmp_path / "run")
+    fit(tmp_path / "run", Nested(), {"optimizer": "tests.engines.test_optimizers:Coupled", "save_every": 3})
+    expected = plain(Nested(), lambda m: [Coupled(decayed(m.parameters()), 0.01)])
+    reference.assert_follows(expected, tmp_path / "run", load_file(tmp_path / "run/model/model.safetensors"))
+
+
 @pytest.mark.parametrize(
     ("train", "kind", "options", "stage"),
     [
@@ -191,6 +231,8 @@ def test_another_optimizer_updates_fp32_masters_beside_half_weights(tmp_path):
         ("torch.optim:Adafactor", 0.07, True, False),
         ("adamw_8bit", 2.03, True, False),
         (f"{__file__}:Coupled", 0, False, False),
+        (f"{__file__}:SelfTuning", 4, False, False),
+        (f"{__file__}:Momentum", 0, False, True),
     ],
 )
 def test_what_is_learnt_of_an_optimizer(optimizer, state_bytes, separable, elementwise):

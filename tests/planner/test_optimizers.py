@@ -55,6 +55,13 @@ def test_only_an_elementwise_optimizer_is_sharded():
         plan(MUON, "plan.zero_stage=1")
 
 
+@pytest.mark.needs("engines/deepspeed")
+def test_an_unknown_optimizer_is_sharded_only_on_request():
+    unknown = {"optimizer": "tests.engines.test_optimizers:Momentum", "optimizer_args": {"momentum": 0.9}}
+    auto, asked = (plan(unknown, "hardware.device_gib=12", *more, count=8) for more in ([], ["plan.engine=deepspeed"]))
+    assert (auto.zero_stage, asked.fits) == (0, True) and "only if you set plan.zero_stage" in " ".join(auto.reasons)
+
+
 def test_only_adamw_is_paged():
     tight = ["hardware.device_gib=12", "plan.engine=accelerate"]
     paged, unpaged = plan({}, *tight), plan({"optimizer_args": {"amsgrad": True}}, *tight)

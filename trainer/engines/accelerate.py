@@ -1,14 +1,16 @@
 """One device or DDP through Accelerate: weights and optimizer state are whole on every rank."""
 
 import math
+import os
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate.state import AcceleratorState
 from torch import Tensor
 
 from trainer.config import Plan, Train
-from trainer.engines import compat
 from trainer.engines.any_optimizer import Place
 from trainer.engines.base import Engine
 from trainer.engines.gradients import LossScale, gradient_norm
@@ -27,9 +29,10 @@ class AccelerateEngine(Engine):
         self.optimizer = self._make_optimizer()
         self._allocate_state(list(self.trainable.values()), sharded=False)
         self._write_masters(loaded)
-        if group.size > 1:  # so that every rank joins the exchange, even with a constant loss
-            compat.anchor_loss(objective, next(iter(self.trainable.values())))
-        self.accelerator = compat.accelerator(group)
+        if group.size > 1:  # DDP starts its exchange at a parameter's hook, so a constant loss would hang the others
+            anchor = next(iter(self.trainable.values()))
+            objective.register_forward_hook(lambda _, __, sums: sums | {"loss": _Anchored.apply(sums["loss"], anchor)})
+        self.accelerator = make_accelerator(group)
         # With this, DDP gets no `device_ids`. With those it would move each batch itself, and wait for the copies.
         with environment({"ACCELERATE_BYPASS_DEVICE_MAP": "true"}):
             self.module = self.accelerator.prepare_model(objective, device_placement=False)
@@ -90,7 +93,7 @@ class AccelerateEngine(Engine):
     def close(self) -> None:
         self.optimizer.finish_copies()
         self.accelerator.free_memory()
-        compat.forget_accelerator()
+        forget_accelerator()
 
     def _write_masters(self, loaded: dict[str, Tensor]) -> None:
         """From the weights as they were loaded, before any rounding. Each is let go once it is written."""
@@ -103,3 +106,35 @@ class AccelerateEngine(Engine):
 
     def _locate(self, parameter: Tensor) -> Place:
         return Place(parameter, slice(0, parameter.numel() * (1 + parameter.is_complex())))
+
+
+def make_accelerator(group: Group) -> Accelerator:
+    """One that follows the plan, whatever `accelerate launch` was configured with. It reads only the environment."""
+    own: dict[str, str | None] = {name: None for name in os.environ if name.startswith("ACCELERATE_")}
+    own |= {"NCCL_P2P_DISABLE": "1", "NCCL_IB_DISABLE": "1"}  # it insists on RTX 4090s; NCCL has already started
+    own["OMP_NUM_THREADS"] = str(torch.get_num_threads())  # or it shares out the threads again
+    own["LOCAL_RANK"] = str(group.device.index or 0) if group.size > 1 else "-1"
+    own |= {"RANK": str(group.rank), "WORLD_SIZE": str(group.size), "LOCAL_WORLD_SIZE": str(group.local_size)}
+    ddp = DistributedDataParallelKwargs(
+        find_unused_parameters=True, gradient_as_bucket_view=True, broadcast_buffers=False
+    )
+    with environment(own):
+        forget_accelerator()
+        return Accelerator(cpu=group.device.type == "cpu", mixed_precision="no", kwargs_handlers=[ddp])
+
+
+def forget_accelerator() -> None:
+    """Its state is one for the whole process, and a second run may need another."""
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+class _Anchored(torch.autograd.Function):
+    """The loss, with a parameter in its graph that gets no gradient from it."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, parameter: Tensor) -> Tensor:
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None

@@ -16,7 +16,7 @@ from trainer.utils.compat import whole_shape
 from trainer.utils.nested import leaves
 from trainer.utils.tensors import map_tensors
 
-ALL = "*"  # the name of the one optimizer of all parameters, where they cannot be stepped apart
+ALL = "*"  # the name of the instance that steps all the parameters
 
 
 class Place(NamedTuple):
@@ -29,53 +29,67 @@ class Place(NamedTuple):
 
 @dataclass
 class Part:
+    """What this rank holds of one parameter."""
+
+    name: str
     place: Place
     options: dict[str, Any]
     master: Tensor  # what the user's optimizer steps; a view of the weight, if that is in fp32
 
 
 class AnyOptimizer(Optimizer):
-    """Each parameter has an instance of its own, so that its state is the same whichever engine holds it."""
+    """One instance of the user's optimizer steps all the parameters, as in a plain loop.
+
+    Where that is known to give the same result, and under ZeRO, each parameter has an instance of its own. Then only
+    one gradient at a time is widened to fp32, and the state is the same whichever rank holds it.
+    """
 
     slots = ()  # all its state goes by `saved_state`
 
     def __init__(self, groups: list[dict], traits: Traits, parameters: Mapping[str, Tensor], group: Group) -> None:
-        options = {p: {key: each[key] for key in each.keys() - {"params"}} for each in groups for p in each["params"]}
+        options = {p: {key: each[key] for key in each if key != "params"} for each in groups for p in each["params"]}
         self._options = {name: options[p] for name, p in parameters.items() if p in options}
         self._sizes = {name: whole_shape(p).numel() for name, p in parameters.items()}
         super().__init__(groups, {"lr": 0.0})
         self._traits, self._group = traits, group
         self._parts: dict[Tensor, Part] = {}
-        self._units: dict[str, tuple[Optimizer, list[Part]]] = {}
+        self._instances: dict[str, tuple[Optimizer, list[Part]]] = {}  # by their parameter's name, or ALL
+        self._loaded: dict[str, Any] = {}
 
     def allocate(self, places: Mapping[str, Place | None], lr: float, sharded: bool) -> None:
-        self._sharded, units, refused = sharded and self._group.size > 1, dict[str, list[Part]](), []
+        self._sharded, self._flat = sharded and self._group.size > 1, sharded or self._traits.known_elementwise
+        members: dict[str, list[Part]] = {}
+        no_matrices = []
         for name, options in self._options.items():
             if place := places[name]:
                 weight = self._view(place.tensor, place)
-                part = Part(place, options, weight.float() if weight.itemsize == 2 else weight)
-                self._parts[place.tensor] = part
+                master = weight.float() if weight.itemsize == 2 else weight
+                self._parts[place.tensor] = part = Part(name, place, options, master.requires_grad_())
                 if self._traits.matrices_only and weight.ndim != 2:
-                    refused.append(name)
-                units.setdefault(name if self._traits.separable or name in refused else ALL, []).append(part)
-        for name, parts in units.items():
-            build = torch.optim.AdamW if name in refused else self._traits.build
-            groups = [{"params": [part.master.requires_grad_()], **part.options} for part in parts]
-            self._units[name] = build(groups, lr=lr), parts
-        if refused:
-            count = terminal.counted(len(refused), "parameters")
-            terminal.warn(f"train.optimizer takes only matrices, so AdamW updates {count}, such as {refused[0]}.")
+                    no_matrices.append(name)
+                alone = sharded or self._traits.separable or name in no_matrices
+                members.setdefault(name if alone else ALL, []).append(part)
+        for name, parts in members.items():
+            alike: dict[str, list[Part]] = {}
+            for part in parts:
+                alike.setdefault(repr(part.options), []).append(part)
+            groups = [{"params": [part.master for part in each], **each[0].options} for each in alike.values()]
+            build = torch.optim.AdamW if name in no_matrices else self._traits.build
+            self._instances[name] = build(groups, lr=lr), [part for each in alike.values() for part in each]
+        if no_matrices:
+            count = terminal.counted(len(no_matrices), "parameters")
+            terminal.warn(f"train.optimizer takes only matrices, so AdamW updates {count}, such as {no_matrices[0]}.")
 
     def prepare(self, lr: float, updates: int, lags: Mapping[Tensor, list[Lag]]) -> None:
         self._lags = lags
-        for optimizer, parts in self._units.values():
-            for group, part in zip(optimizer.param_groups, parts, strict=True):
-                group["lr"] = lr * part.options["lr_scale"]
+        for optimizer, _ in self._instances.values():
+            for group in optimizer.param_groups:
+                group["lr"] = lr * group["lr_scale"]
 
     @torch.no_grad()
     def step(self, closure: None = None, divisor: float = 1.0) -> None:  # type: ignore[override]
         due = {tensor for group in self.param_groups for tensor in group["params"] if tensor.grad is not None}
-        for optimizer, parts in self._units.values():  # ZeRO hands over one group at a time
+        for optimizer, parts in self._instances.values():  # ZeRO hands over one group at a time
             parts = [part for part in parts if part.place.tensor in due and not self._is_unreached(part.place)]
             for part in parts:
                 self._follow_weight(part)
@@ -98,16 +112,50 @@ class AnyOptimizer(Optimizer):
         """Nothing is paged."""
 
     def saved_state(self) -> Iterator[tuple[str, Any]]:
-        """Each instance's `state_dict`, for the whole of its parameter. All ranks go through it together."""
-        for name in self._options if self._sharded else self._units:
-            own = self._units[name][0].state_dict() if name in self._units else None
+        """Each instance's `state_dict`, for the whole of its parameters. All ranks go through it together."""
+        for name in self._options if self._sharded else self._instances:
+            own = self._instances[name][0].state_dict() if name in self._instances else None
+            if own and name == ALL:
+                own = own | {"names": [part.name for part in self._instances[ALL][1]]}
             yield name, self._gather(name, own) if self._sharded else own
 
     def load_state(self, name: str, state: Any) -> None:
-        if name in self._units:
-            optimizer, (part, *_) = self._units[name]
-            own = slice(part.place.offset, part.place.offset + part.master.numel()) if self._sharded else slice(None)
-            optimizer.load_state_dict(map_tensors(state, lambda t: (t[own] if t.ndim else t).clone()))
+        """The run that stored it may have had an instance for each parameter where this has one for all, or not."""
+        optimizer, parts = self._instances.get(name) or self._instances.get(ALL) or (None, [])
+        by_name = {part.name: part for part in parts}
+        if name == ALL:
+            names = state.pop("names", None) or self._names_of_all()
+            if optimizer and names == list(by_name) and _members(state) == _members(optimizer.state_dict()):
+                self._load(optimizer, parts, map_tensors(state, Tensor.clone))
+                return
+            for each, own in zip(names, _split_state(state), strict=True):
+                self.load_state(each, own)
+        elif optimizer and name in self._instances:
+            self._load(optimizer, parts, self._shaped(state, parts[0]))
+        elif optimizer and name in by_name:
+            self._loaded[name] = self._shaped(state, by_name[name])
+            if len(self._loaded) == len(parts):
+                states = [self._loaded.pop(part.name) for part in parts]
+                self._load(optimizer, parts, _join_states(states, _members(optimizer.state_dict())))
+
+    def _names_of_all(self) -> list[str]:
+        """Those that the one instance steps, in the model's order. A stored state with no "names" has that order."""
+        return [name for name in self._options if ALL not in self._instances or name not in self._instances]
+
+    def _load(self, optimizer: Optimizer, parts: list[Part], state: Any) -> None:
+        optimizer.load_state_dict(state)
+        for group, members in zip(optimizer.param_groups, _members(state), strict=True):
+            group.update(parts[members[0]].options)  # this recipe's, and not the stored one's
+
+    def _shaped(self, state: Any, part: Part) -> Any:
+        """A copy of one parameter's stored state, for this rank's part of it, in the shape that its master has."""
+
+        def shaped(tensor: Tensor) -> Tensor:
+            if tensor.ndim and self._traits.state_like_weights and tensor.numel() == self._sizes[part.name]:
+                tensor = tensor.flatten()[part.place.offset :][: part.master.numel()].view_as(part.master)
+            return tensor.clone()
+
+        return map_tensors(state, shaped)
 
     def _gather(self, name: str, own: Any) -> Any:
         outlines = self._group.gather(map_tensors(own, lambda t: (t[:0] if t.ndim else t).to("cpu", copy=True)))
@@ -116,20 +164,46 @@ class AnyOptimizer(Optimizer):
         def assemble(like: Tensor) -> Tensor:
             whole = like.new_zeros(self._sizes[name], device=self._group.device)
             if (piece := next(pieces, None)) is not None:
-                whole[self._units[name][1][0].place.offset :][: len(piece)] = piece
+                whole[self._instances[name][1][0].place.offset :][: len(piece)] = piece
             torch.distributed.all_reduce(whole)
             return whole
 
         return map_tensors(next(filter(None, outlines)), lambda t: assemble(t) if t.ndim else t)
 
     def _view(self, tensor: Any, place: Place) -> Tensor:
-        return tensor.detach().view(-1)[place.span] if self._traits.elementwise else tensor.detach()
+        # A scalar's state could not be told from a step count, when ZeRO takes over the checkpoint.
+        flat = self._flat or (self._traits.elementwise and not tensor.ndim)
+        return tensor.detach().view(-1)[place.span] if flat else tensor.detach()
 
     def _is_unreached(self, place: Place) -> bool:
         return (place.span, None) in self._lags.get(place.tensor, ())
 
     def _follow_weight(self, part: Part) -> None:
-        """Where a task has changed a 16-bit weight in place, as pruning does, its master follows."""
-        weight, master = self._view(part.place.tensor, part.place), part.master.detach()
-        if weight.dtype != master.dtype:
-            torch.where(master.to(weight.dtype) == weight, master, weight, out=master)
+        if part.place.tensor.dtype != part.master.dtype:
+            follow_edits(part.master.detach(), self._view(part.place.tensor, part.place))
+
+
+def follow_edits(master: Tensor, weight: Tensor) -> None:
+    """Where a task has changed a weight in place, as pruning does, its master takes the new value."""
+    torch.where(master.to(weight.dtype) == weight, master, weight, out=master)
+
+
+def _members(state: dict[str, Any]) -> list[list[int]]:
+    """The numbers of the parameters in each group of a `state_dict`."""
+    return [group["params"] for group in state["param_groups"]]
+
+
+def _split_state(whole: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """A `state_dict` for each parameter. Each has what belongs to no parameter."""
+    shared = {key: value for key, value in whole["state"].items() if not isinstance(key, int)}
+    for group in whole["param_groups"]:
+        for number in group["params"]:
+            own = {0: whole["state"][number]} if number in whole["state"] else {}
+            yield whole | {"state": shared | own, "param_groups": [group | {"params": [0]}]}
+
+
+def _join_states(states: list[dict[str, Any]], members: list[list[int]]) -> dict[str, Any]:
+    """The reverse. A group takes its values from its first parameter's."""
+    own = {number: each["state"][0] for number, each in enumerate(states) if 0 in each["state"]}
+    groups = [states[numbers[0]]["param_groups"][0] | {"params": numbers} for numbers in members]
+    return states[0] | {"state": states[0]["state"] | own, "param_groups": groups}

@@ -1,6 +1,5 @@
 """What an optimizer is like, learnt by stepping it on small parameters. The planner's choices rest on it."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,12 +13,16 @@ from trainer.config import Train
 from trainer.engines.paged_adamw import BLOCK
 from trainer.errors import BadInput, first_line, nearest
 from trainer.modeling.quantized import require_bitsandbytes
-from trainer.storage import plain_state
 from trainer.utils.importing import import_place
 from trainer.utils.nested import leaves
 
 NAMED = {"adamw": "torch.optim:AdamW", "adamw_8bit": "bitsandbytes.optim:AdamW8bit"}
 SHAPE, STEPS = (64, 512), 7  # large enough for 8-bit state, and long enough for RAdam to leave its start
+# These classes, and not their subclasses, are known to update each parameter without a look at any other.
+SEPARABLE = {
+    getattr(torch.optim, name, None)
+    for name in "ASGD Adadelta Adafactor Adagrad Adam Adamax AdamW Muon NAdam RAdam RMSprop Rprop SGD".split()  # noqa: SIM905
+}
 
 
 @dataclass(frozen=True)
@@ -29,13 +32,15 @@ class Traits:
     group_options: frozenset[str]
     pages: bool = False  # it is the built-in AdamW
     moments: torch.dtype = torch.float32  # of the built-in AdamW
-    separable: bool = True  # one parameter's update does not depend on another's
-    elementwise: bool = True  # nor one element's on another's, so that it may be handed ZeRO's flat shares
+    separable: bool = True  # it is known that one parameter's update does not depend on another's
+    elementwise: bool = True  # in a trial, it made the same updates on flat shards, such as ZeRO would hand it
+    state_like_weights: bool = True  # each tensor of its state is a scalar, or has its parameter's shape
     matrices_only: bool = False  # as Muon is; AdamW takes the other parameters
 
     @property
-    def shards(self) -> bool:
-        return self.elementwise
+    def known_elementwise(self) -> bool:
+        """A trial is no proof, so `auto` shards only these."""
+        return self.separable and self.elementwise
 
 
 _learnt: dict[Any, Traits] = {}
@@ -87,31 +92,41 @@ def _learn(build: partial[Optimizer], name: str) -> Traits:
         options = frozenset({"weight_decay", "betas", "eps"})
         adamw = Traits(build, 8, options, pages=True)
         return adamw if name == "adamw" else with_8_bit_moments(adamw)
-    weights, *gradients = torch.randn(1 + STEPS, 2, *SHAPE, generator=torch.Generator().manual_seed(0))
-    scale = torch.logspace(-2, 0, weights.numel()).view_as(weights)  # so that no two parts have one norm
-
-    def change(cut: Callable[[Tensor], Any], together: bool) -> tuple[Tensor, list[Optimizer]]:
-        """What the steps do to the weights, if they are cut into these parameters."""
-        parts = [part.clone().requires_grad_() for part in cut(weights)]
-        optimizers = [build(each, lr=0.01) for each in ([parts] if together else [[part] for part in parts])]
-        for gradient in gradients:
-            for part, piece in zip(parts, cut(gradient * scale), strict=True):
-                part.grad = piece.clone()
-            for optimizer in optimizers:
-                optimizer.step()
-        return torch.cat([part.detach().flatten() for part in parts]) - weights.flatten(), optimizers
-
-    def agrees(other: Tensor) -> bool:
-        return bool((other - whole).norm() <= 1e-4 * whole.norm())
-
-    whole, (optimizer,) = change(Tensor.unbind, together=True)
-    json.dumps(plain_state.split(optimizer.state_dict(), "")[0])  # a checkpoint holds no pickle
-    state = [leaf for leaf in leaves(optimizer.state) if isinstance(leaf, Tensor)]
-    separable = agrees(change(Tensor.unbind, together=False)[0])
+    optimizer, whole = _trial(build, Tensor.unbind, together=True)
+    state = list(leaves(optimizer.state_dict()))
+    if odd := [leaf for leaf in state if not isinstance(leaf, Tensor | int | float | str | None)]:
+        raise TypeError(f"its state holds a {type(odd[0]).__name__}, which a checkpoint cannot")
+    tensors = [leaf for leaf in state if isinstance(leaf, Tensor) and leaf.ndim]
     try:
-        flat, _ = change(lambda tensor: tensor.flatten().tensor_split([5001, 40000]), together=False)
+        _, in_shards = _trial(build, lambda tensor: tensor.flatten().tensor_split([5001, 40000]), together=False)
     except (ValueError, RuntimeError, AssertionError):
-        flat = None
-    elementwise = separable and flat is not None and agrees(flat) and all(t.shape in ((), SHAPE) for t in state)
-    state_bytes = sum(tensor.nbytes for tensor in state if tensor.ndim) / weights.numel()
-    return Traits(build, state_bytes, options, separable=separable, elementwise=elementwise, matrices_only=flat is None)
+        in_shards = None
+    state_like_weights = all(tensor.shape == SHAPE for tensor in tensors)
+    agrees = in_shards is not None and bool((in_shards - whole).norm() <= 1e-4 * whole.norm())
+    return Traits(
+        build,
+        state_bytes=sum(tensor.nbytes for tensor in tensors) / whole.numel(),
+        group_options=options,
+        separable=build.func in SEPARABLE or name in NAMED,
+        elementwise=state_like_weights and agrees,
+        state_like_weights=state_like_weights,
+        matrices_only=in_shards is None,
+    )
+
+
+def _trial(build: partial[Optimizer], cut: Callable[[Tensor], Any], together: bool) -> tuple[Optimizer, Tensor]:
+    """What a few steps do to two matrices that are `cut` into parameters, with one instance for all or for each.
+
+    Tiny weights, a high rate and gradients that keep a direction make an optimizer that finds its own rate show it.
+    """
+    weights, *noises = torch.randn(1 + STEPS, 2, *SHAPE, generator=torch.Generator().manual_seed(0))
+    weights = weights * 1e-6
+    scale = torch.logspace(-2, 0, weights.numel()).view_as(weights)  # so that no two parts have one norm
+    parts = [part.clone().requires_grad_() for part in cut(weights)]
+    optimizers = [build(each, lr=1.0) for each in ([parts] if together else [[part] for part in parts])]
+    for noise in noises:
+        for part, gradient in zip(parts, cut((1 + noise) * scale), strict=True):
+            part.grad = gradient.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    return optimizers[0], torch.cat([part.detach().flatten() for part in parts]) - weights.flatten()

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from trainer.config import GIB, Plan
+from trainer.config import GIB, Config, Plan
 from trainer.engines.paged_adamw import state_width
 from trainer.modeling.placement import weight_dtype
 from trainer.optimizer import split_into_groups
+from trainer.planner.layouts import deepspeed_key
 from trainer.planner.terms import TENSOR_SECONDS, Terms
 
 if TYPE_CHECKING:
@@ -46,11 +47,13 @@ class ZeroTerms(Terms):
             return general
         if profile.complex_elements:
             return "ZeRO cannot hold complex parameters. Set plan.engine=accelerate."
-        if not self.optimizer.shards:
+        if not self.optimizer.elementwise:
             return (
-                f"ZeRO would cut the weights into flat shares, on which {self.config.train.optimizer} would become "
+                f"ZeRO would cut the weights into flat shards, on which {self.config.train.optimizer} would become "
                 "another optimizer: it does not work element by element. Set plan.engine=accelerate."
             )
+        if not (self.optimizer.known_elementwise or deepspeed_key(self.config)):
+            return _not_known(self.config)
         if self.stage < 3:
             return None
         if profile.task.has_after_step:
@@ -179,6 +182,13 @@ class ZeroTerms(Terms):
         }[self.stage]
 
 
+def _not_known(config: Config) -> str:
+    return (
+        f"ZeRO is right only for an optimizer that works element by element. {config.train.optimizer} did so in a "
+        "short trial, but is not known to, so it is sharded only if you set plan.zero_stage or plan.engine=deepspeed."
+    )
+
+
 def possible_saving(plan: Plan, terms: Terms, rows: int) -> str:
     """Sharding divides the model's states among the devices, and nothing else."""
     profile, held = terms.profile, weight_dtype(plan)
@@ -188,7 +198,9 @@ def possible_saving(plan: Plan, terms: Terms, rows: int) -> str:
         else terms.state_bytes + 4 * (held.itemsize == 2)
     )
     states = plan.trainable * (2 * held.itemsize + state) + terms.frozen * terms.width
-    if not terms.optimizer.shards:
+    if terms.optimizer.elementwise and not terms.optimizer.known_elementwise:
+        return _not_known(terms.config)
+    if not terms.optimizer.elementwise:
         return f"ZeRO is left out, since {terms.config.train.optimizer} does not work element by element."
     if plan.count == 1 and plan.size_unit != "rows":
         return "On one device ZeRO has nothing to shard; only paging or offload can move the model's states."

@@ -34,7 +34,7 @@ class Task(ABC):
     maps_weights = False  # build_model maps its weights from files, at no cost in host memory
     skeleton_bound: str | None = None  # if the skeleton may be larger than the model, the key that sets its size
 
-    # Every batch runs the same modules in one order, and the loss does not call autograd. It makes ZeRO-3 faster.
+    # Every batch runs the same modules in one order, and `loss` edits no weight. It spares ZeRO some slow checks.
     static_graph = False
 
     def __init_subclass__(cls, **options: Any) -> None:

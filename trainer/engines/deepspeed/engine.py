@@ -6,15 +6,14 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import deepspeed
-import torch
 from deepspeed import utils as fragments
 from torch import Tensor
 
 from trainer.config import Plan, Train
-from trainer.engines.any_optimizer import Place
+from trainer.engines.any_optimizer import Place, follow_edits
 from trainer.engines.base import Engine
 from trainer.engines.deepspeed import compat
-from trainer.engines.deepspeed.guards import AbsentWeights, Lockstep, takes_one_path
+from trainer.engines.deepspeed.guards import Lockstep, WeightGuard, takes_one_path
 from trainer.engines.deepspeed.reduction_order import ReductionOrder
 from trainer.engines.gradients import LossScale
 from trainer.modeling import placement
@@ -56,21 +55,14 @@ class DeepSpeedEngine(Engine):
         self._allocate_state(compat.fp32_shares(self.zero, plan.zero_stage), sharded=True)
         compat.link_state(self.zero, plan.zero_stage)
         self._order = ReductionOrder(self.zero, held, group) if plan.zero_stage < 3 else None
-        self._absent_weights = AbsentWeights(self.model) if plan.zero_stage == 3 else None
-        self._has_run = False
+        self._guard = WeightGuard(self.model, plan.compile) if plan.zero_stage == 3 else None
         self._lockstep: Lockstep | None = None
         if plan.zero_stage == 3 and group.size > 1:
             self._lockstep = Lockstep(group, eager=not takes_one_path(objective.task, self.model))
             compat.before_collectives(self.zero, objective, self._lockstep.reach)
 
     def forward(self, batch: Any) -> dict[str, Any]:
-        if not self._absent_weights:
-            return super().forward(batch)
-        with ExitStack() as watching:
-            if self.plan.compile and not self._has_run:  # the guard cannot see into compiled blocks
-                watching.enter_context(torch.compiler.set_stance("force_eager"))
-            self._has_run = True
-            watching.enter_context(self._absent_weights)
+        with self._guard.watching() if self._guard else nullcontext():
             return super().forward(batch)
 
     def _accumulating(self, last: bool) -> AbstractContextManager[Any]:
@@ -93,6 +85,8 @@ class DeepSpeedEngine(Engine):
             self._order.before_step()
         if self._lockstep:
             self._lockstep.compare("the update")
+        for parameter in self.trainable.values():
+            self._follow_edits(parameter)
         self.module.step()
         norm = float(self.module.get_global_grad_norm()) if self.module.was_step_applied() else math.inf
         # DeepSpeed reports a norm that is not finite as -1.
@@ -106,6 +100,7 @@ class DeepSpeedEngine(Engine):
             with deepspeed.zero.GatheredParameters(parameter):
                 return parameter.detach().clone()
         if slot == "weight":
+            self._follow_edits(parameter)
             return fragments.safe_get_full_fp32_param(parameter)
         self.optimizer.finish_copies()
         return fragments.safe_get_full_optimizer_state(parameter, slot)
@@ -137,6 +132,14 @@ class DeepSpeedEngine(Engine):
     def close(self) -> None:
         with self._undo:
             self.optimizer.finish_copies()
+
+    def _follow_edits(self, parameter: Tensor) -> None:
+        """ZeRO's masters would overwrite what a task has done to a weight. At stage 3, the guard refuses an edit."""
+        task = self.objective.task
+        may_edit = task.has_after_step or not task.static_graph
+        if may_edit and self.plan.zero_stage < 3 and (place := self._locate(parameter)):
+            master = place.tensor.detach()[place.span]
+            follow_edits(master, parameter.detach().view(-1)[place.offset :][: len(master)].to(master.device))
 
     def _locate(self, parameter: Tensor) -> Place | None:
         return compat.locate(self.zero, self.plan.zero_stage, parameter, self.group.rank)

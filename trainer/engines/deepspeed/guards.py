@@ -2,6 +2,8 @@
 
 import re
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -19,6 +21,7 @@ def _property(name: str, method: str = "__get__") -> Any:
     return getattr(getattr(Tensor, name), method)
 
 
+CURE = "Set plan.zero_stage=2, or lower."
 NEED_NO_VALUES = {
     *map(_property, ("device", "dtype", "requires_grad", "is_cuda", "is_cpu", "is_meta")),
     *(Tensor.is_floating_point, Tensor.is_complex, Tensor.new_zeros, Tensor.new_ones, Tensor.new_full),
@@ -57,25 +60,46 @@ class Lockstep:
             where = f": rank 0 is at {places[0]}, and rank {other} at {places[other]}" if self._eager else ""
             raise BadInput(
                 f"The ranks take different paths through the model{where}. ZeRO-3 needs all of them to run the same "
-                "modules in the same order, so the run stops before this update. Set plan.zero_stage=2, or lower."
+                f"modules in the same order, so the run stops before this update. {CURE}"
             )
 
 
-class AbsentWeights(TorchFunctionMode):
-    """Between its uses a weight is an empty tensor, and a sum over it would be 0 with no error. This refuses that."""
+class WeightGuard(TorchFunctionMode):
+    """Refuses two uses of a weight that would go wrong with no error.
 
-    def __init__(self, model: nn.Module) -> None:
+    Outside its module's forward a weight is an empty tensor, so a sum over it would be 0. Inside, it is a copy that
+    was gathered, so an edit of it would be lost.
+    """
+
+    def __init__(self, model: nn.Module, compiled: bool) -> None:
         super().__init__()
-        self._names = {id(weight): name for name, weight in model.named_parameters()}
+        self._weights = dict(model.named_parameters())
+        self._names = {id(weight): name for name, weight in self._weights.items()}
+        self._run_eagerly = compiled  # once, since the guard cannot see into compiled blocks
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        versions = {name: weight._version for name, weight in self._weights.items()}
+        with torch.compiler.set_stance("force_eager") if self._run_eagerly else nullcontext(), self:
+            yield
+        self._run_eagerly = False
+        for name, weight in self._weights.items():
+            if weight._version != versions[name]:
+                raise BadInput(f"Task.loss changes {name} in place, which ZeRO-3 would lose. {CURE}")
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not torch.compiler.is_compiling() and func not in NEED_NO_VALUES:
-            for value in leaves((args, kwargs)):
-                if id(value) in self._names and not value.numel():
-                    if func == _property("shape"):
-                        return whole_shape(value)
-                    raise BadInput(
-                        f"Task.loss uses {self._names[id(value)]} outside its module's forward, where ZeRO-3 holds "
-                        "only a shard of it. Use it inside that forward, or set plan.zero_stage=2, or lower."
-                    )
+        if torch.compiler.is_compiling() or func in NEED_NO_VALUES:
+            return func(*args, **kwargs or {})
+        for value in leaves((args, kwargs)):
+            if id(value) not in self._names:
+                continue
+            if func == _property("shape"):
+                return whole_shape(value)
+            if not value.numel():
+                raise BadInput(
+                    f"Task.loss uses {self._names[id(value)]} outside its module's forward, where ZeRO-3 holds only a "
+                    f"shard of it. {CURE}"
+                )
+            if func == _property("data"):
+                return value.detach()  # the same, but an edit of it is counted
         return func(*args, **kwargs or {})
