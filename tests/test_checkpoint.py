@@ -253,13 +253,6 @@ def test_what_a_branch_refuses(trunk, tmp_path, inside, overrides, task, message
     assert not (tmp_path / "run").exists()
 
 
-def test_an_unfinished_run_can_be_branched_with_mended_rows(tmp_path, capsys):
-    with pytest.raises(ZeroDivisionError):
-        trainer.fit({"train": LINEAR, "output": tmp_path / "a"}, Nested(), QUIET, lambda line: 0 / (2 - line["step"]))
-    assert branch(tmp_path / "b", tmp_path / "a", task=Reversed()).steps == 6
-    assert "data.train holds other rows than before. This run goes on" in capsys.readouterr().err
-
-
 def test_a_changed_rate_is_offered_a_branch_and_an_extended_run_says_where_its_rate_restarts(trunk, tmp_path, capsys):
     recipe = {"train": LINEAR, "output": shutil.copytree(trunk, tmp_path / "run")}
     with pytest.raises(trainer.BadInput, match=f"train.lr was .* resume_from={tmp_path}/run"):

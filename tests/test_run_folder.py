@@ -221,7 +221,7 @@ def test_a_step_is_saved_before_it_is_evaluated(tmp_path, finished, stage, eval_
     assert (tmp_path / f"checkpoints/step-{saved}").exists()
     with pytest.raises(trainer.BadInput, match="model: it has other layers"):
         fit(tmp_path, mine("nn.Tanh", "nn.ReLU"), *settings)
-    fit(tmp_path, mine(), *settings)
+    fit(tmp_path, mine(), *settings, f"overwrite={bool(stage)}")  # which deletes no run that is being mended
     printed = capsys.readouterr()
     assert "code has changed (BROKEN)" in printed.err and f"Resuming after step {saved}" in printed.out
     assert column(tmp_path, "step") == [1, 2, 3, 4] and column(tmp_path, "eval/loss")[saved - 1]
@@ -664,3 +664,17 @@ def test_frozen_weights_that_no_checkpoint_holds_must_be_built_alike(tmp_path, m
     monkeypatch.setenv("BASE", "2")
     with pytest.raises(trainer.BadInput, match="other frozen weights"):
         fit(tmp_path, Probe())
+
+
+def test_a_run_that_a_bad_row_ended_goes_on_once_the_row_is_mended(project, capsys):
+    longer = [*QUIET, "train.max_steps=5", "train.batch_size=20"]
+    (project / "rows.txt").write_text("1\n" * 70 + "one\n" + "1\n" * 99)
+    with pytest.raises(ValueError, match="could not convert"):
+        trainer.fit("r.yaml", overrides=longer)
+    (project / "rows.txt").write_text("1\n" * 170)
+    with pytest.raises(trainer.BadInput, match="differs only in its data"):
+        trainer.fit("r.yaml", overrides=[*longer, "overwrite=true"])
+    assert trainer.fit("r.yaml", overrides=longer).steps == 5
+    printed = capsys.readouterr()
+    assert "Resuming after step" in printed.out and "data.rows is not what it was. Bad input" in printed.err
+    assert trainer.fit("r.yaml", overrides=longer).steps == 5 and "already finished" in capsys.readouterr().out

@@ -3,7 +3,7 @@
 import fcntl
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from io import StringIO
@@ -17,7 +17,7 @@ from torch import nn
 
 from trainer import recipe
 from trainer.config import Config, Plan, Train
-from trainer.errors import BadInput, TrainerError
+from trainer.errors import BadInput, Stopped, TrainerError
 from trainer.runtime.group import Group
 from trainer.storage import checkpoint, export
 from trainer.storage.identity import EXPORT_KEYS, MAY_BRANCH, Identity
@@ -61,7 +61,7 @@ class RunFolder:
 
     def __init__(self, config: Config, splits: Splits, group: Group) -> None:
         self.config, self.splits, self.group, self.path = config, splits, group, Path(config.output)
-        self._cleanup = ExitStack()
+        self._cleanup, self._has_begun = ExitStack(), False
 
     def __enter__(self) -> "RunFolder":
         with self._cleanup:  # if the folder is refused
@@ -71,8 +71,13 @@ class RunFolder:
         self._cleanup = opened
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._cleanup.close()
+    def __exit__(self, kind: object, error: BaseException | None, *_: object) -> None:
+        with self._cleanup, suppress(TrainerError):  # a full disk is reported by what matters more
+            if self._has_begun:
+                self._note_state()
+                if isinstance(error, Exception) and not isinstance(error, Stopped):
+                    in_data = getattr(error, "status", None) == BadInput.status or "in_data" in vars(error)
+                    self.note(error="input" if in_data else "other")
         if kind is None:
             self.group.gather(None)  # the first rank has let go of the folder
 
@@ -133,16 +138,11 @@ class RunFolder:
             return ResumePoint()
         run, path = _find_origin(Path(self.config.resume_from).expanduser(), self.path)
         record, done = read_record(run, "resume_from"), checkpoint.step_of(path)
-        free = {*MAY_BRANCH, "task", "resume_from"}
-        change = self.identity.difference(record, free)
-        # Mending a bad row is the way on for a run that the row has ended.
-        if change and (record["finished"] or self.identity.difference(record, free, other_data=True)):
+        if change := self._difference(record, {*MAY_BRANCH, "task", "resume_from"}):
             raise BadInput(
                 f"resume_from: {change}. A run that starts from {path} may change only the rate, the schedule, the "
                 "clipping and the length. To start from its weights alone, export them and name that model."
             )
-        if change:
-            terminal.warn(f"resume_from: {change}. This run goes on at the same position in the new rows.")
         if done >= (steps := self.goal()[0]):
             raise BadInput(f"resume_from: {path} is at step {done}, but this run ends at step {steps}. Lengthen it.")
         self._note_edits(record, refuse=False)
@@ -150,18 +150,24 @@ class RunFolder:
 
     def _reason_to_replace(self) -> str | None:
         """None for an unfinished run of the same settings, which resumes: the command may have been restarted."""
-        if self.record["finished"]:
+        record = self.record
+        if record["finished"]:
             return "it is finished"
-        if change := self.identity.difference(self.record):
-            return change
-        if edits := self.identity.edits(self.record, "source"):
-            return f"its task's code has changed ({', '.join(edits):.300})"
         if checkpoint.step_of(checkpoint.stored(self.path / "checkpoints")[0]) > self.goal()[0]:
             return "it is past this run's last step"
-        if values := self.identity.edits(self.record, "values"):  # such as a start time, which is no setting
+        change = self.identity.difference(record)
+        if change and not self._may_be_mended(record):
+            return change
+        if not change and record.get("error"):  # an edit of the task mends the error
+            return None
+        if not change and (edits := self.identity.edits(record, "source")):
+            return f"its task's code has changed ({', '.join(edits):.300})"
+        values = self.identity.edits(record, "values")  # such as a start time, which is no setting
+        if change or values:
             raise BadInput(
-                f"overwrite: the run in {self.path} is unfinished, and differs only in {', '.join(values):.300}. To go "
-                f"on with it, drop overwrite. To start afresh, set another output or delete {self.path}/checkpoints."
+                f"overwrite: the run in {self.path} is unfinished, and differs only in "
+                f"{'its data' if change else ', '.join(values):.300}. To go on with it, drop overwrite. To start "
+                f"afresh, set another output or delete {self.path / 'checkpoints'}."
             )
         return None
 
@@ -171,15 +177,12 @@ class RunFolder:
         finished = record["finished"] or 0
         if finished and record.get("goal") == self.goal():  # it may have ended early, and would again
             steps = finished
-        if change := self.identity.difference(record):
+        if change := self._difference(record):
             self._refuse(change)
         self._note_edits(record, refuse=finished >= steps)
         export_keys = {key: record["identity"].get(f"train.{key}", getattr(Train(), key)) for key in EXPORT_KEYS}
-        if (
-            finished >= steps
-            and any(self.path.glob("model/*"))
-            and export_keys == train.model_dump(include=EXPORT_KEYS)
-        ):
+        is_exported = any(self.path.glob("model/*")) and export_keys == train.model_dump(include=EXPORT_KEYS)
+        if finished >= steps and is_exported:
             return ResumePoint(finished, finished=True, notes=record.get("notes", {}))
 
         path = checkpoint.latest_valid(self.path / "checkpoints")
@@ -205,6 +208,17 @@ class RunFolder:
             notes=record.get("notes", {}),
         )
 
+    def _difference(self, record: dict[str, Any], free: Collection[str] = ()) -> str | None:
+        """What keeps this run from going on from `record`. After a bad row, the data may have been mended."""
+        change = self.identity.difference(record, free)
+        if change and self._may_be_mended(record, free):
+            terminal.warn(f"{change}. Bad input ended the run, so it goes on at the same position in the new data.")
+            return None
+        return change
+
+    def _may_be_mended(self, record: dict[str, Any], free: Collection[str] = ()) -> bool:
+        return record.get("error") == "input" and not self.identity.difference(record, free, other_data=True)
+
     def _note_edits(self, record: dict[str, Any], refuse: bool) -> None:
         """An edited task may mend a run that has steps left. It never gets a finished run's result."""
         if "source" not in record and self.identity.code.source:
@@ -224,9 +238,10 @@ class RunFolder:
                 self._refuse(f"model: it has other {'layers' if key == 'layers' else 'frozen weights'} than before")
 
     def _refuse(self, change: str) -> NoReturn:
+        afresh = f"delete {self.path / 'checkpoints'}" if self.config.overwrite else "add overwrite=true"
         raise BadInput(
             f"{change}, so the run in {self.path} cannot go on. Restore it; or, for a new run, set another output or "
-            "add overwrite=true."
+            f"{afresh}."
         )
 
     def _require_no_input_inside(self) -> None:
@@ -239,9 +254,8 @@ class RunFolder:
     def _clear(self) -> None:
         """Deletes what the folder's run wrote and the new one does not write anew."""
         try:
-            for path in checkpoint.stored(self.path / "checkpoints") + list(
-                self.path.glob("checkpoints/damaged-step-*")
-            ):
+            folder = self.path / "checkpoints"
+            for path in [*checkpoint.stored(folder), *folder.glob("damaged-step-*")]:
                 checkpoint.remove(path)
             for path in self.path.glob(f"wandb/*run-*-{self.record['wandb_id']}*"):
                 rmtree(path)
@@ -262,14 +276,15 @@ class RunFolder:
             self._clear()
 
         self.record = _new_record() | facts
-        if start.resumes or (facts["identity"] == old.get("identity") and not start.replaces):
+        if start.resumes or (facts["identity"] == old.get("identity") and not self.config.overwrite):
             # wandb already has the steps up to `logged`.
             logged = max([old["logged"], *(line["step"] for line in history)])
             self.record |= {"wandb_id": old["wandb_id"], "logged": logged}
-        if start.resumes:  # a file that was not there at the first start is the task's own work
-            self.record |= {key: old[key] for key in ("contents", "state") if key in old and "source" in old}
+        if start.resumes and "contents" in old:  # a file that was not there at the first start is the task's own work
+            inputs = {name: digest for name, digest in facts["contents"].items() if name in old["contents"]}
+            self.record |= {"contents": inputs, "state": old.get("state", [])}
         self.note(notes=self.splits.task.notes(), ends=old.get("ends") if start.ends_here else None)
-        self._cleanup.callback(self._note_state)
+        self._has_begun = True
         if "identity" not in old:
             export.remove(self.path / "model")  # there is none yet: this records that any file there is the user's
 
@@ -289,8 +304,7 @@ class RunFolder:
         if changed := self.identity.changed_by_run() - state:
             for name in sorted(changed & self.identity.files.keys()):
                 terminal.warn(f"The file of {name} changed during the run, so a resume will not compare it.")
-            with suppress(TrainerError):  # a full disk is reported by what matters more
-                self.note(state=sorted(state | changed))
+            self.note(state=sorted(state | changed))
 
     def _stored_plan(self) -> Plan:
         return Plan.from_dict(json.loads((self.path / "plan.json").read_text()))

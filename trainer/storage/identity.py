@@ -123,8 +123,8 @@ class Identity:
         if self._has_default_fingerprint:
             return stored == self._released_fingerprints[key]
         terminal.warn(
-            f"{key} gives other rows than when an earlier release started this run: the data has changed, or this "
-            "release reads it better. The steps so far stay. To train on these rows throughout, set another output."
+            f"{key} cannot be compared with the run's: an earlier release started it, which read or digested these "
+            "rows in another way. If the data itself has changed, set another output."
         )
         return True
 

@@ -3,6 +3,7 @@
 import ast
 import importlib.util
 import inspect
+import linecache
 import os
 import site
 import sys
@@ -14,6 +15,7 @@ from dataclasses import is_dataclass
 from enum import Enum
 from functools import cached_property, partial
 from pathlib import Path
+from tokenize import TokenError
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -162,10 +164,12 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 def _syntax_tree(function: FunctionType) -> ast.AST | None:
     """Without docstrings. None for a lambda, and where Python has no source, as for code typed at its prompt."""
-    try:
-        source = inspect.getsource(function.__code__)
-        tree = ast.parse(f"if True:\n{source}" if source[0].isspace() else source)
-    except (OSError, SyntaxError):
+    code = function.__code__
+    linecache.checkcache(code.co_filename)
+    try:  # inspect.getsource would search every module for a notebook's cell
+        source = "".join(inspect.getblock(linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :]))
+        tree = ast.parse(f"if True:\n{source}" if source[:1].isspace() else source)
+    except (SyntaxError, TokenError):
         return None
     functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
     for node in functions:

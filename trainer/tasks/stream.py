@@ -40,7 +40,11 @@ class Stream:
     def _read(self, rows: Iterator[Any], number: int) -> list[Any]:
         with random_state_kept():  # so that rows drawn at random are the same on each rank, and after a resume
             seed_everything(self._seed, number)
-            return list(islice(rows, BLOCK))
+            try:
+                return list(islice(rows, BLOCK))
+            except Exception as error:
+                vars(error)["in_data"] = True  # so the run may go on once the data is mended
+                raise
 
 
 def peek(dataset: Any) -> Any:
