@@ -15,6 +15,7 @@ from tests.planner.test_trace import allocator_peak, plain
 from tests.support import models
 from trainer.objective import Objective
 from trainer.planner.profile import Profile
+from trainer.runtime import host
 from trainer.tasks.causal_lm.task import CausalLM
 from trainer.tasks.image_classification.task import ImageClassification
 from trainer.tasks.splits import Splits
@@ -185,6 +186,27 @@ def test_a_plan_reads_at_most_a_hundred_rows_of_lazy_splits_and_takes_the_larges
     assert len(profiled(OnDisk()).row) == max(lengths)
 
 
+def test_a_loaders_collate_fn_makes_the_traced_batch_and_its_workers_take_ram(monkeypatch):
+    monkeypatch.setattr(host, "resident", lambda: 0)
+
+    class Loaded(Small):
+        def dataset(self, split):
+            def collate(rows):
+                return {split: torch.stack([torch.ones(2**17, 8) for _ in rows])}
+
+            return torch.utils.data.DataLoader(range(4), collate_fn=collate, num_workers=2 if split == "train" else 0)
+
+        def loss(self, model, batch):
+            return model(*batch.values()).sum()
+
+    recipe = {"train": {"batch_size": 4}, "plan": {"micro_batch": 4, "checkpointing": False}}
+    batch = 4 * 2**22 / 2**30
+    own, alone = trainer.plan(recipe, Loaded()), trainer.plan(recipe | {"hardware": {"workers": 0}}, Loaded())
+    assert not own.warnings and own.host.parts["activations"] > 6 * batch  # the input, and five layers' outputs
+    assert own.host.parts["runtime"] > alone.host.parts["runtime"]
+    assert own.host.parts["data"] - alone.host.parts["data"] == pytest.approx(2 * 4 * batch, abs=0.001)
+
+
 def test_a_lazy_module_is_named():
     class Lazy(Small):
         def build_model(self):
@@ -220,13 +242,15 @@ def test_complex_parameters_are_known():
 
 def test_a_loss_that_takes_gradients_is_traced_whole():
     class Penalised(Small):
+        __module__ = CausalLM.__module__  # as in a fork, which keeps its tasks beside the built-in ones
+
         def loss(self, model, batch):
             inputs = batch.requires_grad_()
             (slope,) = torch.autograd.grad(model(inputs).sum(), inputs, create_graph=True)
             return slope.square().sum()
 
     task, settings = Penalised(), plain(micro_batch=16)
-    found, batch = profiled(task), torch.ones(16, 64, 8)
+    found, batch = Profile(Splits(task, 0), on_gpu=False), torch.ones(16, 64, 8)
     assert found.takes_gradients(settings) and not found.warnings() and not profiled(Small()).takes_gradients(settings)
     measured = allocator_peak(Objective(task, task.build_model(), settings, torch.device("cpu")), batch)
     assert found.cost(settings).peak == pytest.approx(measured + batch.nbytes, rel=0.1)

@@ -1,22 +1,18 @@
-from dataclasses import astuple
-
 import pytest
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.profiler import profile
+from torch.utils.checkpoint import checkpoint
 
 import trainer
 from tests.support import models
 from tests.support.tasks import Normed
 from trainer.config import Settings
 from trainer.objective import Objective, evaluating
-from trainer.planner import fakes, kernels
-from trainer.planner.counter import Budget
+from trainer.planner import kernels
 from trainer.planner.profile import IMPORTS_BYTES, Profile
-from trainer.planner.trace import Findings, trace
-from trainer.planner.work import work_of
-from trainer.runtime import host
+from trainer.planner.trace import Budget, Counter, trace
+from trainer.runtime import host, limits
 from trainer.tasks.causal_lm.task import CausalLM
 from trainer.tasks.splits import Splits
 
@@ -38,7 +34,7 @@ def allocator_peak(objective, batch):
 def unabridged(task, settings, rows):
     """The cost on real tensors, with nothing skipped or extended."""
     objective = Objective(task, task.build_model().train(), settings, torch.device("cpu"))
-    return trace(objective, task.collate(rows), False, [], Budget(), Findings()).cost()
+    return trace(objective, task.collate(rows), Counter(Budget(), on_gpu=False), []).cost()
 
 
 @pytest.mark.parametrize("kind", ["gpt_neox", "qwen2", "bloom"])
@@ -88,7 +84,7 @@ def test_traffic_is_what_operations_without_flops_read_and_write():
         (aten.empty_like.default, (x,), 0),
         (aten.mm.default, (x, x.T), 0),
     ]:
-        assert work_of(func, args, {}, func(*args)).traffic == traffic, func
+        assert kernels.work_of(func, args, {}, func(*args)).traffic == traffic, func
 
 
 @pytest.mark.parametrize("groups", [1, 4, 32])
@@ -179,19 +175,8 @@ def test_recurrent_and_hybrid_models_are_predicted_from_a_part_of_their_work(sha
     rows = [found.row, {name: part[1:] for name, part in found.row.items()}]  # padded, as the planner assumes
     whole = unabridged(task, settings, rows)
     assert traced < 0.6 * (len(calls) - traced)
-    assert astuple(cost)[:5] == pytest.approx(astuple(whole)[:5], rel=0.05)
-
-
-def test_quick_fake_tensors_give_the_costs_that_torchs_own_give(tmp_path, monkeypatch):
-    tasks = [Normed(), language_task(tmp_path, 16, model_type="llama", num_hidden_layers=2, **HEADS)]
-
-    def costs():
-        profiles = [Profile(Splits(task, 0), on_gpu=True) for task in tasks]
-        return [(found.cost(plain("bf16", True, 32)), found.method) for found in profiles]
-
-    quick = costs()
-    monkeypatch.setattr(fakes.QuickFakes, "dispatch", FakeTensorMode.dispatch)
-    assert quick == costs() and {method for _, method in quick} == {"traced"}
+    for name in ("peak", "late_peak", "flops", "kernels", "traffic"):
+        assert getattr(cost, name) == pytest.approx(getattr(whole, name), rel=0.05), name
 
 
 class Looping(trainer.Task):
@@ -272,15 +257,78 @@ def test_a_model_that_needs_values_is_measured_and_one_that_cannot_run_is_estima
             raise RuntimeError("it needs a card")
 
     models.language_model("qwen2").save_pretrained(tmp_path)
-    arguments = {"name": str(tmp_path)}, {"train": "unused", "max_length": 128}
+    arguments = {"name": str(tmp_path)}, {"train": "unused", "max_length": 513}  # a whole chunk of the head
     traced, measured, estimated = (Profile(Splits(kind(*arguments), 0), True) for kind in (CausalLM, Branching, Broken))
     for checkpointing in (False, True):
-        settings = plain("fp16", checkpointing, micro_batch=1024)
+        settings = plain("fp16", checkpointing, micro_batch=4 * 513)
         peak = traced.cost(settings).peak
-        assert 0.98 * peak < measured.cost(settings).peak < 1.5 * peak
+        assert 0.98 * peak < measured.cost(settings).peak < 1.1 * peak
         assert peak < estimated.cost(settings).peak < 5 * peak
     assert (traced.method, measured.method, estimated.method) == ("traced", "measured", "unknown")
     assert "it needs a card" in estimated.warnings()[0] and "estimate" in estimated.warnings()[0]
+
+
+class Filtered(trainer.Task):
+    """A CNN+Transformer with a filter on points, so that one shape depends on values, and checkpoints of its own."""
+
+    def __init__(self, reentrant=True, side=32, width=32):
+        self.reentrant, self.side, self.width = reentrant, side, width
+
+    def build_model(self):
+        width = self.width
+        blocks = [nn.TransformerEncoderLayer(width, 4, 4 * width, 0.0, batch_first=True) for _ in range(4)]
+        layers = {"cnn": nn.Conv2d(3, width, 3, 2, 1), "points": nn.Linear(4, width), "blocks": nn.Sequential(*blocks)}
+        return nn.ModuleDict(layers)
+
+    def dataset(self, split):
+        points = torch.linspace(0, 1, 800)[:, None].repeat(1, 4)
+        return [(torch.ones(3, self.side, self.side), points)] * 8 if split == "train" else None
+
+    def loss(self, model, batch):
+        points = torch.stack([model.points(each[each[:, 3] > 0.75]).amax(0) for each in batch[1]])
+        x = model.cnn(batch[0]).flatten(2).mT + points[:, None]
+        for block in model.blocks:
+            x = checkpoint(block, x, use_reentrant=self.reentrant) if model.training else block(x)
+        return x.square().mean((1, 2)).sum()
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_filter_and_checkpoints_of_the_models_own_are_measured_without_its_products(reentrant, monkeypatch):
+    monkeypatch.setattr(kernels, "MOST_REAL_FLOPS", 0)
+    task, settings = Filtered(reentrant), plain(micro_batch=4)
+    found = Profile(Splits(task, 0), on_gpu=False)
+    cost, batch = found.cost(settings), task.collate([found.row] * 4)
+    assert (found.method, found.warnings()) == ("measured", [])
+    measured = allocator_peak(Objective(task, task.build_model(), settings, torch.device("cpu")), batch)
+    assert cost.peak == pytest.approx(measured, rel=0.1)
+    whole = unabridged(task, settings, [found.row] * 4)
+    assert (cost.flops, cost.late_peak) == pytest.approx((whole.flops, whole.late_peak), rel=0.05)
+
+
+def test_the_plans_checkpoints_can_lie_inside_the_models_own_under_autocast():
+    found = Profile(Splits(Filtered(side=8), 0), on_gpu=True)
+    assert found.cost(plain("bf16", checkpointing=True)).peak > 0 and found.method == "measured"
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda x, keep: x[keep],
+        lambda x, keep: x[torch.where(keep)],
+        lambda x, keep: x.masked_select(keep[..., None]).view(-1, 64),
+    ],
+)
+def test_a_filter_in_a_model_too_large_to_run_counts_as_keeping_everything(pick, monkeypatch):
+    class Picking(Looping):
+        def loss(self, model, batch):
+            return model["keep"](pick(model["read"](batch), batch[..., 0] > 0)).square().sum()
+
+    monkeypatch.setattr(limits, "free_host_gib", lambda: 0)
+    task, settings = Picking(steps=500), plain(micro_batch=4)
+    found = Profile(Splits(task, 0), on_gpu=False)
+    cost, whole = found.cost(settings), unabridged(task, settings, [found.row] * 4)  # whose mask is all true
+    assert (cost.peak, cost.flops) == pytest.approx((whole.peak, whole.flops), rel=0.05)
+    assert "keeping every element" in found.warnings()[0]
 
 
 class Encoding(trainer.Task):

@@ -1,51 +1,127 @@
-"""Where a trace on this CPU would differ from the kernels that a run uses."""
+"""One of torch's operations in a trace: how it is run, the memory that it borrows, and the work that it does."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
+from torch.utils.flop_counter import flop_registry
 
 from trainer.planner import compat
-from trainer.planner.compat import FakeTensor
-from trainer.planner.work import PRODUCTS, QUANTIZED_PRODUCT
+from trainer.planner.compat import FakeTensor, TorchDispatchMode
 from trainer.utils.tensors import map_tensors
 
 aten = torch.ops.aten
-CONVOLUTIONS = (aten.convolution, aten.convolution_backward)
-INDEXED = (aten.index_add, aten.index_add_, aten.index_put, aten.index_put_, aten.index_copy, aten.index_copy_)
+MOST_REAL_FLOPS = 1e9  # in one operation
 HALVES = (torch.float16, torch.bfloat16)
+ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
+# These do not read their first argument, or read only the part that they pick from it.
+FILLS = {aten.copy_, aten.fill_, aten.zero_, aten.zeros_like, aten.ones_like, aten.full_like, aten.new_zeros}
+LOOKUPS = {aten.embedding, aten.index, aten.index_select, aten.gather}
+SCATTERS = {aten.scatter_, aten.scatter_add_, aten.index_add_, aten.index_put_, aten.index_copy_}
+INDEXED = {aten.index_add, aten.index_add_, aten.index_put, aten.index_put_, aten.index_copy, aten.index_copy_}
+# The place of the left operand among the arguments. The right one follows it.
+PRODUCTS = {aten.mm: 0, aten.bmm: 0, aten.addmm: 1, aten.addmm_: 1, aten.baddbmm: 1, aten.baddbmm_: 1}
+CONVOLUTIONS = {aten.convolution, aten.convolution_backward}
+MULTIPLYING = {*PRODUCTS, *CONVOLUTIONS, compat.GROUPED_PRODUCT}
+COSTLY = {*PRODUCTS, *CONVOLUTIONS, compat.ONEDNN_LINEAR, compat.ATTENTION, compat.ATTENTION_BACKWARD}
+# By name, since they exist only once their modules are imported.
+TO_HOST, FROM_HOST = "lean_trainer::to_host", "lean_trainer::from_host"
+QUANTIZED_PRODUCT = "bitsandbytes::gemm_4bit"
+DEQUANTIZERS = {"bitsandbytes::dequantize_4bit", "bitsandbytes::dequantize_blockwise"}
+
+# Running
 
 
 def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Calls one of torch's operations, on fake tensors or real ones."""
-    op = func.overloadpacket
-    if op is aten.mkldnn_rnn_layer and isinstance(args[0], FakeTensor) and args[-1]:
+    """Calls the operation. A large product of real tensors is not computed: its result is noise."""
+    op, is_fake = func.overloadpacket, bool(args) and isinstance(args[0], FakeTensor)
+    _require_one_dtype(op, args)
+    if is_fake and op is aten.mkldnn_rnn_layer and args[-1]:
         return (*func(*args, **kwargs)[:3], args[0].new_empty(_lstm_bytes(args[0], args[10]), dtype=torch.uint8))
-    if op in INDEXED:  # as for the products below
-        source = [part for part in args if isinstance(part, Tensor)][-1]
-        if source.dtype != args[0].dtype:
-            raise RuntimeError(f"{op.__name__} is given {args[0].dtype} and {source.dtype}")
-    if op not in PRODUCTS and op not in CONVOLUTIONS and op is not compat.GROUPED_PRODUCT:
-        return func(*args, **kwargs)
-    left, right = args[PRODUCTS.get(op, 0) :][:2]
-    if left.dtype != right.dtype:  # real tensors would raise this, and fake ones do not
+    if is_fake and op is compat.GROUPED_PRODUCT:  # fake tensors have it in bf16 alone
+        return func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(args[0].dtype)
+    if op in COSTLY and not any(isinstance(tensor, FakeTensor) for tensor in tensors_in(args)):
+        meta_args, meta_kwargs = map_tensors((args, kwargs), lambda tensor: tensor.to("meta"))
+        shapes = func(*meta_args, **meta_kwargs)
+        if work_of(func, args, kwargs, shapes).flops > MOST_REAL_FLOPS:
+            return args[0] if compat.mutates(func) else map_tensors(shapes, _noise_like)
+    if op in MULTIPLYING and not is_fake and (dtype := args[1].dtype) in HALVES:
+        # A CPU with no 16-bit arithmetic would take a hundred times as long.
+        result = func(*map_tensors(args, lambda t: t.float() if t.dtype in HALVES else t), **kwargs)
+        return args[0].copy_(result) if compat.mutates(func) else map_tensors(result, lambda t: t.to(dtype))
+    return func(*args, **kwargs)
+
+
+def _require_one_dtype(op: Any, args: Any) -> None:
+    """Real tensors raise this, and fake ones do not."""
+    if op in INDEXED:
+        left, right = args[0], tensors_in(args)[-1]
+    elif op in MULTIPLYING:
+        left, right = args[PRODUCTS.get(op, 0) :][:2]
+    else:
+        return
+    if left.dtype != right.dtype:
         raise RuntimeError(f"{op.__name__} is given {left.dtype} and {right.dtype}")
-    if isinstance(left, FakeTensor) and op is compat.GROUPED_PRODUCT:  # fake tensors have it in bf16 alone
-        return func(left.bfloat16(), right.bfloat16(), *args[2:], **kwargs).to(left.dtype)
-    if isinstance(left, FakeTensor) or left.dtype not in HALVES:
-        return func(*args, **kwargs)
-    # A CPU with no 16-bit arithmetic would take a hundred times as long.
-    result = func(*map_tensors(args, lambda tensor: tensor.float() if tensor.dtype in HALVES else tensor), **kwargs)
-    return args[0].copy_(result) if compat.mutates(func) else map_tensors(result, lambda t: t.to(left.dtype))
+
+
+def _noise_like(tensor: Tensor) -> Tensor:
+    return torch.empty_like(tensor, device="cpu").uniform_(-1, 1)
 
 
 def _lstm_bytes(inputs: Tensor, hidden: int) -> int:
     """The gates and states that oneDNN keeps for the backward pass. Fake tensors give them no size."""
     steps, rows, width = inputs.shape
     return 4 * (steps + 1) * rows * (9 * hidden + 6 * max(width, hidden))
+
+
+class AsOnGpu(TorchFunctionMode):
+    """Where a GPU's kernels and autocast keep other tensors than the CPU's do."""
+
+    IN_FP32 = frozenset({F.layer_norm, F.group_norm, F.softmax, F.log_softmax, torch.softmax, Tensor.softmax})
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.autograd.backward:  # given tensors, it would recompute checkpoints outside this mode
+            with self:
+                return func([get_gradient_edge(tensor) for tensor in args[0]], **kwargs)
+        # Only the CPU's attention goes quadratic for dropout.
+        if func is F.scaled_dot_product_attention:
+            named = dict(zip(("attn_mask", "dropout_p", "is_causal"), args[3:], strict=False))
+            args, kwargs = args[:3], kwargs | named | {"dropout_p": 0.0}
+            if kwargs.get("enable_gqa") and args[0].dtype == torch.float32:  # only flash takes grouped keys
+                args = (args[0], *(part.repeat_interleave(args[0].shape[1] // part.shape[1], 1) for part in args[1:]))
+        elif func is F.multi_head_attention_forward and not kwargs["need_weights"]:
+            args = (*args[:10], 0.0, *args[11:])
+        elif func in (F.rms_norm, torch.rms_norm) and not torch.is_autocast_enabled("cpu"):
+            return F.layer_norm(*args[:2], kwargs.get("weight", *args[2:3]))  # one kernel, as it is on a GPU
+        elif func in self.IN_FP32 and torch.is_autocast_enabled("cpu"):
+            args, kwargs = map_tensors((args, kwargs), Tensor.float)
+        return func(*args, **kwargs)
+
+
+class Unfiltered(TorchDispatchMode):
+    """Lets fake tensors be filtered by a mask, whose values they do not know: it keeps every element."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is aten.nonzero.default:
+            return args[0].new_empty(args[0].numel(), args[0].ndim, dtype=torch.long)
+        if func is aten.masked_select.default:
+            return args[0].new_empty(torch.broadcast_shapes(args[0].shape, args[1].shape).numel())
+        if func is aten.index.Tensor:
+            indices = []
+            for index in args[1]:
+                is_mask = index is not None and index.dtype == torch.bool
+                indices += [index.new_empty(index.numel(), dtype=torch.long)] * index.ndim if is_mask else [index]
+            return func(args[0], indices)
+        return func(*args, **kwargs or {})
+
+
+# Memory
 
 
 def workspace(func: Any, args: Any, kwargs: dict[str, Any], made: float, on_gpu: bool) -> float:
@@ -75,23 +151,86 @@ def _fused_attention(tokens: Tensor, heads: int, masks: list[Tensor | None], on_
     return rows * heads * length**2 * bytes_per_score + 4 * tokens.nbytes
 
 
-class AsOnGpu(TorchFunctionMode):
-    """Where a GPU's kernels and autocast keep other tensors than the CPU's do."""
+# Work
 
-    IN_FP32 = frozenset({F.layer_norm, F.group_norm, F.softmax, F.log_softmax, torch.softmax, Tensor.softmax})
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        # Only the CPU's attention goes quadratic for dropout.
-        if func is F.scaled_dot_product_attention:
-            named = dict(zip(("attn_mask", "dropout_p", "is_causal"), args[3:], strict=False))
-            args, kwargs = args[:3], kwargs | named | {"dropout_p": 0.0}
-            if kwargs.get("enable_gqa") and args[0].dtype == torch.float32:  # only flash takes grouped keys
-                args = (args[0], *(part.repeat_interleave(args[0].shape[1] // part.shape[1], 1) for part in args[1:]))
-        elif func is F.multi_head_attention_forward and not kwargs["need_weights"]:
-            args = (*args[:10], 0.0, *args[11:])
-        elif func in (F.rms_norm, torch.rms_norm) and not torch.is_autocast_enabled("cpu"):
-            return F.layer_norm(*args[:2], kwargs.get("weight", *args[2:3]))  # one kernel, as it is on a GPU
-        elif func in self.IN_FP32 and torch.is_autocast_enabled("cpu"):
-            args, kwargs = map_tensors((args, kwargs), Tensor.float)
-        return func(*args, **kwargs)
+@dataclass(frozen=True)
+class Work:
+    flops: float = 0
+    kernels: float = 0
+    traffic: float = 0  # bytes that are read and written by the operations whose time depends on that
+    offloaded: float = 0  # bytes that go to host RAM
+    offloads: float = 0  # the count of tensors that do
+    attention_flops: float = 0  # the part of `flops` that attention kernels do
+    convolution_flops: float = 0  # the part of `flops` that convolutions do
+
+
+def work_of(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Work:
+    """For an operation that is not a view."""
+    op = func.overloadpacket
+    if op in ALLOCATIONS or op is compat.UNSAFE_VIEW or torch.Tag.inplace_view in func.tags:
+        return Work()
+    if func.name() == TO_HOST:
+        return Work(kernels=1, offloaded=args[0].nbytes, offloads=1)
+    if func.name() == FROM_HOST or func.name() in DEQUANTIZERS:  # the time model counts their bytes
+        return Work(kernels=1)
+    if func.name() == QUANTIZED_PRODUCT:  # it dequantizes the scales, shifts them, and dequantizes the weight first
+        return Work(2 * args[0].numel() * args[2][0], kernels=4)
+    if op is compat.ATTENTION:
+        return _attention(args[:3], causal=any(args[4:5]))
+    if op is compat.ATTENTION_BACKWARD:
+        return _attention(args[1:4], causal=args[7], passes=2.5)  # it computes the scores again
+    if op is aten.convolution:
+        return _convolution(args[0], args[1], result, transposed=args[6], groups=args[8])
+    if op is aten.convolution_backward:  # one pass for the input's gradient, and one for the weight's
+        return _convolution(args[1], args[2], args[0], transposed=args[7], groups=args[9], passes=sum(args[10][:2]))
+    if flops := _flops(op, args, kwargs, result):
+        return Work(flops, kernels=1)
+    others, written = _bytes((*args[1:], *kwargs.values())), _bytes(result)
+    if op in SCATTERS:
+        return Work(0, 1, 2 * others)
+    first = 0 if op in FILLS else written if op in LOOKUPS else _bytes(args[:1])
+    return Work(0, 1, first + others + written)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """The dense tensors among an operation's arguments or results."""
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return [value] if isinstance(value, Tensor) and value.layout == torch.strided else []
+
+
+def _flops(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> float:
+    if op in PRODUCTS:
+        left, right = args[PRODUCTS[op] :][:2]
+        return 2 * left.numel() * right.shape[-1]
+    if op is compat.GROUPED_PRODUCT:  # with two matrices, the groups divide the side that is summed over
+        left, right = args[:2]
+        return 2 * left.numel() * right.shape[-1] / (len(left) if left.ndim > right.ndim else 1)
+    if op in (aten.mkldnn_rnn_layer, aten.mkldnn_rnn_layer_backward):
+        forward = 2 * args[0].shape[:-1].numel() * (args[1].numel() + args[2].numel())
+        return forward if op is aten.mkldnn_rnn_layer else 2 * forward
+    if op is compat.ONEDNN_LINEAR:
+        return 2 * args[0].numel() * len(args[1])
+    return flop_registry[op](*args, **kwargs, out_val=result) if op in flop_registry else 0
+
+
+def _attention(operands: list[Tensor], causal: bool, passes: float = 1) -> Work:
+    query, key, value = operands
+    pairs = query.shape[:-1].numel() * key.shape[-2] / (2 if causal else 1)
+    flops = passes * 2 * pairs * (query.shape[-1] + value.shape[-1])
+    return Work(flops, kernels=1, attention_flops=flops)
+
+
+def _convolution(
+    inputs: Tensor, weight: Tensor, outputs: Tensor, transposed: bool, groups: int, passes: int = 1
+) -> Work:
+    """torch's own formula for the weight's gradient ignores the groups."""
+    flops = passes * 2 * (inputs if transposed else outputs).numel() * weight.shape[1:].numel()
+    traffic = inputs.nbytes + outputs.nbytes if groups > 1 else 0  # with so little arithmetic, it waits for memory
+    return Work(flops, kernels=passes, traffic=passes * traffic, convolution_flops=flops)
+
+
+def _bytes(value: Any) -> int:
+    """A broadcast tensor is read once."""
+    return sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in tensors_in(value))

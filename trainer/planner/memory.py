@@ -23,6 +23,7 @@ HOST_MARGIN, DEVICE_MARGIN, DISK_MARGIN = 0.05, 0.08, 0.02
 RANK_GIB = 0.35  # Python, torch, the libraries and their caches, in each rank
 TRANSFORMERS_GIB = 0.1  # more for a model of that library
 CUDA_BUILD_GIB = 0.12  # more for a CUDA build of torch with no card, in each rank and in the launcher
+WORKER_GIB = 0.03  # the pages that a loader's worker does not share with its rank
 MACHINE_GIB = 0.2  # the launcher and wandb's service
 CUDA_RANK_GIB = 1.0  # the CUDA driver and NCCL, in each rank
 CPU_QUANTIZING_BYTES = 14  # for each weight of a layer, counted from bitsandbytes' code
@@ -104,7 +105,10 @@ def _count_quantizing(terms: Terms, device: Footprint) -> None:
 def _count_runtime(terms: Terms, device: Footprint, host: Footprint) -> None:
     profile, machine = terms.profile, terms.machine
     batch = profile.row_bytes * max(1, terms.settings.micro_batch // profile.row_size)
-    host.hold(data=profile.data_bytes + batch * (1 + BATCHES_AHEAD / 2 * bool(profile.task.loader_workers)))
+    # A worker holds the batches that are ready, on a GPU their pinned copies too, and the next one with its rows.
+    batches = 1 + profile.workers * (BATCHES_AHEAD * (1 + terms.on_gpu) + 2)
+    host.hold(data=profile.data_bytes + batches * batch + max(1, profile.workers) * profile.task.decoding_bytes())
+    host.hold(runtime=profile.workers * WORKER_GIB * GIB)
     host.hold(runtime=(RANK_GIB + MACHINE_GIB / machine.ranks_per_machine) * GIB)
     host.hold(runtime=TRANSFORMERS_GIB * GIB * profile.from_transformers)
     if terms.on_gpu:

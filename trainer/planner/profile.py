@@ -1,41 +1,51 @@
-"""What the planner knows of a task's model: its weights, and the cost of a micro-batch, without loading it."""
+"""What the planner knows of a task without loading its model: its weights, its largest row and its costs."""
 
+import heapq
 import math
+import sys
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from operator import itemgetter
 from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from trainer.config import GIB, Settings
-from trainer.errors import TrainerError, first_line
+from trainer.errors import TrainerError
 from trainer.modeling import quantized
 from trainer.modeling.placement import weight_dtype
 from trainer.planner import compat
-from trainer.planner.counter import TooLong
-from trainer.planner.dry_run import DryRun, batch_bytes
-from trainer.planner.estimate import estimate
-from trainer.planner.rows import Largest, count_rows, elements_of, find_largest
 from trainer.planner.skeleton import build_skeleton
-from trainer.planner.trace import ConstantLoss, Cost, Trace
-from trainer.planner.tracer import Tracer
+from trainer.planner.trace import Cost
+from trainer.planner.tracer import BOUNDED, TRACED, Collate, DryRun, Tracer, batch_bytes, elements_of, traced_settings
 from trainer.runtime import host
-from trainer.tasks.splits import Splits
+from trainer.tasks.base import Rows
+from trainer.tasks.splits import Split, Splits, read_row
+from trainer.tasks.stream import BLOCK
+from trainer.utils.nested import leaves
 from trainer.utils.seeds import random_state_kept
 
 IMPORTS_BYTES = GIB // 3  # what a process holds before it has any data
 REHEARSED_ROWS = 2  # a run evaluates so many training rows at once before its first step, whatever its plan
+# How many rows of a split are read to find the largest, where the task does not give their sizes.
+MOST_LAZY_ROWS, MOST_ROWS_IN_A_LIST = 48, 100_000
+KEPT_ROWS = 8
+BYTES_PER_VALUE = 2 * 4  # in an estimate, each layer keeps its input and its output twice over, in fp32
 
 
 @dataclass(frozen=True)
-class Way:
-    """Of learning a cost."""
+class Largest:
+    """The largest rows of a split."""
 
-    real: bool  # on real tensors, for a model that needs values
-    skip: bool  # blocks that repeat
+    rows: list[Any]  # largest first; the others are traced only if its loss is constant
+    size: int  # of the first, in the task's `size_unit`
+    collate: Collate
+    count: float = math.inf  # of the split's rows
+    certain: bool = True  # false if rows differ in size, and some were not read
 
 
 class Profile:
@@ -45,31 +55,24 @@ class Profile:
             self._read_data(splits)
         skeleton = build_skeleton(self.task, splits.seed)
         self.skeleton, self.built_bytes = skeleton.model, skeleton.built_bytes
-        self._blocks = skeleton.task.checkpoint_blocks(skeleton.model)
-        self._read_model(skeleton.model)
         self._dry_run = DryRun(self.task, skeleton, splits.seed, on_gpu)
-        skips = (True, False) if self._dry_run.has_repeats else (False,)
-        self._ways = [Way(real, skip) for real in (False, True) for skip in skips]  # best first
-        self._tracers: dict[Any, Tracer] = {}
+        self._read_model(skeleton.model)
+        self._training = Tracer(self._dry_run, self._train.rows, self._train.collate, training=True)
+        self._tracers: dict[tuple[int, bool], Tracer] = {}  # of other rows, and of evaluation
         self._costs: dict[Any, Cost] = {}
-        self._takes_half_weights: dict[str, bool] = {}  # by precision
-        self._evaluation_obstacle = ""
-        self.obstacle = ""  # why the model cannot be traced
 
     def _read_data(self, splits: Splits) -> None:
         if known := self.task.largest_row():
-            self._train = self._eval = Largest(*known)
-            self._eval_rows, self.data_bytes = math.inf, 0
+            self._train = self._eval = Largest([known[0]], known[1], splits.collate)
+            self.data_bytes = 0
         else:
-            self._train = find_largest(self.task, splits.train)
-            self._eval = self._train if splits.eval is None else find_largest(self.task, splits.eval)
-            self._eval_rows = 1 if splits.eval is None else count_rows(splits.eval)
+            self._train = _find_largest(splits.training)
+            self._eval = _find_largest(splits.evaluation) if splits.evaluation else replace(self._train, count=1)
             # A user's own data lies in this process, as may all that a notebook has made.
             self.data_bytes = max(0, host.resident() - IMPORTS_BYTES)
-        self.row, self.row_size = self._train.row, self._train.size
-        self.data_bytes += max(1, splits.workers) * self.task.decoding_bytes()
+        self.row, self.row_size, self.workers = self._train.rows[0], self._train.size, splits.workers
         self.reading_bytes = self.task.reading_bytes()
-        self._one_row = self.task.collate([self.row])
+        self._one_row = splits.collate([self.row])
         self.row_bytes = batch_bytes(self._one_row)
 
     def _read_model(self, model: nn.Module) -> None:
@@ -83,20 +86,21 @@ class Profile:
         self.matrix_elements = sum(p.numel() for p in trained if p.ndim == 2)
         self.buffer_bytes = sum(buffer.nbytes for buffer in model.buffers())
         self.has_batch_norm = any(isinstance(m, compat.BatchNorm) for m in modules)
-        self.from_transformers = any(type(m).__module__.startswith("transformers") for m in modules)
+        transformers = sys.modules.get("transformers.modeling_utils")  # importing it would take seconds
+        self.from_transformers = any(transformers and isinstance(m, transformers.PreTrainedModel) for m in modules)
         self.is_compiled = any(map(compat.is_compiled, modules))
         self.largest_module = max(sum(p.numel() for p in m.parameters(recurse=False)) for m in modules)
-        self.blocks = Counter(type(block).__name__ for block in self._blocks)
-
-    def takes_gradients(self, settings: Settings) -> bool:
-        """Whether the loss calls autograd, and so cannot run under no_grad."""
-        if not self.task.static_graph:  # which would rule that out, and spare a trace
-            self.cost(replace(settings, checkpointing=False))
-        return self._dry_run.findings.inner_gradients
+        self.blocks = Counter(type(block).__name__ for block in self._dry_run.blocks)
 
     @property
     def method(self) -> str:
-        return "unknown" if not self._ways else "measured" if self._ways[0].real else "traced"
+        """How the activations are known: "traced", "measured", "bounded" or "unknown"."""
+        return self._training.way.name if self._training.way else "unknown" if self._training.failed else TRACED
+
+    @property
+    def obstacle(self) -> str:
+        """Why they are not traced."""
+        return self._training.obstacle
 
     def warnings(self) -> list[str]:
         found = []
@@ -105,8 +109,13 @@ class Profile:
                 f"Activations are unknown, since the model cannot be traced ({self.obstacle}). The plan counts a "
                 "rough estimate from the shapes of its layers, which may be far off."
             )
-        elif self._evaluation_obstacle:
-            found.append(f"Evaluation cannot be traced ({self._evaluation_obstacle}), so it is counted as training.")
+        if self.method == BOUNDED:
+            found.append(
+                f"The model filters by value, and could not be run on real rows ({self.obstacle}). The plan counts "
+                "each filter as keeping every element, so the run may need less memory."
+            )
+        if failed := [tracer for (_, training), tracer in self._tracers.items() if tracer.failed and not training]:
+            found.append(f"Evaluation cannot be traced ({failed[0].obstacle}), so it is counted as training.")
         if not (self._train.certain and self._eval.certain):
             found.append(
                 "Rows differ in size, and the plan is for the largest of those that were read, not of all. "
@@ -114,99 +123,139 @@ class Profile:
             )
         return found + self.task.plan_warnings()
 
+    def takes_gradients(self, settings: Settings) -> bool:
+        """Whether the loss calls autograd itself, as a gradient penalty does."""
+        if not self._training.way:
+            self._training.cost(replace(settings, checkpointing=False), self._rows_in(settings))
+        return self._dry_run.inner_gradients
+
     def works_with(self, settings: Settings) -> bool:
         """False if the loss fails with these settings' 16-bit weights, and runs with fp32 ones under autocast."""
         if weight_dtype(settings) == torch.float32:
             return True
-        if settings.precision not in self._takes_half_weights:
+        if settings.precision not in self._training.takes_half_weights:
             self.cost(settings)
-        return self._takes_half_weights.get(settings.precision, True)
+        return self._training.takes_half_weights.get(settings.precision, True)
 
     def cost(self, settings: Settings) -> Cost:
-        rows, settings = math.ceil(settings.micro_batch / self.row_size), _as_traced(settings)
-        key = (*_traced(settings), rows)
-        while self._ways and key not in self._costs:
-            try:
-                self._costs[key] = self._in_either_dtype(settings, rows)
-            except TrainerError:
-                raise
-            except Exception as error:  # the model's own code, which may do anything
-                self._give_way(error)
-        if key not in self._costs:
-            self._costs[key] = estimate(self.skeleton, self._blocks * settings.checkpointing, self._one_row, rows)
+        """Of a micro-batch that is made of the largest row."""
+        rows = self._rows_in(settings)
+        if (key := (rows, traced_settings(settings))) not in self._costs:
+            self._costs[key] = self._cost(settings, rows)
         return self._costs[key]
 
-    def work(self, row: Any, size: int, settings: Settings, rows: int) -> Cost:
-        """Of so many copies of any row, for their time. If it cannot be traced, it counts as part of a full one."""
-        if row is not self.row:
-            with suppress(Exception):
-                return self._trace(row, _as_traced(settings), rows, training=True).cost()
-        full = self.cost(settings)
-        part = rows * size / (math.ceil(settings.micro_batch / self.row_size) * self.row_size)
-        scaled = ("flops", "attention_flops", "convolution_flops", "traffic", "offloaded")
-        return replace(full, **{name: part * getattr(full, name) for name in scaled})
-
-    def _give_way(self, error: Exception) -> None:
-        """To the next row, if this one has nothing to learn from, and else to the next way."""
-        if isinstance(error, ConstantLoss) and self._ways[0].real and self._train.spares:
-            row, *spares = self._train.spares
-            self._train = replace(self._train, row=row, spares=spares)
-        elif isinstance(error, TooLong):  # every later way is slower
-            self._ways.clear()
-            self.obstacle = f"{self.obstacle}; and {error}" if self.obstacle else str(error)
-        else:
-            self._ways.pop(0)
-            self.obstacle = first_line(error)
-
-    def _in_either_dtype(self, settings: Settings, rows: int) -> Cost:
-        """A way that fails only with 16-bit weights is sound: the fault is the loss's."""
-        if weight_dtype(settings) == torch.float32:
-            return self._cost(settings, rows)
-        if self._takes_half_weights.get(settings.precision, True):
-            try:
-                cost = self._cost(settings, rows)
-                self._takes_half_weights[settings.precision] = True
-                return cost
-            except Exception as error:
-                if isinstance(error, (TooLong, *compat.NEEDS_VALUES)):
-                    raise
-        cost = self._cost(replace(settings, half_weights=False), rows)
-        self._takes_half_weights[settings.precision] = False
-        return cost
-
     def _cost(self, settings: Settings, rows: int) -> Cost:
-        trained = self._trace(self._train.row, settings, rows, training=True).cost()
-        evaluated = [(self._eval.row, int(min(math.ceil(settings.micro_batch / self._eval.size), self._eval_rows)))]
-        if self.row_size == 1:  # of rows with sizes, the smallest is rehearsed
-            evaluated.append((self._train.row, REHEARSED_ROWS))
-        settings = replace(settings, checkpointing=False)
-        peaks = [self._evaluation_peak(settings, row, count, rows, trained.peak) for row, count in evaluated]
+        trained = self._training.cost(settings, rows)
+        if trained is None:
+            return _estimate(self.skeleton, self._dry_run.blocks * settings.checkpointing, self._one_row, rows)
+        evaluated = [(self._eval, int(min(math.ceil(settings.micro_batch / self._eval.size), self._eval.count)))]
+        if self.row_size == 1:  # where rows have sizes, the run rehearses the smallest
+            evaluated.append((self._train, REHEARSED_ROWS))
+        peaks = [self._evaluation_peak(settings, split, count, trained.peak) for split, count in evaluated]
         return replace(trained, evaluation_peak=max(peaks))
 
-    def _evaluation_peak(self, settings: Settings, row: Any, rows: int, trained_rows: int, trained: float) -> float:
-        if not self._evaluation_obstacle:
+    def work(self, row: Any, size: int, settings: Settings, rows: int) -> Cost:
+        """Of `rows` copies of any row, for their time. If that cannot be traced, it is a fraction of a full one's."""
+        if row is not self.row and not self._training.failed:
+            with suppress(TrainerError):  # the run names a bad row when it comes to it
+                if traced := self._tracer(row, self._train.collate, training=True).cost(settings, rows):
+                    return traced
+        full, fraction = self.cost(settings), rows * size / (self._rows_in(settings) * self.row_size)
+        scaled = ("flops", "attention_flops", "convolution_flops", "traffic", "offloaded")
+        return replace(full, **{name: fraction * getattr(full, name) for name in scaled})
+
+    def _evaluation_peak(self, settings: Settings, split: Largest, rows: int, training_peak: float) -> float:
+        row, settings = split.rows[0], replace(settings, checkpointing=False)
+        tracer = self._tracer(row, split.collate, training=False)
+        if one := tracer.cost(settings, 1):
+            # Rows take no more together than apart, so a sum below training's peak saves a trace.
+            if rows * one.peak <= training_peak:
+                return rows * one.peak
+            if together := tracer.cost(settings, rows):
+                return together.peak
+        return training_peak * rows * elements_of(row) / max(self._rows_in(settings) * elements_of(self.row), 1)
+
+    def _rows_in(self, settings: Settings) -> int:
+        return math.ceil(settings.micro_batch / self.row_size)
+
+    def _tracer(self, row: Any, collate: Collate, training: bool) -> Tracer:
+        if (key := (id(row), training)) not in self._tracers:
+            self._tracers[key] = Tracer(self._dry_run, [row], collate, training)
+            self._tracers[key].way = self._training.way if row is self.row else None
+        return self._tracers[key]
+
+
+# The largest row
+
+
+def _find_largest(split: Split) -> Largest:
+    dataset = split.known_rows
+    count = math.inf if split.is_streamed and len(dataset) == BLOCK else len(dataset)
+    sizes = np.asarray(split.task.row_sizes(dataset))
+    if sizes.max() > 1:
+        seen = sizes.tolist()
+        rows = [read_row(dataset, index) for index in np.argsort(-sizes, kind="stable")[:KEPT_ROWS].tolist()]
+    else:
+        seen, rows = _sample(dataset)
+    certain = len(seen) == count or len(set(seen)) <= 1
+    return Largest(rows or [read_row(dataset, 0)], int(sizes.max()), split.collate, count, certain)
+
+
+def _sample(dataset: Rows) -> tuple[list[int], list[Any]]:
+    """The sizes of some rows, and the largest of them. They are drawn at random: a dataset may be sorted by length."""
+    count = min(len(dataset), MOST_ROWS_IN_A_LIST if isinstance(dataset, list | tuple) else MOST_LAZY_ROWS)
+    sizes: list[int] = []
+
+    def read() -> Iterator[tuple[int, Any]]:
+        for index in np.random.default_rng(0).choice(len(dataset), count, replace=False).tolist():
             try:
-                # Rows take no more together than apart. A bound that is below training's peak saves a trace.
-                bound = rows * self._trace(row, settings, 1, training=False).cost().peak
-                return bound if bound <= trained else self._trace(row, settings, rows, training=False).cost().peak
-            except Exception as error:  # if it is a true fault, the run meets it before its first step
-                self._evaluation_obstacle = first_line(error)
-        return trained * rows * elements_of(row) / max(trained_rows * elements_of(self._train.row), 1)
+                row = dataset[index]
+            except Exception:  # the run names a bad row when it comes to it
+                continue
+            sizes.append(elements_of(row))
+            yield sizes[-1], row
 
-    def _trace(self, row: Any, settings: Settings, rows: int, training: bool) -> Trace:
-        way = self._ways[0]
-        if (key := (way, id(row))) not in self._tracers:
-            self._tracers[key] = Tracer(row, self._dry_run.budget(way.real, way.skip), way.real)
-        run = partial(self._dry_run.run, settings=settings, real=way.real, skip=way.skip, training=training)
-        return self._tracers[key].trace((*_traced(settings), training), run, rows)
+    largest = heapq.nlargest(KEPT_ROWS, read(), key=itemgetter(0))
+    return sizes, [row for _, row in largest]
 
 
-def _as_traced(settings: Settings) -> Settings:
-    """One trace serves every engine, compiled or not."""
-    return replace(settings, compile=False, zero_stage=0)
+# The last resort, for a model that cannot be run
 
 
-def _traced(settings: Settings) -> tuple[Any, ...]:
-    """The settings that a trace depends on."""
-    offloads = settings.checkpointing and settings.offload_activations
-    return settings.precision, weight_dtype(settings), settings.checkpointing, offloads
+def _estimate(model: nn.Module, recomputed: list[nn.Module], one_row: Any, rows: int) -> Cost:
+    """A cautious cost. Every position of the input, such as a token or a patch, passes through every layer once."""
+    inputs = [leaf for leaf in leaves(one_row) if isinstance(leaf, Tensor)]
+    layers = _layers(model)
+    positions = rows * _positions(layers[0], max((tensor.numel() for tensor in inputs), default=1))
+    # Later convolutions have more channels at fewer places, so the first stands for each.
+    channels = next((layer.out_channels for layer in layers if isinstance(layer, compat.Convolution)), 0)
+
+    def widths(module: nn.Module) -> list[int]:
+        return [channels if isinstance(layer, compat.Convolution) else _width(layer) for layer in _layers(module)]
+
+    blocks = [widths(block) for block in recomputed]
+    dropped = [sum(block) - min(block, default=0) for block in blocks]
+    kept = sum(widths(model)) - sum(dropped) + max(dropped, default=0)
+    weights = [parameter.numel() for parameter in model.parameters()]
+    activations = BYTES_PER_VALUE * positions * kept + rows * sum(tensor.nbytes for tensor in inputs)
+    peak = activations + 4 * max(weights)  # and one gradient
+    flops, kernels = 6 * positions * sum(weights), 10 * len(layers)
+    return Cost(flops, kernels, traffic=3 * activations, peak=peak, late_peak=peak, evaluation_peak=activations)
+
+
+def _layers(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if list(module.parameters(recurse=False))]
+
+
+def _width(layer: nn.Module) -> int:
+    if isinstance(layer, nn.Embedding):
+        return layer.embedding_dim
+    return sum(sum(weight.shape[-2:]) for weight in layer.parameters(recurse=False) if weight.ndim > 1)
+
+
+def _positions(first: Any, elements: int) -> int:
+    if isinstance(first, nn.Embedding):
+        return elements
+    if isinstance(first, compat.Convolution):
+        return math.ceil(elements / first.in_channels / math.prod(first.stride))
+    return math.ceil(elements / math.prod(next(first.parameters()).shape[-1:]))

@@ -70,7 +70,7 @@ def _largest(planner_at: Callable[[int], Planner], values: range) -> int | None:
 def _changed(planner: Planner, change: Change) -> Planner:
     config, profile = recipe.load(planner.config, _overrides(change)), planner.profile
     if (config.model, config.data) != (planner.config.model, planner.config.data):
-        profile = Profile(Splits(load_task(config), config.train.seed), profile.on_gpu)
+        profile = Profile(Splits(load_task(config), config.train.seed, config.hardware.workers), profile.on_gpu)
     return Planner(config, profile, planner.machine)
 
 

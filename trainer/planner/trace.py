@@ -1,100 +1,277 @@
-"""Runs one micro-batch, forward and backward or for evaluation, and says what it costs."""
+"""Runs one micro-batch, forward and backward or for evaluation, and counts its memory and its work."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import astuple, dataclass
+import math
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import astuple, dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import get_gradient_edge
 
 from trainer.objective import Objective
-from trainer.planner.counter import Budget, Counter
-from trainer.planner.kernels import AsOnGpu
-from trainer.planner.repeats import Repeats
+from trainer.planner import compat, kernels
+from trainer.planner.compat import FakeTensor, TorchDispatchMode, tree_leaves, tree_map
+from trainer.planner.kernels import Work
 from trainer.utils.tensors import map_tensors
 
 
 @dataclass(frozen=True)
-class Cost:
-    """Of one micro-batch."""
+class Cost(Work):
+    """A micro-batch's work, and its bytes beside the model's own."""
 
-    peak: float = 0  # bytes beside the model's own: inputs, activations and the gradients being made
+    peak: float = 0  # inputs, activations and the gradients being made, without what is offloaded
     late_peak: float = 0  # the same, once half of the gradients are finished
-    flops: float = 0
-    kernels: float = 0
-    traffic: float = 0  # bytes that the operations without `flops` read and write
-    offloaded: float = 0  # bytes that wait in host RAM, and are no part of `peak`
-    offloads: float = 0  # the tensors that they make up
-    attention_flops: float = 0  # the part of `flops` that attention kernels do
-    convolution_flops: float = 0  # the part of `flops` that convolutions do
-    evaluation_peak: float = 0  # as `peak`, for a micro-batch that is evaluated
+    evaluation_peak: float = 0  # the same, for a micro-batch that is evaluated
 
 
 @dataclass(frozen=True)
 class Trace:
-    """The peak of each stretch is kept apart, since each grows with the micro-batch in its own way."""
+    """A cost as arrays, which can be extrapolated to a larger micro-batch."""
 
-    peaks: np.ndarray
+    peaks: np.ndarray  # one for each Span, since each grows with the micro-batch in its own way
     late_peaks: np.ndarray
-    work: np.ndarray
+    work: np.ndarray  # the fields of Work
     forward_traffic: np.ndarray  # one number
 
     def cost(self) -> Cost:
-        return Cost(float(self.peaks.max()), float(self.late_peaks.max()), *self.work.tolist())
+        return Cost(*self.work.tolist(), float(self.peaks.max()), float(self.late_peaks.max()))  # type: ignore[call-arg]
 
     def times(self, factor: float) -> "Trace":
         return Trace(*(part * factor for part in astuple(self)))
 
 
-@dataclass
-class Findings:
-    """What traces have shown of a task, beside its costs."""
-
-    inner_gradients: bool = False  # its loss calls autograd
+class TooLong(Exception):
+    """A trace has spent its budget."""
 
 
 class ConstantLoss(Exception):
-    pass
+    """The loss has no gradient, so the trace would have no backward pass."""
 
 
-def trace(objective: Objective, batch: Any, on_gpu: bool, kinds: list[Any], budget: Budget, found: Findings) -> Trace:
-    """In eval mode it runs no backward pass. With the `kinds` of the model's blocks, it skips those that repeat."""
+@dataclass(frozen=True)
+class Budget:
+    """It counts operations and not seconds, so that the same model always gets the same plan."""
+
+    recorded: float = math.inf  # operations of the forward pass that autograd records
+    operations: float = math.inf
+    live: float = math.inf  # bytes at one time
+    allocated: float = math.inf  # bytes in all
+
+
+def trace(objective: Objective, batch: Any, counter: "Counter", kinds: list[Any]) -> Trace:
+    """In eval mode there is no backward pass. Given the `kinds` of the model's blocks, it skips those that repeat."""
     model = objective.model
-    counter = Counter([*model.parameters(), *model.buffers()], budget, on_gpu)
     repeats = Repeats(objective.task.checkpoint_blocks(model) if kinds else [], kinds, counter)
-    with counter, _gradients_taken(model, counter, found), ExitStack() as modes:
-        modes.enter_context(torch.set_grad_enabled(model.training or found.inner_gradients))
+    counter.ignore([*model.parameters(), *model.buffers()])
+    with counter, ExitStack() as stack:
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                stack.enter_context(parameter.register_post_accumulate_grad_hook(counter.take_gradient))
         # Any such mode turns off the fast path of torch's Transformer layers. On a GPU, only autocast does.
-        if on_gpu and (model.training or objective.compute_dtype != torch.float32):
-            modes.enter_context(AsOnGpu())
+        if counter.on_gpu and (model.training or objective.compute_dtype != torch.float32):
+            stack.enter_context(kernels.AsOnGpu())
         loss = objective(map_tensors(batch, Tensor.clone))["loss"]
-        counter.forward, forward_traffic = False, np.array([counter.work.traffic])
+        counter.forward, forward_traffic = False, np.array([Work(*counter.work).traffic])
         repeats.end_forward()
-        found.inner_gradients |= counter.inner_gradients
         if model.training and not loss.requires_grad:
             raise ConstantLoss("its loss depends on no trained parameter, for the rows that were tried")
         if model.training:
-            # Given the loss itself, torch would leave AsOnGpu, and recompute other tensors than were saved.
-            torch.autograd.backward(get_gradient_edge(loss), torch.ones_like(loss))
+            torch.autograd.backward(loss, torch.ones_like(loss))
     repeats.end_backward()
-    peaks, elements = np.array([astuple(stretch) for stretch in counter.stretches]).T
+    peaks, elements = np.array([astuple(span) for span in counter.spans]).T
     late = elements.cumsum() - elements >= elements.sum() / 2
-    return Trace(peaks, peaks[late], np.array(astuple(counter.work), dtype=float), forward_traffic)
+    return Trace(peaks, peaks[late], counter.work, forward_traffic)
 
 
-@contextmanager
-def _gradients_taken(model: nn.Module, counter: Counter, found: Findings) -> Iterator[None]:
-    """Every engine moves a finished gradient into memory that is counted apart."""
+@dataclass
+class Span:
+    """A part of the trace. It ends when a gradient is finished, or where a block begins or ends."""
 
-    def take(parameter: Tensor) -> None:
+    peak: float
+    elements: int = 0  # of the gradients that it finishes
+
+
+class Counter(TorchDispatchMode):
+    """Watches torch's operations, and counts the bytes that are alive and the work that is done."""
+
+    def __init__(self, budget: Budget, on_gpu: bool) -> None:
+        super().__init__()
+        self.budget, self.on_gpu = budget, on_gpu
+        self.live, self.work, self.spans = 0.0, np.array(astuple(Work()), dtype=float), [Span(0)]
+        self.forward = True  # until the loss is known
+        self.inner_gradients = False  # the loss itself calls autograd
+        self._operations = self._recorded = self._allocated = 0
+        self._known: set[int] = set()  # storages
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.ops.prim.device.default and isinstance(args[0], FakeTensor):
+            return args[0].fake_device  # half of all calls ask this
+        if func.namespace == "prim":
+            return func(*args, **kwargs)
+        self._spend()
+        result = kernels.run(func, args, kwargs)
+        if func.is_view:
+            return result
+        before = self.live
+        if func.name() != kernels.TO_HOST:
+            for tensor in kernels.tensors_in(result):
+                self._count(tensor.untyped_storage())
+        workspace = kernels.workspace(func, args, kwargs, self.live - before, self.on_gpu)
+        self.spans[-1].peak = max(self.spans[-1].peak, self.live + workspace)
+        self.work += list(vars(kernels.work_of(func, args, kwargs, result)).values())
+        return result
+
+    def ignore(self, tensors: list[Tensor]) -> None:
+        self._known.update(compat.storage_id(tensor.untyped_storage()) for tensor in tensors)
+
+    def take_gradient(self, parameter: Tensor) -> None:
+        """Every engine moves a finished gradient into memory that is counted apart."""
         parameter.grad = None
-        counter.end_stretch(parameter.numel())
+        self.end_span(parameter.numel())
 
-    with ExitStack() as hooks:
-        for parameter in model.parameters():
-            if parameter.requires_grad:
-                hooks.enter_context(parameter.register_post_accumulate_grad_hook(take))
-        yield
+    def end_span(self, elements: int = 0, freed: float = 0) -> Span:
+        ended = self.spans[-1]
+        ended.elements = elements
+        self.live -= freed
+        self.spans.append(Span(self.live))
+        return ended
+
+    def _spend(self) -> None:
+        self._operations += 1
+        if self.forward:
+            self._recorded += torch.is_grad_enabled()
+            self.inner_gradients |= compat.in_backward_pass()
+        if self._operations > self.budget.operations or self._recorded > self.budget.recorded:
+            raise TooLong("it takes too many operations")
+        if self.live > self.budget.live or self._allocated > self.budget.allocated:
+            raise TooLong("it is too large to try here")
+
+    def _count(self, storage: torch.UntypedStorage) -> None:
+        if (key := compat.storage_id(storage)) not in self._known:
+            self._known.add(key)
+            self.live += storage.nbytes()
+            self._allocated += storage.nbytes()
+            weakref.finalize(storage, self._free, key, storage.nbytes())
+
+    def _free(self, key: int, size: int) -> None:
+        self._known.discard(key)
+        self.live -= size
+
+
+# Blocks that repeat: a trace runs one of each kind, and counts what that one did for each of the others.
+
+_HIDDEN = object()  # marks the place of the hidden state in a block's output
+
+
+def kind_of(block: nn.Module) -> Any:
+    """Equal for blocks that do the same work. Numeric attributes are left out, since one may be the layer's index."""
+    settings = [
+        (type(module), [(key, value) for key, value in vars(module).items() if isinstance(value, str | bool | None)])
+        for module in block.modules()
+    ]
+    return repr(settings), tuple((p.shape, p.requires_grad) for p in block.parameters())
+
+
+class _Pass:
+    """Counts a block's forward or backward pass, from now until `end`."""
+
+    def __init__(self, counter: Counter) -> None:
+        counter.end_span()
+        self._counter, self._work_before, self._first_span = counter, counter.work.copy(), len(counter.spans) - 1
+        self.live_before = counter.live
+        self.work, self.rise = np.zeros_like(counter.work), 0.0  # `rise` is its peak, above `live_before`
+
+    def end(self) -> None:
+        self.work = self._counter.work - self._work_before
+        self.rise = max(span.peak for span in self._counter.spans[self._first_span :]) - self.live_before
+        self._counter.end_span()
+
+
+@dataclass
+class _Sample:
+    """The block of a kind that did run."""
+
+    forward: _Pass
+    output: Any
+    kept: float = 0  # bytes, until its backward pass
+    backward: _Pass | None = None
+    skipped: list[Span] = field(default_factory=list)  # the backward passes of the others
+
+
+class Repeats:
+    """`kinds` has each block's `kind_of`. The first block always runs, since it may make what the others share."""
+
+    def __init__(self, blocks: list[nn.Module], kinds: list[Any], counter: Counter) -> None:
+        self._counter = counter
+        self._samples: dict[Any, _Sample] = {}
+        self._just_run: _Sample | None = None
+        for block, kind in zip(blocks[1:], kinds[1:], strict=True):
+            elements = sum(p.numel() for p in block.parameters() if p.requires_grad)
+            block.forward = partial(self._call, block.forward, kind if kinds[1:].count(kind) > 1 else None, elements)
+
+    def end_forward(self) -> None:
+        for sample in self._samples.values():
+            sample.output = None
+
+    def end_backward(self) -> None:
+        """A skipped block's backward pass comes before its sample's, so its cost is known only now."""
+        for sample in self._samples.values():
+            for span in sample.skipped:
+                if not (sample.backward and sample.backward.work.any()):
+                    raise ValueError("the blocks' gradients do not pass through their first argument")
+                span.peak += sample.backward.rise
+                self._counter.work += sample.backward.work
+
+    def _call(self, forward: Callable[..., Any], kind: Any, elements: int, /, *args: Any, **kwargs: Any) -> Any:
+        if self._just_run:  # by now the caller has let go of whatever the backward pass does not need
+            self._just_run.kept = self._counter.live - self._just_run.forward.live_before
+            self._just_run = None
+        if not (kind and args and isinstance(args[0], Tensor) and self._counter.forward):
+            return forward(*args, **kwargs)
+        if args[0].requires_grad and not torch.is_grad_enabled():  # a reentrant checkpoint, where no hook would fire
+            return forward(*args, **kwargs)
+        key = kind, *(_form(leaf) for leaf in tree_leaves((args, kwargs)))
+        if key in self._samples:
+            return self._skip(self._samples[key], args[0], elements)
+        return self._run(key, lambda hidden: forward(hidden, *args[1:], **kwargs), args[0])
+
+    def _run(self, key: Any, forward: Callable[[Tensor], Any], hidden: Tensor) -> Any:
+        hidden = hidden.view_as(hidden)  # its gradient is complete as soon as this block's backward pass is
+        whole = _Pass(self._counter)
+        output = forward(hidden)
+        whole.end()
+        result: Any = next(iter(tree_leaves(output)), None)
+        if _form(result) != _form(hidden) or result.untyped_storage() is hidden.untyped_storage():
+            return output
+        shape = tree_map(lambda leaf: _HIDDEN if leaf is result else leaf, output)
+        sample = self._samples[key] = self._just_run = _Sample(whole, shape)
+        if hidden.requires_grad:
+            result.register_hook(lambda _: setattr(sample, "backward", _Pass(self._counter)))
+            hidden.register_hook(lambda _: sample.backward.end() if sample.backward else None)
+        return output
+
+    def _skip(self, sample: _Sample, hidden: Tensor, elements: int) -> Any:
+        counter = self._counter
+        counter.end_span()
+        counter.end_span(freed=-sample.kept).peak += sample.forward.rise
+        counter.work += sample.forward.work
+
+        def backward(_: Tensor) -> None:
+            if counter.forward:
+                raise ValueError("the loss takes gradients through the blocks")
+            counter.end_span()
+            sample.skipped.append(counter.end_span(elements, freed=sample.kept))
+
+        result = hidden.view_as(hidden)
+        if result.requires_grad:
+            result.register_hook(backward)
+        return tree_map(lambda leaf: result if leaf is _HIDDEN else leaf, sample.output)
+
+
+def _form(value: Any) -> Any:
+    return (value.shape, value.dtype, value.requires_grad) if isinstance(value, Tensor) else type(value)

@@ -1,99 +1,186 @@
-"""Traces of a bounded length. Where a micro-batch takes too many operations, smaller ones are traced and extended."""
+"""The ladder of ways to trace a task: on fake tensors or real ones, and whole or on less of the micro-batch."""
 
+import copy
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import astuple, replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import astuple, dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+import torch
+from PIL.Image import Image
+from torch import Tensor, nn
 
-from trainer.errors import TrainerError
-from trainer.planner.counter import Budget, TooLong
-from trainer.planner.rows import axes_of, shortened
-from trainer.planner.trace import Trace
+from trainer.config import GIB, Settings
+from trainer.errors import TrainerError, first_line
+from trainer.modeling.placement import held_as, weight_dtype
+from trainer.objective import Objective
+from trainer.planner.compat import FakeTensorMode, tree_all, tree_leaves, tree_map
+from trainer.planner.kernels import Unfiltered
+from trainer.planner.skeleton import Skeleton, copy_model
+from trainer.planner.trace import Budget, ConstantLoss, Cost, Counter, TooLong, Trace, kind_of, trace
+from trainer.runtime import limits
+from trainer.tasks.base import Task
+from trainer.tasks.leftovers import leaving_nothing
+from trainer.utils.nested import leaves
+from trainer.utils.seeds import seed_everything
+from trainer.utils.tensors import map_tensors
 
-SHORTEST = 16  # a row is cut to this at the least, and to a half and a quarter of it
-PATIENCE = 8  # times the budget, where no shorter row is left to try
+# The ladder, best first. Each name is what the plan calls its activations.
+TRACED = "traced"  # on fake tensors
+MEASURED = "measured"  # on real tensors, for a model that needs values
+BOUNDED = "bounded"  # on fake tensors, where each mask keeps every element
 
-Run = Callable[[Any, int, Budget], Trace]  # traces so many copies of a row
+# A forward pass with more operations than these allow has a loop in it.
+OPERATIONS, OPERATIONS_PER_MODULE, MOST_OPERATIONS = 600, 25, 30_000
+REAL_BYTES = 16 * GIB  # the most that a trace on real tensors allocates in all, which bounds its time
+PATIENCE = 8  # times the usual operations, when no shorter row is left to try
+SHORTEST = 16  # the shortest cut of a row; its half and its quarter are traced too
+LARGE_BATCH_BYTES = 2**26  # a larger batch is not collated: its shapes follow from those of one row and two
+
+Collate = Callable[[list[Any]], Any]
+
+
+@dataclass(frozen=True)
+class Way:
+    """One rung of the ladder."""
+
+    name: str
+    skips: bool  # blocks that repeat
+    most_rows: float = math.inf  # the cost of more rows is extrapolated
+    cut: tuple[int, int] | None = None  # the length of an axis of the row, and the length that it is cut to
+    patient: bool = False
 
 
 class Tracer:
-    """For one row. It remembers what was too long, whatever the settings were."""
+    """Finds the cost of copies of the first of `rows`. The others stand in for it, if its loss is constant."""
 
-    def __init__(self, row: Any, budget: Budget, real: bool) -> None:
-        self._row, self._budget, self._real = row, budget, real
-        self._patient = replace(budget, recorded=PATIENCE * budget.recorded)
-        self._most_rows = 2 if real else math.inf
-        self._cuts: list[tuple[int, int]] | None = None  # each an axis and its new length; the first is in use
+    def __init__(self, dry_run: "DryRun", rows: list[Any], collate: Collate, training: bool) -> None:
+        self._dry_run, self._rows, self._collate, self._training = dry_run, rows, collate, training
         self._traces: dict[Any, Trace] = {}
+        self.way: Way | None = None  # the last that worked, which is tried first
+        self.failed = False  # no way works
+        self.obstacle = ""  # why the better ways failed
+        self.takes_half_weights: dict[str, bool] = {}  # by precision
 
-    def trace(self, key: Any, run: Run, rows: int) -> Trace:
-        """`key` stands for the settings of `run`."""
-        if (key, rows) not in self._traces:
-            self._traces[key, rows] = self._bounded(key, run, rows)
-        return self._traces[key, rows]
+    def cost(self, settings: Settings, rows: int) -> Cost | None:
+        """None if it cannot be traced."""
+        if self.way:
+            with suppress(Exception):  # these settings may need another way
+                return self._in_either_dtype(self.way, settings, rows).cost()
+        if not self.failed:
+            self.way, obstacles = self._find_way(settings, rows)
+            self.failed, self.obstacle = not self.way, "; and ".join(dict.fromkeys(obstacles))
+        return self._in_either_dtype(self.way, settings, rows).cost() if self.way else None
 
-    def _bounded(self, key: Any, run: Run, rows: int) -> Trace:
-        if rows > self._most_rows:
-            counts = [int(self._most_rows) // 2, int(self._most_rows)]
-            return _extended(counts, [self.trace(key, run, count) for count in counts], rows)
-        if self._cuts is None:
+    def _find_way(self, settings: Settings, rows: int) -> tuple[Way | None, list[str]]:
+        """The first way that works, and why each one above it does not."""
+        obstacles = []
+        for name, most_rows in (TRACED, math.inf), (MEASURED, 2), (BOUNDED, math.inf):
+            for skips in (True, False) if self._dry_run.has_repeats else (False,):
+                try:
+                    return self._short_enough(Way(name, skips, most_rows), settings, rows), obstacles
+                except Exception as error:  # the model's own code, which may do anything
+                    if isinstance(error, TrainerError) and self._training:
+                        raise
+                    obstacle, too_long = first_line(error), isinstance(error, TooLong)
+                if too_long:  # skipping no block would take longer still
+                    break
+            obstacles.append(obstacle)
+            if too_long and name == TRACED:  # and so would real tensors
+                break
+        return None, obstacles
+
+    def _short_enough(self, whole: Way, settings: Settings, rows: int) -> Way:
+        """`whole`, or the same on the most of the micro-batch that the budget allows."""
+        with suppress(TooLong):
+            self._in_either_dtype(whole, settings, rows)
+            return whole
+        for way in self._shorter_ways(whole, rows):
+            with suppress(Exception):  # it is still too long, or the model needs that axis whole
+                self._in_either_dtype(way, settings, rows)
+                return way
+        patient = replace(whole, most_rows=2, patient=True)
+        self._in_either_dtype(patient, settings, rows)
+        return patient
+
+    def _shorter_ways(self, whole: Way, rows: int) -> Iterator[Way]:
+        """The model may loop over the rows, or over a long axis of each. Cuts are powers of two, as chunks are."""
+        while min(rows, whole.most_rows) > 2:
+            rows = max(2, rows // 8)
+            yield replace(whole, most_rows=rows)
+        axes = {length for part in tree_leaves(self._rows[0], _is_array) for length in _shape(part)}
+        for axis in sorted(axes, reverse=True)[:2]:
+            for length in (SHORTEST * 4**power for power in range(6, -1, -1)):
+                if 2 * length <= axis:
+                    yield replace(whole, most_rows=2, cut=(axis, length), patient=length == SHORTEST)
+
+    def _in_either_dtype(self, way: Way, settings: Settings, rows: int) -> Trace:
+        """If a trace fails only with 16-bit weights, the way is sound, and the loss needs fp32 weights."""
+        if weight_dtype(settings) == torch.float32:
+            return self._trace(way, settings, rows)
+        if self.takes_half_weights.get(settings.precision, True):
             try:
-                return run(self._row, rows, self._budget)
+                found = self._trace(way, settings, rows)
+                self.takes_half_weights[settings.precision] = True
+                return found
             except TooLong:
-                self._most_rows = max(2, rows // 8)
-                self._cuts = None if rows > 2 else _cuts_of(self._row)
-            return self._bounded(key, run, rows)
-        while self._cuts:
-            try:
-                return self._from_shorter_rows(run, rows, *self._cuts[0])
-            except TooLong:
-                self._cuts.pop(0)
-            except TrainerError:
                 raise
-            except Exception:  # the model needs that axis whole, unless the settings are at fault
-                if self._traces:
-                    raise
-                self._cuts = [cut for cut in self._cuts if cut[0] != self._cuts[0][0]]
-        return run(self._row, rows, self._patient)
+            except Exception:
+                pass
+        found = self._trace(way, replace(settings, half_weights=False), rows)
+        self.takes_half_weights[settings.precision] = False
+        return found
 
-    def _from_shorter_rows(self, run: Run, rows: int, axis: int, longest: int) -> Trace:
-        """A row's cost is a quadratic in its length.
+    def _trace(self, way: Way, settings: Settings, rows: int) -> Trace:
+        if rows > way.most_rows:
+            counts = [int(way.most_rows) // 2, int(way.most_rows)]
+            return _extrapolated(counts, [self._trace(way, settings, count) for count in counts], rows)
+        if (key := (way, rows, traced_settings(settings))) not in self._traces:
+            self._traces[key] = (self._from_cut_rows if way.cut else self._run)(way, settings, rows)
+        return self._traces[key]
 
-        On fake tensors, more rows make up for their shortness, so that what depends on the count of tokens alone,
-        as a head that works in chunks does, is not extended at all.
-        """
-        lengths = [longest, longest // 2, longest // 4]
+    def _from_cut_rows(self, way: Way, settings: Settings, rows: int) -> Trace:
+        """A row's cost is a quadratic in its length, so three lengths give it."""
+        axis, longest = way.cut or (0, 0)
+        lengths = [longest // 4, longest // 2, longest]
+        if way.name == MEASURED:
+            traces = [self._run(replace(way, cut=(axis, length)), settings, rows) for length in lengths[::-1]][::-1]
+            return _extrapolated(lengths, traces, axis)
+        # Fake rows cost nothing, so more of them make up for the cut. What depends on the token count alone, such as
+        # a head that works in chunks, is then exact. The longest goes first, since it may be too long.
         tokens = math.ceil(rows * axis / longest) * longest
-        budget = self._patient if longest == SHORTEST else self._budget
-        budget, traces = replace(budget, flops=budget.flops / 4), []  # there will be many of these
-        for length in lengths:
-            count = rows if self._real else tokens // length
-            traces.append(run(shortened(self._row, axis, length), count, budget))
-        if self._real:
-            return _extended(lengths[::-1], traces[::-1], axis)
-        if traces[2].cost().kernels >= traces[1].cost().kernels:  # the shortest was padded to one turn of the loop
-            del lengths[2], traces[2]
-        as_many_rows = [trace.times(length / axis) for length, trace in zip(lengths, traces, strict=True)]
-        return _extended(lengths[::-1], as_many_rows[::-1], axis)
+        traces = [self._run(replace(way, cut=(axis, n)), settings, tokens // n) for n in lengths[::-1]][::-1]
+        if traces[0].cost().kernels >= traces[1].cost().kernels:  # the shortest was padded to one turn of the loop
+            del lengths[0], traces[0]
+        return _extrapolated(lengths, [each.times(n / axis) for n, each in zip(lengths, traces, strict=True)], axis)
+
+    def _run(self, way: Way, settings: Settings, rows: int) -> Trace:
+        run = partial(self._dry_run.run, way, settings, self._collate, rows=rows, training=self._training)
+        *earlier, last = self._rows if way.name == MEASURED else self._rows[:1]
+        for row in earlier:
+            with suppress(ConstantLoss):
+                return run(row)
+        return run(last)
 
 
-def _cuts_of(row: Any) -> list[tuple[int, int]]:
-    """Each long axis may be the one that the model loops over. Lengths are powers of two, as chunks are."""
-    lengths = [SHORTEST * 4**power for power in range(6, -1, -1)]
-    return [(axis, length) for axis in axes_of(row)[:2] for length in lengths if 2 * length <= axis]
+def traced_settings(settings: Settings) -> tuple[Any, ...]:
+    """Those that a trace depends on."""
+    offloads = settings.checkpointing and settings.offload_activations
+    return settings.precision, weight_dtype(settings), settings.checkpointing, offloads
 
 
-def _extended(sizes: Sequence[int], traces: Sequence[Trace], size: int) -> Trace:
+def _extrapolated(sizes: Sequence[int], traces: Sequence[Trace], size: int) -> Trace:
     """Along the line through two traces, or the parabola through three. It never bends down."""
     peaks, late_peaks, work, traffic = zip(*map(astuple, traces), strict=True)
-    # A peak also seems to bend where it passes from one operation to another. But memory grows with the square
-    # of the length only as far as the forward pass writes it, and that sum has no such corners.
+    # A peak also seems to bend where it passes from one operation to another. The bytes that the forward pass writes
+    # have no such corners, and memory cannot grow faster than they do.
     most = _slope_and_bend(sizes, traffic)[1]
 
     def extend(arrays: Sequence[np.ndarray], most_bend: Any = np.inf) -> np.ndarray:
-        if len(set(map(len, arrays))) > 1:  # the stretches do not correspond
+        if len(set(map(len, arrays))) > 1:  # the spans do not correspond
             arrays = [array.max(keepdims=True) for array in arrays]
         slope, bend = _slope_and_bend(sizes, arrays)
         return arrays[-1] + (size - sizes[-1]) * (slope + np.minimum(bend, most_bend) * (size - sizes[-2]))
@@ -104,3 +191,119 @@ def _extended(sizes: Sequence[int], traces: Sequence[Trace], size: int) -> Trace
 def _slope_and_bend(sizes: Sequence[int], arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     slopes = np.diff(np.stack(arrays), axis=0) / np.diff(sizes)[:, None]
     return np.maximum(slopes[-1], 0), np.maximum(slopes[-1] - slopes[0], 0) / (sizes[-1] - sizes[0])
+
+
+class DryRun:
+    """Runs the task's loss on a copy of its model, on the CPU."""
+
+    def __init__(self, task: Task, skeleton: Skeleton, seed: int, on_gpu: bool) -> None:
+        self._task, self._skeleton, self._seed, self._on_gpu = task, skeleton, seed, on_gpu
+        self._classes = {type(module) for module in skeleton.model.modules()}
+        self._fake = FakeTensorMode(allow_non_fake_inputs=True)
+        self._fake_weights: dict[Any, nn.Parameter] = {}  # making them again would be a third of each trace
+        self.inner_gradients = False  # the loss calls autograd
+        self.blocks = skeleton.task.checkpoint_blocks(skeleton.model)
+        self._kinds = [kind_of(block) for block in self.blocks]
+        self._repeats = [block for n, block in enumerate(self.blocks) if self._kinds[n] in self._kinds[1:n]]
+        self.has_repeats = bool(self._repeats)
+
+    def run(self, way: Way, settings: Settings, collate: Collate, row: Any, rows: int, training: bool) -> Trace:
+        real, row = way.name == MEASURED, _shortened(row, *way.cut) if way.cut else row
+        counter = Counter(self._budget(way), self._on_gpu)
+        with leaving_nothing(self._task, self._classes), torch.compiler.set_stance("force_eager"):
+            seed_everything(self._seed)
+            batch = collate([row] * rows) if real else self._fake_batch(collate, row, rows)
+            model = self._built if real else self._skeleton.model
+            with nullcontext() if real else self._fake, torch.set_grad_enabled(training or self.inner_gradients):
+                # One trace serves every engine, compiled or not.
+                objective = self._copy(model, replace(settings, compile=False, zero_stage=0), real)
+                objective.model.train(training)
+                with Unfiltered() if way.name == BOUNDED else nullcontext():
+                    found = trace(objective, batch, counter, self._kinds if way.skips else [])
+        self.inner_gradients |= counter.inner_gradients
+        return found
+
+    def _budget(self, way: Way) -> Budget:
+        skipped = sum(len(list(block.modules())) for block in self._repeats) if way.skips else 0
+        modules = len(list(self._skeleton.model.modules())) - skipped
+        recorded = (OPERATIONS + OPERATIONS_PER_MODULE * modules) * (PATIENCE if way.patient else 1)
+        if way.name != MEASURED:
+            return Budget(recorded, MOST_OPERATIONS)
+        # A small operation takes far less time on real tensors than on fake ones.
+        return Budget(5 * recorded, 5 * MOST_OPERATIONS, limits.free_host_gib() * GIB / 2, REAL_BYTES)
+
+    def _fake_batch(self, collate: Collate, row: Any, rows: int) -> Any:
+        if rows > 2 and rows * batch_bytes(first := collate([row])) > LARGE_BATCH_BYTES:
+
+            def grown(one: Tensor, two: Tensor) -> Tensor:
+                shape = [a + (rows - 1) * (b - a) for a, b in zip(one.shape, two.shape, strict=True)]
+                with self._fake:
+                    return torch.empty(shape, dtype=one.dtype)
+
+            if tree_all(torch.is_tensor, first):
+                return tree_map(grown, first, collate([row] * 2))
+        return map_tensors(collate([row] * rows), self._fake.from_tensor)
+
+    @cached_property
+    def _built(self) -> nn.Module:
+        if 12 * sum(p.numel() for p in self._skeleton.model.parameters()) / GIB > limits.free_host_gib():
+            raise TooLong("it is too large to try here")
+        return self._skeleton.model if self._task.maps_weights else self._task.build_model()
+
+    def _copy(self, model: nn.Module, settings: Settings, real: bool) -> Objective:
+        """A copy of `model`, with its tensors as an engine would hold them."""
+
+        def like(tensor: Tensor) -> Tensor:
+            is_weight = isinstance(tensor, nn.Parameter)
+            dtype = held_as(tensor, settings) if is_weight else tensor.dtype
+            if real and not tensor.is_meta:
+                return tensor.detach().to("cpu", dtype, copy=True)
+            if real or not is_weight:
+                return torch.zeros(tensor.shape, dtype=dtype)
+            if (key := (id(tensor), dtype)) not in self._fake_weights:
+                self._fake_weights[key] = nn.Parameter(torch.empty(tensor.shape, dtype=dtype), tensor.requires_grad)
+            self._fake_weights[key].grad = None
+            return self._fake_weights[key]
+
+        copied = copy_model(model, like)
+        for module in copied.modules():
+            if isinstance(module, nn.TransformerEncoder):
+                module.use_nested_tensor = False  # it would save nothing on full rows, and needs values
+        # The task is copied too, since its loss may keep a tensor, or reach the model through the task.
+        task = copy.copy(self._skeleton.task if model is self._skeleton.model else self._task)
+        copies = dict(zip(map(id, model.modules()), copied.modules(), strict=True))
+        vars(task).update({name: copies[id(value)] for name, value in vars(task).items() if id(value) in copies})
+        return Objective(task, copied, settings, torch.device("cpu"))
+
+
+def batch_bytes(batch: Any) -> int:
+    return sum(leaf.nbytes for leaf in leaves(batch) if isinstance(leaf, Tensor))
+
+
+def elements_of(row: Any) -> int:
+    return sum(math.prod(_shape(part)) for part in tree_leaves(row, _is_array))
+
+
+def _shortened(row: Any, axis: int, length: int) -> Any:
+    """`row`, with each axis of `axis` elements cut to `length`."""
+
+    def cut(part: Any) -> Any:
+        if axis not in _shape(part):
+            return part
+        if isinstance(part, Tensor | np.ndarray):
+            return part[tuple(slice(length if side == axis else None) for side in part.shape)]
+        return part[:length]
+
+    return tree_map(cut, row, is_leaf=_is_array)
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], int | float)
+
+
+def _shape(part: Any) -> tuple[int, ...]:
+    if isinstance(part, list | str | bytes):
+        return (len(part),)
+    if isinstance(part, Image):
+        return part.size
+    return tuple(part.shape) if isinstance(part, Tensor | np.ndarray) else ()
