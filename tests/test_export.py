@@ -137,6 +137,11 @@ def test_an_export_overwrites_nothing_and_names_the_steps_that_are_kept(lora_run
         exported(damaged, tmp_path / "none", "--step", "20")
 
 
+def test_a_built_in_task_needs_no_data_to_export(lora_run, tmp_path, capsys):
+    assert contents(exported(lora_run, tmp_path / "out", "data.train=gone.jsonl")) == contents(lora_run / "model")
+    assert not capsys.readouterr().err
+
+
 def test_an_export_that_was_killed_goes_on(lora_run, tmp_path):
     program = (
         "import os, shutil, signal, sys; from trainer.cli import export; copy = shutil.copytree\n"

@@ -60,6 +60,20 @@ def test_it_fits_with_no_weight_offloaded(plan, shape, card, length, nf4, offloa
         assert found.host.parts["pinned"] == pytest.approx((inputs + paged) / GIB, rel=0.01)
 
 
+@pytest.mark.parametrize(("shape", "billions"), [("QWEN3_30B_A3B", 30.5), ("GPT_OSS_20B", 20.9)])
+def test_a_mixture_of_experts_fits_a_4090d_in_4_bits(plan, shape, billions):
+    found = plan(getattr(models, shape), "rtx4090d", 2048, NF4, "train.batch_size=2", "plan.checkpointing=true")
+    assert (found.fits, found.offload) == (True, "none")
+    assert found.parameters == pytest.approx(billions * 1e9, rel=0.003)  # as their makers count them
+
+
+def test_a_refusal_of_a_mixture_offers_experts_in_4_bits(plan):
+    small = models.GPT_OSS_20B | {"num_hidden_layers": 6, "vocab_size": 32000}
+    keys = ["model.lora_targets=[q_proj,experts.down_proj]", "hardware.host_gib=8", "train.batch_size=1"]
+    found = plan(small, "rtx4090d", 8, *keys)  # widened, its experts alone take 8.9 GiB of host RAM
+    assert not found.fits and found.suggestions == [[NF4, "model.lora_targets=all-linear"]]
+
+
 def test_a_refusal_names_the_longest_rows_that_fit(plan):
     small = SHALLOW, "rtx4090d"
     limits = ["hardware.device_gib=8", "plan.engine=accelerate", "plan.half_weights=true", "plan.checkpointing=true"]

@@ -25,7 +25,7 @@ CASES = {  # the model's kind, how it is stored, its new tokens, and the recipe'
     "stored in 4 bits": ("gpt2", "nf4", 5, {}),
     "tied, trained whole": ("llama", "bf16", 5, {"lora_train": ["embed_tokens"], "config": {"rope_scaling": YARN}}),
     "tied, head adapted": ("llama", "fp32", 0, {"lora_targets": ["lm_head", "v_proj"]}),
-    "experts": ("qwen3_moe", "fp32", 0, NF4),
+    "experts adapted": ("qwen3_moe", "fp32", 0, NF4 | {"lora_targets": ["q_proj", "down_proj"]}),
 }
 
 

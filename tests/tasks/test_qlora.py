@@ -6,16 +6,19 @@ import sys
 
 import pytest
 import torch
+from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from bitsandbytes.nn import Linear4bit
 from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import trainer
+from tests.simulated_gpu import jobs
 from tests.support import models, reference
 from tests.support.processes import QUIET, fit_many
-from tests.tasks.language import batch_of, gradients, objective_of, own_model, task_of
+from tests.tasks.language import GPT_OSS, batch_of, gradients, objective_of, own_model, task_of
 from trainer import BadInput
+from trainer.cli import export
 from trainer.config import Train
 from trainer.engines.optimizer_traits import traits
 from trainer.modeling import placement, quantized
@@ -137,6 +140,81 @@ def test_an_fp8_checkpoint_is_widened_and_other_kinds_are_refused(base, tmp_path
     models.write_shape(tmp_path, config | {"quantization_config": {"quant_method": "gptq", "bits": 4}})
     with pytest.raises(BadInput, match=r"quantized with gptq.*16-bit checkpoint"):
         task_of(tmp_path, lora_rank=2)
+
+
+def store_in_mxfp4(own, folder):
+    """As OpenAI's checkpoints are. `own` takes the values that the files stand for."""
+    weights, values = load_file(folder / "model.safetensors"), torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    for name in [name for name in weights if name.endswith("_proj")]:
+        experts, inputs, outputs = weights.pop(name).shape
+        codes = torch.randint(16, (experts, outputs, inputs // 32, 32))
+        weights[f"{name}_blocks"] = (codes[..., ::2] + 16 * codes[..., 1::2]).byte()
+        weights[f"{name}_scales"] = torch.full(codes.shape[:3], 127 - 4).byte()
+        own.get_parameter(name).data = (torch.cat([values, -values])[codes] / 16).flatten(2).mT.contiguous()
+    (folder / "model.safetensors").unlink()
+    save_file(weights, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    models.write_shape(folder, config | {"quantization_config": {"quant_method": "mxfp4"}})
+
+
+@pytest.fixture(scope="module")
+def mixtures(tmp_path_factory):
+    """For each family: the keys that start from a plain loop's first adapter, and that loop on dequantized weights."""
+    found = {}
+    for kind, changes in {"qwen3_moe": {}, "gpt_oss": GPT_OSS | {"intermediate_size": 32}}.items():
+        folder = tmp_path_factory.mktemp(kind)
+        own = own_model(kind, folder, **changes)
+        if kind == "gpt_oss":
+            store_in_mxfp4(own, folder)
+        for name, weight in own.named_parameters():
+            if name.endswith(("_proj", "_proj.weight")):
+                weight.data = dequantize_4bit(*quantize_4bit(weight.data, compress_statistics=True, quant_type="nf4"))
+        model = get_peft_model(own, LoraConfig(r=4, target_modules=["q_proj", "o_proj"], task_type="CAUSAL_LM"))
+        model.save_pretrained(folder / "adapter")
+        curve = reference.train(model.train(), ROWS, reference.language_loss)
+        found[kind] = {"name": str(folder), "adapter": str(folder / "adapter"), "quantize": "nf4"}, curve, model
+    return found
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
+def test_experts_in_4_bits_follow_the_plain_loop_across_a_resume_and_merge(kind, mixtures, token_file, tmp_path):
+    keys, curve, own = mixtures[kind]
+    settings = recipe(keys, token_file, tmp_path / "run", checkpointing=True)
+    with pytest.raises(ZeroDivisionError):
+        trainer.fit(settings, overrides=[*QUIET, "train.save_every=2"], on_step=lambda m: 0 / (m["step"] - 3))
+    trainer.fit(settings, overrides=QUIET)
+    assert [line["train/loss"] for line in reference.metrics(tmp_path / "run")] == pytest.approx(curve.losses, rel=2e-5)
+
+    export.main([str(tmp_path / "run"), str(tmp_path / "merged"), "--merge"])
+    merged, report = AutoModelForCausalLM.from_pretrained(tmp_path / "merged", output_loading_info=True)
+    assert not any(report.values()) and not hasattr(merged.config, "quantization_config")
+    ids = torch.tensor([ROWS[0]["input_ids"]])
+    torch.testing.assert_close(merged(ids).logits, own(ids).logits, atol=2e-3, rtol=0)
+
+
+def test_experts_in_4_bits_follow_the_plain_loop_on_the_simulated_gpu(mixtures, token_file, tmp_path):
+    plans = {"fp32": 2e-5, "bf16": 2e-2}
+    cases = [("qwen3_moe", "fp32"), ("gpt_oss", "fp32"), ("gpt_oss", "bf16")]
+    runs = [
+        recipe(mixtures[kind][0], token_file, tmp_path / kind / precision, precision=precision, checkpointing=True)
+        | {"wandb": {"mode": "disabled"}}
+        for kind, precision in cases
+    ]
+    for (kind, precision), report in zip(cases, jobs.fit_many(runs, "4090d"), strict=True):
+        assert not (report.error or report.races), report
+        assert report.bytes_left <= 1024  # a table that bitsandbytes keeps for the process
+        losses = [line["train/loss"] for line in reference.metrics(tmp_path / kind / precision)]
+        assert losses == pytest.approx(mixtures[kind][1].losses, rel=plans[precision])
+
+
+def test_experts_with_an_adapter_stay_in_16_bits_and_the_plan_says_so(mixtures):
+    name = mixtures["qwen3_moe"][0]["name"]
+    assert "experts get no adapter" in task_of(name, lora_rank=2, quantize="nf4").plan_warnings()[-1]
+    task = task_of(name, lora_rank=2, quantize="nf4", lora_targets=["q_proj", "down_proj"])
+    model = task.build_model()
+    task.loss(model, batch_of(task, ROWS[:2])).backward()
+    assert gradients(model)["base_model.model.model.layers.0.mlp.experts.lora_B.default.weight"].any()
+    assert "experts stay in 16 bits" in task.plan_warnings()[-1]
 
 
 def sizes(model):

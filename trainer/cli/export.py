@@ -13,6 +13,7 @@ from trainer import recipe
 from trainer.config import Config
 from trainer.errors import BadInput, TrainerError, first_line
 from trainer.tasks.exported import MISSING_TASKS, Options, module_for, trusts_remote_code
+from trainer.tasks.settings import BUILT_IN
 from trainer.utils import terminal
 
 
@@ -97,16 +98,21 @@ def _from_checkpoint(run: Path, record: dict[str, Any], config: Config, checkpoi
         seed_everything(config.train.seed)
         splits = Splits(load_task(config), config.train.seed)
         splits.task.recall(record.get("notes", {}))
-        # As in the run, the task reads its data first.
-        learnt = "what the task takes from it, such as class names or stop tokens"
-        try:
-            rows = splits.fingerprints["data.train"]
-            if "source" in record and rows != record["identity"]["data.train"]:  # older records have other digests
-                terminal.warn(f"data.train holds other rows than in the run. Check {learnt}.")
-        except (BadInput, OSError) as error:
-            terminal.warn(f"{first_line(error)}\nThe export may lack {learnt}. If the data moved, add data.train=PATH.")
+        # A built-in task has noted what it took from its data. Any other reads the data first, as in the run.
+        if not (config.task in BUILT_IN and record.get("notes")):
+            _read_data(splits, record)
         seed_everything(config.train.seed)
         return export_checkpoint(splits.task, checkpoint, dtype, folder)
+
+
+def _read_data(splits: Any, record: dict[str, Any]) -> None:
+    learnt = "what the task takes from it, such as class names or stop tokens"
+    try:
+        rows = splits.fingerprints["data.train"]
+        if "source" in record and rows != record["identity"]["data.train"]:  # older records have other digests
+            terminal.warn(f"data.train holds other rows than in the run. Check {learnt}.")
+    except (BadInput, OSError) as error:
+        terminal.warn(f"{first_line(error)}\nThe export may lack {learnt}. If the data moved, add data.train=PATH.")
 
 
 def _started_in(run: Path, config: Config) -> Path:

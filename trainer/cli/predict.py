@@ -10,7 +10,7 @@ from pathlib import Path
 from trainer.errors import BadInput, nearest
 from trainer.tasks.exported import MISSING_TASKS, Options, module_for, trusts_remote_code
 from trainer.tasks.settings import BUILT_IN
-from trainer.utils import terminal
+from trainer.utils import files, terminal
 
 FLAGS = ("--max-tokens", "--json", "--trust-remote-code", "--help", "-h")
 
@@ -38,6 +38,9 @@ def main(arguments: list[str]) -> int:
             f"predict runs the models of the built-in tasks ({', '.join(BUILT_IN)}), and {folder} holds none, "
             f"or lacks its tokenizer.{MISSING_TASKS} Load the export of another task in your own code."
         )
+    task = files.read_json(run / "run.json").get("identity", {}).get("task") if folder != run else None
+    if task and task not in [built_in.place.rpartition(":")[2] for built_in in BUILT_IN.values()]:
+        terminal.warn(f"The run's task is {task}. predict runs the exported model as the built-in task would.")
     import torch
 
     trusted = options.trust_remote_code or trusts_remote_code(run)

@@ -36,7 +36,7 @@ def build_skeleton(task: Task, seed: int) -> Skeleton:
         if not task.maps_weights:
             return Skeleton(model, planned, sum(p.nbytes for p in model.parameters() if not is_quantized(p)))
         added = _sizes(model) - _sizes(task.build_skeleton() if inherited else model)  # by a subclass, in fp32
-        return Skeleton(model, planned, 4 * sum(added.elements()))
+        return Skeleton(model, planned, 4 * sum(added.elements()) + task.loading_bytes())
 
 
 def _sizes(model: nn.Module) -> Counter[int]:

@@ -136,6 +136,10 @@ class Task(ABC):
         """The host memory that fetching one row takes, as a large image does. The plan counts it for each worker."""
         return 0
 
+    def loading_bytes(self) -> int:
+        """With `maps_weights`, the host memory that `build_model` takes for weights that it cannot map."""
+        return 0
+
     def checkpoint_blocks(self, model: nn.Module) -> list[nn.Module]:
         """The modules that checkpointing runs again instead of storing their activations."""
         return find_blocks(model)

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, BitsAndBytesConfig
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 from transformers.quantizers import AutoHfQuantizer, HfQuantizer
 
@@ -20,6 +22,7 @@ from trainer.tasks.causal_lm.model_keys import LanguageModel
 
 ROUTERS = {"gate", "router"}  # they are tiny, and rounding would send tokens to other experts
 READ_BY_MAMBA = {"x_proj", "dt_proj", "out_proj"}  # its kernels take these layers' weights as plain matrices
+CONVERTING_BYTES = 8  # for each element of the fused weight that is loading, counted from the code that widens MXFP4
 
 
 class BaseModel:
@@ -81,6 +84,18 @@ class BaseModel:
             model.get_submodule(tower).requires_grad_(False)
             model.missing_weights = {name for name in model.missing_weights if not name.startswith(f"{tower}.")}
         return model
+
+    def loading_bytes(self) -> int:
+        """The host RAM that loading takes for weights that cannot stay mapped from their files."""
+        shapes = self.shapes()
+        experts = [getattr(module, name).numel() for module, name in quantized.fused_weights(shapes)]
+        if self.packs_experts:
+            return CONVERTING_BYTES * max(experts)
+        if self.stored_format == "fp8":
+            return 2 * shapes.num_parameters()
+        # Most checkpoints store each expert apart, and transformers joins them.
+        joins = any(isinstance(rule, WeightConverter) for rule in get_model_conversion_mapping(shapes))
+        return 2 * sum(experts) if self.stored_format == "mxfp4" or (joins and not self.in_4_bits) else 0
 
     def _quantization(self) -> Any:
         if self.stored_format == "bitsandbytes":

@@ -70,21 +70,26 @@ def warnings(settings: LanguageModel) -> list[str]:
     )
 
 
-def with_rows(config: Any, model: Any, tokens: Sequence[int]) -> Any:
+def with_rows(config: Any, model: Any, new_tokens: Sequence[int], markers: Sequence[int]) -> Any:
     """`config`, with the rows of these tokens trained in the embedding and the head, where nothing else trains them."""
-    if not (config and tokens) or targeted_embeddings(config, model):
+    if config is None or not (new_tokens or markers):
         return config
+    embedding, head = _embeddings(model)
+    whole = tuple(config.modules_to_save or ())
+    frozen = [path for path in (embedding, head) if not (config.ensure_weight_tying or path.endswith(whole))]
+    targets = () if config.target_modules == ALL_LINEAR else config.target_modules or ()
+    if not new_tokens and any(_named(name, [head]) for name in targets):  # that adapter can tell the markers apart
+        return config
+    if both := sorted(name for name in targets if _named(name, frozen)):
+        raise BadInput(
+            f"model.lora_targets: {both[0]} cannot have both an adapter and trained rows for tokens that the base has "
+            "not learned. Move it to model.lora_train, or leave it out."
+        )
+    if model.get_input_embeddings().weight is model.get_output_embeddings().weight:
+        frozen = frozen[:1]  # peft gives the head the embedding's rows
     config = copy.deepcopy(config)
-    config.trainable_token_indices = {name: list(tokens) for name in _frozen_embeddings(config, model)} or None
-    if model.get_input_embeddings().weight is model.get_output_embeddings().weight and config.trainable_token_indices:
-        config.trainable_token_indices.popitem()  # peft gives the head the embedding's rows
+    config.trainable_token_indices = {path: sorted({*new_tokens, *markers}) for path in frozen} or None
     return config
-
-
-def targeted_embeddings(config: Any, model: Any) -> list[str]:
-    """The targets that put an adapter on the embedding or the head."""
-    targets = () if isinstance(config.target_modules, str) else config.target_modules or ()
-    return sorted(name for name in targets if _named(name, _frozen_embeddings(config, model)))
 
 
 def leaves_experts_alone(shapes: Any, settings: LanguageModel) -> bool:
@@ -165,11 +170,6 @@ def _embeddings(model: Any) -> list[str]:
     """The paths of the embedding and the head."""
     paths = {module: path for path, module in model.named_modules()}
     return [paths[model.get_input_embeddings()], paths[model.get_output_embeddings()]]
-
-
-def _frozen_embeddings(config: Any, model: Any) -> list[str]:
-    whole = tuple(config.modules_to_save or ())
-    return [path for path in _embeddings(model) if not (config.ensure_weight_tying or path.endswith(whole))]
 
 
 def _linear_layers(model: Any, left_out: Sequence[str]) -> set[str]:

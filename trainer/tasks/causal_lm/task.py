@@ -1,6 +1,5 @@
 """The causal_lm task."""
 
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +17,6 @@ from trainer.tasks.causal_lm.data_keys import LanguageData
 from trainer.tasks.causal_lm.method import Method, collate, transformer_in
 from trainer.tasks.causal_lm.model_keys import ALL_LINEAR, LanguageModel
 from trainer.tasks.causal_lm.text import TextData
-
-STREAMED_ROWS = 64  # that are searched for markers
 
 
 class CausalLM(Task):
@@ -54,11 +51,6 @@ class CausalLM(Task):
         self.text = TextData(settings, self.data, self.max_length, rows)
         self._new_tokens = vocabulary.new_tokens(self.text)
         self.vocabulary = self.text.vocabulary = max(rows, vocabulary.token_count(self.text.tokenizer, rows))
-        if self.lora and self._new_tokens and (both := lora.targeted_embeddings(self.lora, shapes)):
-            raise BadInput(
-                f"model.lora_targets: {both[0]} cannot have both an adapter and rows for the tokenizer's new tokens. "
-                "Move it to model.lora_train, or leave it out."
-            )
         self._notes: dict[str, Any] = {}  # each is found when it is first needed, unless a stored run has it
         self._in_run = False
 
@@ -104,6 +96,9 @@ class CausalLM(Task):
     def reading_bytes(self) -> int:
         return self.text.reading_bytes()
 
+    def loading_bytes(self) -> int:
+        return self.base.loading_bytes() if self._experts or self.base.stored_format == "fp8" else 0
+
     def lighter_settings(self) -> list[dict[str, Any]]:
         adapted: dict[str, Any] = {} if self.lora else {"model.lora_rank": 16}
         qlora = adapted | {"model.quantize": "nf4"} if not self.base.in_4_bits else {}
@@ -125,11 +120,11 @@ class CausalLM(Task):
             notes += lora.expert_warnings(CausalLM.build_skeleton(self), settings, self._experts)
         if markers := self._markers():
             names = ", ".join(self.text.tokenizer.convert_ids_to_tokens(markers))
-            notes += [f"The base never trained the rows of {names:.200}, so they train beside the adapter."]
+            notes += [f"The base never trained the rows of {names:.200}, so the adapter trains them."]
         return notes + lora.warnings(settings)
 
     def notes(self) -> dict[str, Any]:
-        return self._notes | {"markers": self._markers(), "base": self._base_digest()}
+        return self._notes | self.text.taught() | {"markers": self._markers(), "base": self._base_digest()}
 
     def recall(self, notes: dict[str, Any] | None) -> None:
         self._in_run = True
@@ -148,7 +143,9 @@ class CausalLM(Task):
         if self.text.tokenizer is not None:
             source = self.settings.tokenizer or self.settings.name
             vocabulary.save_tokenizer(self.text.tokenizer, [source], self.settings, folder)
-        vocabulary.save_stops(model, self.text.tokenizer, self.text.export(folder), self.settings, folder)
+        taught = self._notes | self.text.taught()  # a stored run's, where its data has not been read
+        vocabulary.save_stops(model, self.text.tokenizer, taught.get("stops", []), self.settings, folder)
+        self.text.export(folder, taught.get("formats", {}))
 
     def _read_base(self) -> Any:
         shapes = self.base.shapes()
@@ -162,7 +159,7 @@ class CausalLM(Task):
             adapter.require_same_base(self.settings)
         model = self.base.load(weights)
         vocabulary.grow(model, self.vocabulary, pretrained=self.settings.init == "pretrained")
-        config = lora.with_rows(self.lora, model, sorted({*self._markers(), *self._new_tokens}))
+        config = lora.with_rows(self.lora, model, self._new_tokens, self._markers())
         return lora.with_lora(self.method.install(model), config, self.settings)
 
     def _base_digest(self) -> str | None:
@@ -173,32 +170,12 @@ class CausalLM(Task):
     def _markers(self) -> list[int]:
         """The added tokens that the data teaches and whose rows the base never trained. LoRA trains those rows."""
         if "markers" not in self._notes:
-            with torch.device("cpu"):
-                self._notes["markers"] = sorted(self._find_markers() - set(self._new_tokens))
+            found: set[int] = set()
+            if self.lora and not self.settings.adapter and self.settings.init == "pretrained":
+                with torch.device("cpu"):
+                    found = vocabulary.untrained_markers(self.base, self.text, self.dataset if self._in_run else None)
+            self._notes["markers"] = sorted(found - set(self._new_tokens))
         return self._notes["markers"]
-
-    def _find_markers(self) -> set[int]:
-        settings, tokenizer = self.settings, self.text.tokenizer
-        if not self.lora or settings.adapter or settings.init == "random" or tokenizer is None:
-            return set()
-        stored = model_folder.stored_tensors(settings.name, settings.revision, download=False)
-        if self._in_run and not stored and self._taught_markers() - vocabulary.stops_of(self.config, tokenizer):
-            stored = model_folder.stored_tensors(settings.name, settings.revision)
-        untrained = vocabulary.untrained_tokens(tokenizer, self.base.shapes(), stored) if stored else set()
-        if untrained and self._in_run:
-            return untrained & self._taught_markers()
-        # A plan reads no data, so it allows for all that the template writes.
-        written = f"{tokenizer.chat_template} {tokenizer.eos_token}"
-        return {token for token in untrained if tokenizer.convert_ids_to_tokens(token) in written}
-
-    def _taught_markers(self) -> set[int]:
-        shows, self.text.shows_first_row = self.text.shows_first_row, False
-        rows: Any = self.dataset("train")
-        self.text.shows_first_row = shows
-        labels: set[int] = set()
-        for row in rows if hasattr(rows, "__len__") else islice(rows, STREAMED_ROWS):
-            labels.update(np.asarray(row["labels"]).tolist() if "labels" in row else ())
-        return labels & self.text.tokenizer.added_tokens_decoder.keys()
 
     def _method_of(self, model: Any) -> Method:
         """A subclass may have built a model of its own, which then needs a proof of its own."""

@@ -110,15 +110,21 @@ class TextData:
             return str(ids)
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
-    def export(self, folder: Path) -> list[int]:
-        """Records the rows' format in `folder`. Returns the tokens that the model was taught to stop with."""
+    def taught(self) -> dict[str, Any]:
+        """Of the training rows that have been read: the tokens that end their answers, and each format's count."""
         if "train" not in self._sources:
-            return []
-        self._sources["train"].say_totals()
+            return {}
         reports = self._sources["train"].reports
-        if formats := sum((Counter(report.formats) for report in reports), Counter[str]()):
+        return {
+            "stops": list(dict.fromkeys(token for report in reports for token in report.stops)),
+            "formats": dict(sum((Counter(report.formats) for report in reports), Counter[str]())),
+        }
+
+    def export(self, folder: Path, formats: dict[str, int]) -> None:
+        if "train" in self._sources:
+            self._sources["train"].say_totals()
+        if formats:
             record_formats(folder, formats)
-        return list(dict.fromkeys(token for report in reports for token in report.stops))
 
     @cached_property
     def tokenizer(self) -> Any:

@@ -1,10 +1,13 @@
 """A tokenizer's tokens: the new ones and their rows in the embeddings, and the files that an export has of them."""
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -13,6 +16,7 @@ from transformers import AutoTokenizer, GenerationConfig
 from trainer.errors import BadInput
 from trainer.tasks import model_folder
 from trainer.tasks.causal_lm import adapter
+from trainer.tasks.causal_lm.base_model import BaseModel
 from trainer.tasks.causal_lm.model_keys import LanguageModel
 from trainer.tasks.causal_lm.text import TextData
 
@@ -21,7 +25,8 @@ TOKENIZER_FILES = (
     "special_tokens_map.json", "added_tokens.json", "chat_template.*", "additional_chat_templates/*",
 )  # fmt: skip
 GENERATION = "generation_config.json"
-SAMPLED_ROWS = 256
+STREAMED_ROWS = 64  # of a stream, that are searched for markers
+SAMPLED_ROWS = 256  # of an embedding, that give the usual distance
 # Of the usual distance between two rows. Measured on SmolLM2-135M and pythia: untrained rows lie within 0.021 of
 # another, and trained ones at least 0.12 away.
 UNTRAINED = 0.05
@@ -64,13 +69,37 @@ def grow(model: Any, size: int, pretrained: bool) -> None:
             parameter[old:] = parameter[:old].mean(0)
 
 
-def stops_of(config: Any, tokenizer: Any) -> set[int]:
-    """The tokens that a base already ends its text with."""
-    eos = getattr(config.get_text_config(), "eos_token_id", None)
-    return {*(eos if isinstance(eos, list) else [eos]), tokenizer.eos_token_id} - {None}
+def untrained_markers(base: BaseModel, text: TextData, dataset: Callable[[str], Any] | None) -> set[int]:
+    """The added tokens that the rows teach, and that the base never trained.
+
+    A plan gives no `dataset`, and downloads no weights. It counts all such tokens that the chat template writes.
+    """
+    settings, tokenizer = base.settings, text.tokenizer
+    if tokenizer is None:
+        return set()
+    stored = model_folder.stored_tensors(settings.name, settings.revision, download=False)
+    if dataset and not stored:  # a run that does not fit is refused before the download, unless it is needed here
+        eos = np.ravel(getattr(base.config.get_text_config(), "eos_token_id", None) or []).tolist()
+        if _taught_markers(text, dataset) - {*eos, tokenizer.eos_token_id}:
+            stored = model_folder.stored_tensors(settings.name, settings.revision)
+    untrained = _untrained_tokens(tokenizer, base.shapes(), stored) if stored else set()
+    if dataset and untrained:
+        return untrained & _taught_markers(text, dataset)
+    written = f"{tokenizer.chat_template} {tokenizer.eos_token}"
+    return {token for token in untrained if tokenizer.convert_ids_to_tokens(token) in written}
 
 
-def untrained_tokens(tokenizer: Any, model: Any, stored: dict[str, Tensor]) -> set[int]:
+def _taught_markers(text: TextData, dataset: Callable[[str], Any]) -> set[int]:
+    shows, text.shows_first_row = text.shows_first_row, False
+    rows = dataset("train")
+    text.shows_first_row = shows
+    labels: set[int] = set()
+    for row in rows if hasattr(rows, "__len__") else islice(rows, STREAMED_ROWS):
+        labels.update(np.ravel(row["labels"]).tolist() if "labels" in row else ())
+    return labels & text.tokenizer.added_tokens_decoder.keys()
+
+
+def _untrained_tokens(tokenizer: Any, model: Any, stored: dict[str, Tensor]) -> set[int]:
     """The added tokens whose rows the base never trained. `model` is its skeleton, and `stored` its files' tensors.
 
     Such rows have all had the same updates, so each is almost equal to another, or to zero. The head cannot then
