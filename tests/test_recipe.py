@@ -159,6 +159,35 @@ def test_null_drops_a_deepspeed_config():
     assert recipe.load({"deepspeed": {"bf16": {"enabled": True}}}, ["deepspeed=null"]).deepspeed == {}
 
 
+@pytest.mark.parametrize(
+    ("key", "value", "stored"),
+    [
+        ("password", 123456, "***"),
+        ("clientSecret", "abc", "***"),
+        ("AWS_SECRET_ACCESS_KEY", "abc", "***"),
+        ("token", "abc", "***"),
+        ("headers", {"X-Api-Key": "abc", "Accept": "text/csv"}, {"X-Api-Key": "***", "Accept": "text/csv"}),
+        ("headers", ["Authorization: Basic abc"], ["Authorization: ***"]),
+        ("url", "https://host/x?X-Amz-Signature=abc&part=2", "https://host/x?X-Amz-Signature=***&part=2"),
+        ("url", "postgres://me:p@ss@host/db", "postgres://***@host/db"),
+        ("dsn", "host=db password=abc user=me", "host=db password=*** user=me"),
+        ("eos_token", "END", "END"),
+        ("new_token", "<plan>", "<plan>"),
+        ("max_token", 5, 5),
+        ("text_key", "body", "body"),
+        ("use_auth", True, True),
+    ],
+)
+def test_secrets_are_known_by_their_names_and_other_text_stays(key, value, stored):
+    assert recipe.resolved(recipe.load({"data": {key: value}}))["data"] == {key: stored}
+
+
+def test_a_secret_is_not_quoted_in_a_refusal():
+    with pytest.raises(BadInput, match=r"train\.lr is 'https://\*\*\*@host") as refusal:
+        recipe.load({"train": {"lr": f"https://me:{'s3cret' * 20}@host"}})
+    assert "s3cret" not in str(refusal.value)
+
+
 def test_secrets_are_not_resolved():
     data = {"api_key": "abc", "url": "https://me:pass@host/x", "note": "hf_" + "a" * 34, "pad_token": "<pad>"}
     stored = recipe.resolved(recipe.load({"data": data}))["data"]

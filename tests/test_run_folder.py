@@ -527,7 +527,7 @@ class Reads(trainer.Task):
 RECIPE = """
 task: t.py:Reads
 model: {start: ./start.pt}
-data: {rows: ./rows.txt}
+data: {rows: ./rows.txt, folder: ./images}
 train: {optimizer: 't.py:Descent', max_steps: 2, batch_size: 2}
 output: run
 """
@@ -539,6 +539,7 @@ def project(tmp_path, monkeypatch):
     for name, text in {"t.py": PROJECT, "r.yaml": RECIPE, "rows.txt": "1\n" * 200, "train.log": ""}.items():
         (folder / name).write_text(text)
     torch.save(torch.ones(1, 1), folder / "start.pt")
+    (folder / "images").mkdir()
     monkeypatch.chdir(folder)
     return folder
 
@@ -678,3 +679,16 @@ def test_a_run_that_a_bad_row_ended_goes_on_once_the_row_is_mended(project, caps
     printed = capsys.readouterr()
     assert "Resuming after step" in printed.out and "data.rows is not what it was. Bad input" in printed.err
     assert trainer.fit("r.yaml", overrides=longer).steps == 5 and "already finished" in capsys.readouterr().out
+
+
+def test_a_project_with_a_chat_template_can_be_moved(tmp_path, tiny_lm, capsys):
+    (first := tmp_path / "first").mkdir()
+    turns = [{"role": "user", "content": "Tree?"}, {"role": "assistant", "content": "Oak."}]
+    models.write_jsonl(first / "chats.jsonl", [{"messages": turns}] * 2)
+    (first / "t.jinja").write_text("{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}")
+    keys = {"task": "causal_lm", "model": {"name": str(tiny_lm), "chat_template": "t.jinja"}}
+    (first / "r.yaml").write_text(json.dumps(keys | {"data": {"train": "chats.jsonl", "max_length": 32}}))
+    trainer.fit(first / "r.yaml", overrides=[*QUIET, f"output={first}/run"])
+    moved = first.rename(tmp_path / "moved")
+    trainer.fit(moved / "r.yaml", overrides=[*QUIET, f"output={moved}/run"])
+    assert "already finished" in capsys.readouterr().out

@@ -6,7 +6,7 @@ import math
 import re
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from shutil import rmtree
@@ -20,7 +20,7 @@ from trainer.engines.base import Engine
 from trainer.engines.gradients import LossScale
 from trainer.engines.paged_adamw import PagedAdamW8bit
 from trainer.errors import BadInput, TrainerError, first_line
-from trainer.storage import plain_state, shards
+from trainer.storage import shards
 from trainer.utils import files, terminal
 from trainer.utils.compat import whole_shape
 
@@ -98,7 +98,7 @@ def load(engine: Engine, path: Path) -> None:
         buffer.resize_(tensors[key].shape).copy_(tensors[key])
     if isinstance(engine.optimizer, AnyOptimizer | PagedAdamW8bit):
         for name, outline in state["optimizer"].items():
-            engine.optimizer.load_state(name, plain_state.join(outline, tensors))
+            engine.optimizer.load_state(name, _join(outline, tensors))
     engine.updates, engine.missed = state["updates"], Counter(state.get("missed", {}))
     if state["loss_scale"] and engine.loss_scale():
         engine.set_loss_scale(LossScale(**state["loss_scale"]))
@@ -169,7 +169,7 @@ def _tensors(engine: Engine, outlines: dict[str, Any]) -> Iterator[tuple[str, Te
     if isinstance(engine.optimizer, AnyOptimizer | PagedAdamW8bit):
         for name, state in engine.optimizer.saved_state():
             engine.group.watchdog.heartbeat()
-            outlines[name], tensors = plain_state.split(state, f"optimizer/{name}")
+            outlines[name], tensors = _split(state, f"optimizer/{name}")
             yield from ((key, tensor.to("cpu", copy=True)) for key, tensor in tensors.items())
 
 
@@ -180,3 +180,31 @@ def read_finite(engine: Engine, name: str, slot: str) -> Tensor:
     if name in engine.trainable and tensor.numel() and not all(map(math.isfinite, numbers.aminmax())):
         raise TrainerError(f"{name} is not finite, so nothing was saved. Lower train.lr, and start a new run.")
     return tensor
+
+
+def _split(state: Any, prefix: str) -> tuple[Any, dict[str, Tensor]]:
+    """A `state_dict` as JSON and named tensors, so that it is stored with no pickle."""
+    tensors: dict[str, Tensor] = {}
+
+    def outline(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            tensors[key := f"{prefix}/{len(tensors)}"] = value
+            return {"tensor": key}
+        if isinstance(value, Mapping):  # whose keys may be numbers
+            return {"dict": [[key, outline(item)] for key, item in value.items()]}
+        if isinstance(value, list | tuple):
+            return {"list" if isinstance(value, list) else "tuple": list(map(outline, value))}
+        return value
+
+    return outline(state), tensors
+
+
+def _join(outline: Any, tensors: Mapping[str, Tensor]) -> Any:
+    if not isinstance(outline, dict):
+        return outline
+    ((kind, content),) = outline.items()
+    if kind == "tensor":
+        return tensors[content]
+    if kind == "dict":
+        return {key: _join(item, tensors) for key, item in content}
+    return (list if kind == "list" else tuple)(_join(item, tensors) for item in content)

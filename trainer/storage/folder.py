@@ -247,9 +247,12 @@ class RunFolder:
     def _require_no_input_inside(self) -> None:
         doomed = [(self.path / name).resolve() for name in ("model", "checkpoints")]
         keys = nested.flatten({"model": self.config.model, "data": self.config.data})
-        for key, value in (keys | {name: paths[0] for name, paths in self.identity.code.files.items()}).items():
-            if any(file.resolve().is_relative_to(path) for file in content.files_named(value) for path in doomed):
-                raise BadInput(f"overwrite would delete {value}, which is the new run's {key}. Set another output.")
+        for key, value in (keys | self.identity.files).items():
+            for file in (file for leaf in nested.leaves(value) for file in content.files_named(leaf)):
+                if any(file.resolve().is_relative_to(path) for path in doomed):
+                    raise BadInput(
+                        f"overwrite would delete {file}, which the new run reads as {key}. Set another output."
+                    )
 
     def _clear(self) -> None:
         """Deletes what the folder's run wrote and the new one does not write anew."""

@@ -149,23 +149,24 @@ class Identity:
             sections[name] = type(section).model_construct().model_dump()
         return _comparable(_flat(sections))
 
-    def _find_files(self) -> dict[str, list[Path]]:
-        """Those that the recipe or the task names."""
-        files = dict(self.code.files)
-        sections = {"model": self.config.model, "data": self.config.data}
+    def _find_files(self) -> dict[str, list[Any]]:
+        """The task's values that name files, and the recipe's that name files or folders."""
+        found: dict[str, list[Any]] = dict(self.code.files)
         # A built-in task's model counts by its tensors, and its data by its rows.
         counted = {"model.name", "model.adapter", "model.tokenizer", *SPLITS} if self._sections else ()
-        for key, value in nested.flatten(sections).items():
-            if key not in counted and not secrets.is_secret(key, value):
-                files[key] = [file for leaf in nested.leaves(value) for file in content.files_named(leaf)]
-        return {name: paths for name, paths in files.items() if paths}
+        for key, value in nested.flatten({"model": self.config.model, "data": self.config.data}).items():
+            leaves = [] if key in counted or secrets.is_secret(key, value) else list(nested.leaves(value))
+            if any(content.files_named(leaf) or (key not in SPLITS and content.is_folder(leaf)) for leaf in leaves):
+                found[key] = leaves
+        return found
 
     def _read_contents(self) -> dict[str, str]:
-        """Digests of those files, and of what the datasets hold in memory."""
+        """Digests of those files, and of what the datasets hold in memory. A folder of data counts by its name."""
         contents = {}
-        for name, paths in self.files.items():
+        for name, leaves in self.files.items():
             with suppress(OSError):  # if the task needs the file, it will say so
-                contents[name] = content.digest([content.of_file(path) for path in paths])
+                parts = [list(map(content.of_file, content.files_named(leaf))) or secrets.mask(leaf) for leaf in leaves]
+                contents[name] = content.digest(parts)
         for key, split in SPLITS.items() if self._has_default_fingerprint else ():
             rows = getattr(self.splits, split)
             contents |= content.held_by(rows, key)

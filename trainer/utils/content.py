@@ -88,7 +88,8 @@ def digest(value: Any) -> str:
 
 def is_folder(text: Any) -> bool:
     """A plain word, such as "train", is not taken for the folder of that name."""
-    return (isinstance(text, os.PathLike) or "/" in text[1:]) and os.path.isdir(text)  # noqa: PTH112  (it never raises)
+    is_path = isinstance(text, os.PathLike) or (isinstance(text, str) and "/" in text[1:])
+    return is_path and os.path.isdir(text)  # noqa: PTH112  (Path.is_dir raises on a long text)
 
 
 def files_named(text: Any) -> list[Path]:
