@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from trainer.planner.memory import Footprint
 
 # Counted from the code: the bytes that an update reads and writes for each parameter, by the weights' dtype.
-UPDATE_BYTES = {torch.float32: 40, torch.float16: 70, torch.bfloat16: 94}
+UPDATE_BYTES = {torch.float32: 36, torch.float16: 68, torch.bfloat16: 76}
+SAVED_BY_8_BITS = 16
 
 
 class AccelerateTerms(Terms):
@@ -44,7 +45,8 @@ class AccelerateTerms(Terms):
             * TENSOR_SECONDS
             * (1 + self.settings.half_weights + 3 * (not self.optimizer.pages))
         )
-        return UPDATE_BYTES[dtype] * elements / memory_speed + python
+        moved = UPDATE_BYTES[dtype] - SAVED_BY_8_BITS * (self.optimizer.moments == torch.uint8)
+        return moved * elements / memory_speed + python
 
     def exchange_seconds(self, micro_batches: int, per_element: float, exposed: Callable[[float], float]) -> float:
         """One all-reduce, during the last backward pass."""

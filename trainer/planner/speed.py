@@ -8,8 +8,14 @@ from trainer.planner.terms import Terms
 from trainer.planner.trace import Cost
 from trainer.runtime.speeds import Speeds
 
-# Estimates. None has been measured on a GPU.
-LAUNCH_SECONDS = 1e-5  # for Python to start a kernel
+# Fitted to the published runs of benchmarks/published.py.
+LAUNCH_SECONDS = 1.5e-5  # for Python to start a kernel on a GPU
+ATTENTION_RATE, CONVOLUTION_RATE = 0.7, 0.5  # as fractions of a large matrix product's
+# With both directions busy, PCIe 4.0 carries 11 to 19 GB/s to a GPU and 24 back, where it carries 25 one way:
+# https://github.com/NVIDIA/nvbandwidth/issues/11 and /15.
+BOTH_WAYS = 0.7
+# Estimates.
+CPU_CALL_SECONDS = 1e-5  # for Python to start a kernel on the CPU
 KERNEL_SECONDS = 3e-6  # for a GPU to fill with a kernel and drain
 HOST_COPY = 100e9  # a machine's bytes a second, for all its PCIe copies
 NETWORK = 10e9  # bytes a second between machines
@@ -56,9 +62,11 @@ def _micro_batch(terms: Terms, speeds: Speeds, cost: Cost, scale: float) -> floa
     fixed = casts + passes * width * (trainable + terms.frozen) + (width + 3 * held) * trainable
     fixed += passes * (terms.profile.quantized_bytes + 2 * width * sum(terms.profile.quantized))  # by way of a copy
     busy = scale * cost.flops / speeds.products + (fixed + scale * (cost.traffic - casts)) / speeds.memory
-    python = cost.kernels * LAUNCH_SECONDS + terms.hook_seconds
     if not terms.on_gpu:
-        return busy + python
+        return busy + cost.kernels * CPU_CALL_SECONDS + terms.hook_seconds
+    slower = cost.attention_flops * (1 / ATTENTION_RATE - 1) + cost.convolution_flops * (1 / CONVOLUTION_RATE - 1)
+    busy += scale * slower / speeds.products
+    python = cost.kernels * LAUNCH_SECONDS + terms.hook_seconds
     speedup = terms.machine.card.compile_speedup if settings.compile else 1
     busy = busy * terms.slowdown + cost.kernels * KERNEL_SECONDS
     return max(busy, python) / speedup  # a GPU works while Python runs ahead
@@ -69,7 +77,7 @@ def _paging(terms: Terms, to_host: float, update: float) -> float:
     one_way = terms.settings.paged_share * terms.pageable_bytes()[0] / to_host
     if not terms.on_gpu:
         return 2 * one_way
-    return max(0.0, one_way * (1 if terms.settings.pin_memory else 2) - update)
+    return max(0.0, one_way * (1 / BOTH_WAYS if terms.settings.pin_memory else 2) - update)
 
 
 def _exchange(terms: Terms, speeds: Speeds, count: int, micro_batch: float) -> float:
