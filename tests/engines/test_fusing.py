@@ -1,12 +1,16 @@
-"""The fused RMSNorm and LoRA, against transformers' and peft's own code."""
+"""The fused RMSNorm, LoRA and gradient accumulation, against the libraries' own code."""
 
 import copy
+from unittest import mock
 
 import peft
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
-from tests.support import models
+import trainer
+from tests.support import models, reference
+from tests.support.processes import QUIET
 from trainer.modeling import fusing
 
 
@@ -51,3 +55,16 @@ def test_plain_lora_adds_into_the_bases_output(options, is_plain):
     *found, operations = loss_gradients_and_operations(fused(model))
     torch.testing.assert_close(found, loss_gradients_and_operations(model)[:2], atol=1e-5, rtol=1e-4)
     assert ("aten::addmm_" in operations) == is_plain
+
+
+def test_gradients_that_the_products_add_follow_a_plain_loop(tiny_lm, token_file, tmp_path, monkeypatch):
+    monkeypatch.setattr(fusing, "LARGE_WEIGHT", 1)
+    recipe = {"task": "causal_lm", "model": {"name": tiny_lm}, "data": {"train": token_file, "max_length": 64}}
+    plan = {"precision": "fp16", "half_weights": True, "micro_batch": 64, "checkpointing": False}
+    with mock.patch.object(fusing._AddingLinear, "backward", wraps=fusing._AddingLinear.backward) as backward:
+        trainer.fit(recipe | {"train": reference.TRAIN, "plan": plan, "output": tmp_path}, overrides=QUIET)
+    assert backward.call_count > 6 * 14  # more than one micro-batch in each of 6 steps, of 14 layers
+    model = AutoModelForCausalLM.from_pretrained(tiny_lm, attn_implementation="eager")
+    expected = reference.train(model, models.token_rows(), reference.language_loss)
+    weights = AutoModelForCausalLM.from_pretrained(tmp_path / "model").state_dict()
+    reference.assert_follows(expected, tmp_path, weights, 2e-2, 6e-3)

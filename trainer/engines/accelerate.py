@@ -15,7 +15,7 @@ from trainer.engines.any_optimizer import Place
 from trainer.engines.base import Engine
 from trainer.engines.gradients import LossScale, gradient_norm
 from trainer.errors import BadInput
-from trainer.modeling import placement
+from trainer.modeling import fusing, placement
 from trainer.objective import Objective
 from trainer.runtime.group import Group
 from trainer.utils.patching import environment
@@ -29,6 +29,8 @@ class AccelerateEngine(Engine):
         self.optimizer = self._make_optimizer()
         self._allocate_state(list(self.trainable.values()), sharded=False)
         self._write_masters(loaded)
+        if fusing.can_fuse_accumulation(plan, group.size, objective.task.static_graph):
+            fusing.fuse_accumulation(self.model)
         if group.size > 1:  # DDP starts its exchange at a parameter's hook, so a constant loss would hang the others
             anchor = next(iter(self.trainable.values()))
             objective.register_forward_hook(lambda _, __, sums: sums | {"loss": _Anchored.apply(sums["loss"], anchor)})

@@ -1,4 +1,4 @@
-"""Two layers that a GPU runs with fewer passes over memory than their libraries' code makes: RMSNorm and LoRA."""
+"""Fewer passes over a GPU's memory than the libraries' code makes: in RMSNorm, LoRA and gradient accumulation."""
 
 import copy
 import sys
@@ -10,8 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from trainer.config import Settings
 from trainer.utils.compat import whole_shape
 
+LARGE_WEIGHT = 2**21  # elements; a smaller layer saves the GPU less time than `_AddingLinear` costs Python
 _is_plain: dict[Any, bool] = {}  # by a norm's class and settings
 
 
@@ -76,3 +78,43 @@ def _only_plain_adapter(layer: Any) -> str | None:
     if len(names) != 1 or layer.disable_adapters or layer.merged or layer.lora_variant:
         return None
     return names[0] if layer.lora_B[names[0]].bias is None else None
+
+
+def can_fuse_accumulation(settings: Settings, gpus: int, static_graph: bool) -> bool:
+    """It goes round autograd's hooks, on which DDP, ZeRO and a loss that calls autograd all rely.
+
+    Under activation checkpointing it would cost more than it saves: a block's last product would be recomputed too.
+    """
+    needs_hooks = gpus > 1 or settings.zero_stage or not static_graph
+    return settings.half_weights and not (needs_hooks or settings.compile or settings.checkpointing)
+
+
+def fuse_accumulation(model: Any) -> None:
+    """autograd makes a weight's gradient, and then adds it to the running sum. Here the product itself adds."""
+    for layer in model.modules():
+        is_plain = type(layer) is nn.Linear and "forward" not in vars(layer)
+        if is_plain and layer.weight.requires_grad and layer.weight.numel() >= LARGE_WEIGHT:
+            layer.forward = partial(_adding_linear, layer)
+
+
+def _adding_linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    rows = inputs.reshape(-1, inputs.shape[-1]).to(layer.weight.dtype)
+    return _AddingLinear.apply(rows, layer.weight, layer.bias, layer).unflatten(0, inputs.shape[:-1])
+
+
+class _AddingLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, layer: nn.Linear) -> Tensor:
+        ctx.save_for_backward(rows)
+        ctx.layer = layer
+        return F.linear(rows, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, d_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        (rows,), weight, d_weight = ctx.saved_tensors, ctx.layer.weight, None
+        if weight.grad is None:
+            d_weight = d_outputs.T @ rows
+        else:
+            weight.grad.addmm_(d_outputs.T, rows)
+        d_rows = d_outputs @ weight if ctx.needs_input_grad[0] else None
+        return d_rows, d_weight, d_outputs.sum(0) if ctx.needs_input_grad[2] else None, None

@@ -3,6 +3,7 @@
 import math
 from dataclasses import astuple, dataclass
 
+from trainer.modeling.fusing import can_fuse_accumulation
 from trainer.modeling.placement import weight_dtype
 from trainer.planner.terms import Terms
 from trainer.planner.trace import Cost
@@ -55,20 +56,29 @@ def predict(terms: Terms, speeds: Speeds, cost: Cost, traced_size: float, step_s
 
 
 def _micro_batch(terms: Terms, speeds: Speeds, cost: Cost, scale: float) -> float:
-    settings, trainable, width = terms.settings, sum(terms.profile.trainable), terms.width
-    held, passes = weight_dtype(settings).itemsize, 2 + settings.checkpointing
-    # What any micro-batch costs, however small: autocast's copies, reading the weights, adding up the gradients.
-    casts = min(cost.traffic, passes * (held + width) * trainable * (held != width))
-    fixed = casts + passes * width * (trainable + terms.frozen) + (width + 3 * held) * trainable
-    fixed += passes * (terms.profile.quantized_bytes + 2 * width * sum(terms.profile.quantized))  # by way of a copy
-    busy = scale * cost.flops / speeds.products + (fixed + scale * (cost.traffic - casts)) / speeds.memory
+    """`scale` is the micro-batch's size over the traced one's."""
+    settings, profile, width = terms.settings, terms.profile, terms.width
+    trainable, held, passes = sum(profile.trainable), weight_dtype(settings).itemsize, 2 + settings.checkpointing
+    is_fused = can_fuse_accumulation(settings, terms.ranks, profile.task.static_graph)
+
+    # The bytes that a micro-batch moves however small it is: in its products, and in kernels of their own.
+    weights = passes * width * (trainable + terms.frozen + sum(profile.quantized))
+    gradients = width * trainable * (2 if is_fused else 1)
+    casts = min(cost.traffic, passes * (held + width) * trainable * (held != width))  # autocast's
+    adding = 0 if is_fused else 3 * held * trainable
+    dequantizing = passes * (profile.quantized_bytes + width * sum(profile.quantized))
+
+    arithmetic, reading = scale * cost.flops / speeds.products, (weights + gradients) / speeds.memory
+    others = (casts + adding + dequantizing + scale * (cost.traffic - casts)) / speeds.memory
     if not terms.on_gpu:
-        return busy + cost.kernels * CPU_CALL_SECONDS + terms.hook_seconds
+        return arithmetic + reading + others + cost.kernels * CPU_CALL_SECONDS + terms.hook_seconds
+
     slower = cost.attention_flops * (1 / ATTENTION_RATE - 1) + cost.convolution_flops * (1 / CONVOLUTION_RATE - 1)
-    busy += scale * slower / speeds.products
+    # A GPU reads the weights while it multiplies, so the longer of the two hides most of the other.
+    products = math.hypot(arithmetic + scale * slower / speeds.products, reading)
+    busy = (products + others) * terms.slowdown + cost.kernels * KERNEL_SECONDS
     python = cost.kernels * LAUNCH_SECONDS + terms.hook_seconds
     speedup = terms.machine.card.compile_speedup if settings.compile else 1
-    busy = busy * terms.slowdown + cost.kernels * KERNEL_SECONDS
     return max(busy, python) / speedup  # a GPU works while Python runs ahead
 
 

@@ -34,7 +34,8 @@ class Task(ABC):
     maps_weights = False  # build_model maps its weights from files, at no cost in host memory
     skeleton_bound: str | None = None  # if the skeleton may be larger than the model, the key that sets its size
 
-    # Every batch runs the same modules in one order, and `loss` edits no weight. It spares ZeRO some slow checks.
+    # True promises that every batch runs the same modules in one order, and that the model and `loss` edit no weight,
+    # hook no gradient and do not call autograd. The engines then leave out some slow checks.
     static_graph = False
 
     def __init_subclass__(cls, **options: Any) -> None:
