@@ -129,6 +129,7 @@ class Engine(ABC):
 
     def _allocate_state(self, stepped: list[Tensor], sharded: bool) -> None:
         if isinstance(self.optimizer, PagedAdamW):
+            self.optimizer.follows_edits = self.objective.task.may_edit_weights
             self.optimizer.allocate(stepped, self.plan.paged_share, self.plan.pin_memory)
         else:
             places = {name: self._locate(parameter) for name, parameter in self.trainable.items()}

@@ -53,6 +53,7 @@ class PagedAdamW(torch.optim.Optimizer):
 
     slots: tuple[str, ...] = MOMENTS  # its state, which a checkpoint holds tensor by tensor
     moments = torch.float32
+    follows_edits = True  # of the 16-bit weights, which takes a further pass over them in each update
 
     def __init__(self, groups: Any, lr: float, **options: Any) -> None:
         defaults = {"lr": lr, "lr_scale": 1.0, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0}
@@ -115,7 +116,7 @@ class PagedAdamW(torch.optim.Optimizer):
             for piece in self._pieces(parameter):
                 beside = {name: part.cpu() for name, part in self._state(piece).items() if name not in MOMENTS}
                 rounded = weight[piece.span].cpu()
-                flat[piece.span] = _master(rounded, beside).masked_fill(rounded.isnan(), math.nan)
+                flat[piece.span] = self._master(rounded, beside).masked_fill(rounded.isnan(), math.nan)
         else:
             flat = weight if slot == "weight" else state[slot]
         return (flat.view(parameter.dtype) if parameter.is_complex() else flat).view(parameter.shape)
@@ -138,7 +139,7 @@ class PagedAdamW(torch.optim.Optimizer):
     def _update(self, group: dict, chunk: list[Piece], states: list[dict[str, Tensor]], divisor: float) -> None:
         weights = [_flat(parameter)[span] for parameter, span, _ in chunk]
         gradients = [_flat(parameter.grad)[span].float() for parameter, span, _ in chunk]
-        masters = list(map(_master, weights, states))
+        masters = list(map(self._master, weights, states))
         self._adamw(group, list(map(Update, chunk, masters, gradients, states)), divisor)
         for master, weight, state in zip(masters, weights, states, strict=True):
             _store_master(master, weight, state)
@@ -167,6 +168,18 @@ class PagedAdamW(torch.optim.Optimizer):
             amsgrad=False,
             maximize=False,
         )
+
+    def _master(self, weight: Tensor, state: dict[str, Tensor]) -> Tensor:
+        if "remainder" in state:
+            # The weight's bits, shifted left by 16, plus the remainder. The shift's dtype widens the result to 32 bits.
+            shift = torch.full([1], 2**16, dtype=torch.int32, device=weight.device)
+            master = torch.addcmul(state["remainder"], weight.view(torch.int16), shift).view(torch.float32)
+            # A weight that was set to zero, with its old remainder below it, comes out as NaN.
+            return master.nan_to_num_(0.0, math.inf, -math.inf) if self.follows_edits else master
+        if "master" in state and self.follows_edits:
+            master = state["master"]
+            return torch.where(master.to(weight.dtype) == weight, master, weight, out=master)
+        return state.get("master", weight)
 
     def _earlier_updates(self, piece: Piece) -> int:
         return self.state[piece.parameter]["step"] - piece.lag
@@ -294,23 +307,6 @@ class PagedAdamW8bit(PagedAdamW):
 def _flat(tensor: Any) -> Tensor:
     """A flat view. A complex number counts as two real ones, as in torch's AdamW."""
     return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).detach().view(-1)
-
-
-def _master(weight: Tensor, state: dict[str, Tensor]) -> Tensor:
-    """Where a task has changed a weight in place, as pruning and clamping do, the master follows."""
-    if "remainder" in state:
-        # The weight's bits, shifted left by 16, plus the remainder. The third operand widens the result to 32 bits.
-        bits = torch.addcmul(state["remainder"], weight.view(torch.int16), _shift_by_16(weight.device))
-        # A weight that was set to zero, with its old remainder below it, comes out as NaN.
-        return bits.view(torch.float32).nan_to_num_(0.0, math.inf, -math.inf)
-    if "master" in state:
-        master = state["master"]
-        return torch.where(master.to(weight.dtype) == weight, master, weight, out=master)
-    return weight
-
-
-def _shift_by_16(device: torch.device) -> Tensor:
-    return torch.full([1], 2**16, dtype=torch.int32, device=device)
 
 
 def _store_master(master: Tensor, weight: Tensor, state: dict[str, Tensor]) -> None:

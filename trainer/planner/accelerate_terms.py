@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from trainer.planner.memory import Footprint
 
 # Counted from the code: the bytes that an update reads and writes for each parameter, by the weights' dtype.
-UPDATE_BYTES = {torch.float32: 36, torch.float16: 68, torch.bfloat16: 76}
+UPDATE_BYTES = {torch.float32: 36, torch.float16: 46, torch.bfloat16: 68}
+EDIT_BYTES = {torch.float32: 0, torch.float16: 22, torch.bfloat16: 8}  # more, to find the weights that a task edited
 SAVED_BY_8_BITS = 16
 
 
@@ -46,6 +47,7 @@ class AccelerateTerms(Terms):
             * (1 + self.settings.half_weights + 3 * (not self.optimizer.pages))
         )
         moved = UPDATE_BYTES[dtype] - SAVED_BY_8_BITS * (self.optimizer.moments == torch.uint8)
+        moved += EDIT_BYTES[dtype] * self.profile.task.may_edit_weights
         return moved * elements / memory_speed + python
 
     def exchange_seconds(self, micro_batches: int, per_element: float, exposed: Callable[[float], float]) -> float:

@@ -78,6 +78,11 @@ class Task(ABC):
     def has_after_step(self) -> bool:
         return getattr(self.after_step, "__func__", None) is not Task.after_step
 
+    @property
+    def may_edit_weights(self) -> bool:
+        """As pruning does. The engine must then carry such edits over to the fp32 masters."""
+        return self.has_after_step or not self.static_graph
+
     def score(self, outputs: Any) -> Mapping[str, float]:
         """Metrics that are not sums, such as F1, from the "outputs" that `loss` returned for every evaluated row."""
         return {}

@@ -136,8 +136,7 @@ class DeepSpeedEngine(Engine):
     def _follow_edits(self, parameter: Tensor) -> None:
         """ZeRO's masters would overwrite what a task has done to a weight. At stage 3, the guard refuses an edit."""
         task = self.objective.task
-        may_edit = task.has_after_step or not task.static_graph
-        if may_edit and self.plan.zero_stage < 3 and (place := self._locate(parameter)):
+        if task.may_edit_weights and self.plan.zero_stage < 3 and (place := self._locate(parameter)):
             master = place.tensor.detach()[place.span]
             follow_edits(master, parameter.detach().view(-1)[place.offset :][: len(master)].to(master.device))
 
