@@ -13,7 +13,7 @@ from torch import Tensor
 from trainer.config import Plan, Train
 from trainer.engines.any_optimizer import Place
 from trainer.engines.base import Engine
-from trainer.engines.gradients import LossScale, gradient_norm
+from trainer.engines.gradients import LossScale, gradient_norm, graph_nodes, is_reentrant_checkpoint
 from trainer.errors import BadInput
 from trainer.modeling import fusing, placement
 from trainer.objective import Objective
@@ -51,7 +51,7 @@ class AccelerateEngine(Engine):
         try:
             self.accelerator.backward(loss * self._scale.value if self._scale else loss)
         except RuntimeError as error:
-            if "mark a variable ready only once" not in str(error):
+            if self.group.size == 1 or not any(map(is_reentrant_checkpoint, graph_nodes(loss))):
                 raise
             raise BadInput(
                 "The model runs a backward pass of its own, which DDP cannot follow. Give its checkpoint() calls "
@@ -114,7 +114,7 @@ def make_accelerator(group: Group) -> Accelerator:
     """One that follows the plan, whatever `accelerate launch` was configured with. It reads only the environment."""
     own: dict[str, str | None] = {name: None for name in os.environ if name.startswith("ACCELERATE_")}
     own |= {"NCCL_P2P_DISABLE": "1", "NCCL_IB_DISABLE": "1"}  # it insists on RTX 4090s; NCCL has already started
-    own["OMP_NUM_THREADS"] = str(torch.get_num_threads())  # or it shares out the threads again
+    own["OMP_NUM_THREADS"] = str(torch.get_num_threads())  # or it divides the threads among the ranks again
     own["LOCAL_RANK"] = str(group.device.index or 0) if group.size > 1 else "-1"
     own |= {"RANK": str(group.rank), "WORLD_SIZE": str(group.size), "LOCAL_WORLD_SIZE": str(group.local_size)}
     ddp = DistributedDataParallelKwargs(

@@ -83,9 +83,6 @@ class Engine(ABC):
                 torch.distributed.broadcast(buffer, src=0)
 
     @abstractmethod
-    def _accumulating(self, last: bool) -> AbstractContextManager[Any]: ...
-
-    @abstractmethod
     def backward(self, loss: Tensor) -> None:
         """Adds the gradients of `loss`. Those of the ranks are averaged."""
 
@@ -113,6 +110,10 @@ class Engine(ABC):
     @abstractmethod
     def close(self) -> None:
         """Undoes what the library did to the process, so that another run can follow."""
+
+    def _accumulating(self, last: bool) -> AbstractContextManager[Any]:
+        """Tells the library whether this micro-batch is the step's last, if it needs to know."""
+        return nullcontext()
 
     def _running_sums(self) -> dict[Any, Tensor]:
         """The tensors in which this step's gradients are added up, by keys that last for the run."""

@@ -1,6 +1,6 @@
-"""What 16-bit gradients need: an accurate sum over micro-batches, a norm in fp32, and fp16's loss scale."""
+"""What both engines need of gradients: an accurate 16-bit sum, their norm, fp16's loss scale, and their graph."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -91,3 +91,18 @@ def gradient_norm(gradients: Iterable[Tensor]) -> float:
             wide = torch.promote_types(piece.dtype, torch.float32)
             norms += [torch.linalg.vector_norm(part, dim=1, dtype=wide) for part in parts]
     return torch.linalg.vector_norm(torch.cat(norms), dtype=torch.float64).item()
+
+
+def graph_nodes(loss: Tensor) -> Iterator[Any]:
+    """Each node of the autograd graph behind `loss`."""
+    waiting, seen = [loss.grad_fn], set[Any]()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [child for child, _ in node.next_functions]
+            yield node
+
+
+def is_reentrant_checkpoint(node: Any) -> bool:
+    """It runs a backward pass of its own, so the parameters inside it are not in the graph."""
+    return node.name() == "CheckpointFunctionBackward"

@@ -1,4 +1,4 @@
-"""Every patch of DeepSpeed, and every name of it that is not public. tests/engines/test_compat.py watches them.
+"""The patches of DeepSpeed, and the names of it that are not public. tests/engines/test_compat.py watches them.
 
 `zero` is the optimizer that deepspeed.initialize returns.
 """
@@ -9,7 +9,6 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import deepspeed
-import torch
 import torch.distributed as dist
 from deepspeed.runtime.zero import parameter_offload
 from deepspeed.utils import groups
@@ -78,11 +77,11 @@ def shard_weights(objective: nn.Module, plan: Plan, config: dict[str, Any]) -> N
 def leave_overflow_to_the_loop(zero: Any, stage: int) -> None:
     zero.loss_scaler.raise_error_at_min_scale = False  # the loop gives up itself, with advice
     if stage == 3:  # its own test copies all the gradients, and their norm shows an overflow too
-        _replace(zero, "check_overflow", lambda: None)
+        replace(zero, "check_overflow", lambda: None)
 
 
-def fp32_shares(zero: Any, stage: int) -> list[Tensor]:
-    """This rank's flat share of each group, which is what the optimizer steps."""
+def fp32_shards(zero: Any, stage: int) -> list[Tensor]:
+    """This rank's flat shard of each group, which is what the optimizer steps."""
     return zero.fp32_partitioned_groups_flat if stage == 3 else zero.single_partition_of_fp32_groups
 
 
@@ -109,11 +108,11 @@ def locate(zero: Any, stage: int, parameter: Any, rank: int) -> Place | None:
     if stage == 3:
         number, start, size = zero.grad_position[zero.get_param_id(parameter)]
         held = min(size, parameter.ds_numel - rank * size)  # the rest is padding
-        return Place(fp32_shares(zero, 3)[number], slice(start, start + held), rank * size) if held > 0 else None
+        return Place(fp32_shards(zero, 3)[number], slice(start, start + held), rank * size) if held > 0 else None
     if (mapping := getattr(parameter, "_hp_mapping", None)) is None:
         return None
-    address, share = mapping.get_hp_fragment_address(), fp32_shares(zero, stage)[mapping.param_group_index]
-    return Place(share, slice(address.start, address.start + address.numel), mapping.lp_fragment_address.start)
+    address, shard = mapping.get_hp_fragment_address(), fp32_shards(zero, stage)[mapping.param_group_index]
+    return Place(shard, slice(address.start, address.start + address.numel), mapping.lp_fragment_address.start)
 
 
 def own_shard(parameter: Any, whole: Tensor, rank: int) -> Tensor:
@@ -151,7 +150,7 @@ def before_collectives(zero: Any, objective: nn.Module, reach: Callable[[str], N
             reach(describe(*args, **kwargs))
             return original(*args, **kwargs)
 
-        original = _replace(owner, method, watched)
+        original = replace(owner, method, watched)
 
     def fetching(module: nn.Module, forward: bool) -> str:
         return f"the {'forward' if forward else 'backward'} pass of {modules.get(module) or 'the loss'}"
@@ -164,29 +163,7 @@ def before_collectives(zero: Any, objective: nn.Module, reach: Callable[[str], N
     objective.register_forward_hook(lambda *_: reach("the end of the loss"), prepend=True)
 
 
-class Reduction:
-    """The way in to ZeRO-1's and 2's buckets. ZeRO-2's own hooks call `on_gradient` and `on_end` instead."""
-
-    def __init__(self, zero: Any, on_gradient: Callable[[Tensor], None], on_end: Callable[[], None]) -> None:
-        self._group_of = {p: number for number, members in enumerate(zero.bit16_groups) for p in members}
-        self._process, self.gradient_of = zero.process_gradients, zero.get_gradient_for_reduction
-        self.in_backward: bool = zero.partition_gradients  # ZeRO-1 reduces at the step
-        if self.in_backward:
-            _replace(zero, "process_gradients", lambda parameter, _: on_gradient(parameter))
-            self.finish = _replace(zero, "overlapping_partition_gradients_reduce_epilogue", on_end)
-
-    def hand_over(self, parameter: Tensor) -> None:
-        if parameter.grad is None:
-            parameter.grad = torch.zeros_like(parameter)
-        self._process(parameter, self._group_of[parameter])
-
-
-def forward_order(node: Any) -> int:
-    """Autograd runs its nodes from the newest to the oldest, and has no public name for their age."""
-    return node._sequence_nr()
-
-
-def _replace(owner: Any, name: str, value: Any) -> Any:
+def replace(owner: Any, name: str, value: Any) -> Any:
     """On an object that lasts for one run. It returns the old value, and fails if there is none."""
     before = getattr(owner, name)
     setattr(owner, name, value)

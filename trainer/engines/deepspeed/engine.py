@@ -2,7 +2,7 @@
 
 import copy
 import math
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import deepspeed
@@ -52,7 +52,7 @@ class DeepSpeedEngine(Engine):
         while loaded:
             name, weight = loaded.popitem()
             self.write(name, "weight", weight)
-        self._allocate_state(compat.fp32_shares(self.zero, plan.zero_stage), sharded=True)
+        self._allocate_state(compat.fp32_shards(self.zero, plan.zero_stage), sharded=True)
         compat.link_state(self.zero, plan.zero_stage)
         self._order = ReductionOrder(self.zero, held, group) if plan.zero_stage < 3 else None
         self._guard = WeightGuard(self.model, plan.compile) if plan.zero_stage == 3 else None
@@ -64,9 +64,6 @@ class DeepSpeedEngine(Engine):
     def forward(self, batch: Any) -> dict[str, Any]:
         with self._guard.watching() if self._guard else nullcontext():
             return super().forward(batch)
-
-    def _accumulating(self, last: bool) -> AbstractContextManager[Any]:
-        return nullcontext()  # with unmanaged accumulation, `step` marks the boundary
 
     def backward(self, loss: Tensor) -> None:
         if loss.grad_fn is None:  # a constant; this rank still takes its part in the reduction

@@ -1,4 +1,4 @@
-"""ZeRO-3 gathers a weight from all ranks while its module runs. These guards stop a task that cannot live with that."""
+"""ZeRO-3 gathers a weight from all ranks while its module runs. These guards stop a task that this would break."""
 
 import re
 import zlib
