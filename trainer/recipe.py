@@ -25,7 +25,7 @@ CLASS_KEYS = {"task", "train.optimizer"}  # they may be file.py:Class
 INPUT_KEYS = {"model.name", "model.tokenizer", "model.adapter", "model.chat_template", "hardware.card", "deepspeed"}
 INPUT_KEYS |= SOURCE_KEYS | SOURCE_PATHS | CLASS_KEYS
 TEXT_KEYS = {"output", "wandb.project", "wandb.entity", "wandb.name", "model.name", "model.revision", "data.train"}
-TEXT_KEYS |= SOURCE_PATHS | {"resume_from"}
+TEXT_KEYS |= SOURCE_PATHS | {"data.train.revision", "data.eval.revision", "resume_from"}
 
 
 def load(recipe: Recipe, overrides: Overrides = ()) -> Config:

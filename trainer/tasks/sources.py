@@ -44,7 +44,8 @@ def without_eval(files: list[Path], data: Data) -> list[Path]:
     named = {path.resolve() for source in data.sources("eval") for path in matches(source.path)}
     if not named:
         return files
-    rest = [file for file in files if named.isdisjoint([real := file.resolve(), *real.parents])]
+    resolved = zip(files, map(Path.resolve, files), strict=True)
+    rest = [file for file, real in resolved if named.isdisjoint([real, *real.parents])]
     if 0 < len(rest) < len(files):
         terminal.say(f"data.train: {terminal.counted(len(files) - len(rest), 'files')} of data.eval left out.")
     return rest or files

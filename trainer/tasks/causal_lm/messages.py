@@ -84,8 +84,9 @@ def _is_turn(value: Any) -> bool:
 
 
 def read_chat(row: Columns) -> Chat:
+    context: list[Turn] = []
     if name := row.filled(*CHAT_COLUMNS) or row.find(*CHAT_COLUMNS):
-        context, turns = [], _turns(as_turns(row.take(name)) or row.items(name))
+        turns = _turns(as_turns(row.take(name)) or row.items(name))
     else:
         answer = _side(row, row.find(*ANSWERS) or "completion", "assistant")
         context, turns = _without_repeat(_side(row, "prompt", "user"), answer)

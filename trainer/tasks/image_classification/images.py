@@ -106,10 +106,11 @@ def joined(parts: list[Images], classes: list[str]) -> Images:
 def most_decoding_bytes(source: Source, at_least: int | None) -> int:
     """For one image, by the headers of the largest files and of some that are evenly spaced."""
     files = (file for folder in matches(source.path) for file in files_below(folder))
-    paths = [file for file in files if file.suffix.lower() in PHOTO_SUFFIXES and file.exists()]
+    paths = [file for file in files if file.suffix.lower() in PHOTO_SUFFIXES]
     if not paths:
         return 0 if source.path == SYNTHETIC else UNSEEN_BYTES
-    most, largest = 0, heapq.nlargest(100, paths, key=lambda path: path.stat().st_size)
+    some = filter(Path.exists, paths[:: len(paths) // (20 * SAMPLED_IMAGES) + 1])  # a file's size is quicker to get
+    most, largest = 0, heapq.nlargest(100, some, key=lambda path: path.stat().st_size)
     for path in {*largest, *paths[:: len(paths) // SAMPLED_IMAGES + 1]}:
         with suppress(Exception), open_image(path, at_least) as image:  # a broken one is named when it is read
             most = max(most, decoding_bytes(image))

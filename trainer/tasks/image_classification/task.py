@@ -73,9 +73,8 @@ class ImageClassification(Task):
         if self._shape:
             self.pixels = Pixels(self.side, self._processor)
         else:
-            self.pixels = pixels.for_transformers(
-                self.side, self._processor, str(name), self.settings.trust_remote_code
-            )
+            trusted = self.settings.trust_remote_code
+            self.pixels = pixels.for_transformers(self.side, self._processor, str(name), trusted)
 
     def build_model(self) -> nn.Module:
         # A subclass's skeleton is built through here, and needs no weights either.
@@ -146,19 +145,15 @@ class ImageClassification(Task):
         return max(0, self.loader_workers - 1) * self._training_decoding_bytes
 
     def lighter_settings(self) -> list[dict[str, Any]]:
-        smaller = [np.maximum(1, np.array(self.side) * share // 4).tolist() for share in (3, 2)]
+        smaller = [np.maximum(1, np.array(self.side) * quarters // 4).tolist() for quarters in (3, 2)]
         return [{"model.image_size": side} for side in smaller if not self._fault_of(side)]
 
     def plan_warnings(self) -> list[str]:
-        side, warnings = self.side, []
-        if side == DEFAULT_SIDE and self._own_side not in (None, side):
-            warnings += [
-                f"model.image_size is {side}, but the model's own is {self._own_side}. For that, set it to auto."
-            ]
+        side, own, warnings = self.side, self._own_side, []
+        if side == DEFAULT_SIDE and own not in (None, side):
+            warnings.append(f"model.image_size is {side}, but the model's own is {own}. For that, set it to auto.")
         if self._processor and not self._shape and type(self.pixels) is Pixels:
-            warnings += [
-                f"The model's image processor cannot give images of {side} pixels. The export has a plain one."
-            ]
+            warnings.append(f"The model's image processor cannot give {side} pixels. The export has a plain one.")
         return warnings
 
     def notes(self) -> dict[str, Any]:
