@@ -16,11 +16,12 @@ def test_the_table_of_keys_is_complete_and_has_no_other():
     assert set(re.findall(r"^\| `([a-z_.]+)` \|", (ROOT / "docs/recipes.md").read_text(), re.MULTILINE)) == keys
 
 
-def test_the_example_task_learns(tmp_path, monkeypatch):
+def test_the_example_task_learns(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     names = {}
     exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/tasks.md").read_text(), re.DOTALL)[1], names)
     assert names["result"].metrics["eval/loss"] < 0.1  # the targets have a variance of 3
+    assert "among the training rows" not in capsys.readouterr().err
 
 
 def test_links_lead_somewhere():

@@ -158,3 +158,19 @@ def test_a_run_that_on_step_finished_trains_no_further_after_a_failed_export(tmp
         fit(tmp_path, on_step=lambda metrics: metrics["step"] == 2, save_every=save_every)
     assert (fit(tmp_path, save_every=save_every).steps, exported(tmp_path)) == (2, 2)
     assert fit(tmp_path, save_every=save_every, max_steps=3).steps == 3
+
+
+def test_patience_and_the_best_step_go_by_the_monitored_metric(tmp_path, capsys):
+    class Peaks(Overshoots):
+        def after_step(self, model, metrics):
+            return {"my/closeness": -abs(model.weight.item() - 5)}
+
+    keys = {"monitor": "my/closeness", "monitor_mode": "max", "export": "best", "patience": 2}
+    fit(tmp_path / "a", Peaks(), max_steps=6, **keys)
+    assert (fit(tmp_path / "a", Peaks(), **keys).steps, exported(tmp_path / "a")) == (7, 5)
+    assert "brought no higher my/closeness" in capsys.readouterr().out
+    with pytest.raises(
+        trainer.BadInput, match=r"eval/f2, which .* It gives eval/loss, eval/label, eval/f1, eval/ranked"
+    ):
+        fit(tmp_path / "b", Scored(), monitor="eval/f2")
+    assert not (tmp_path / "b").exists()

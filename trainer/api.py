@@ -162,4 +162,4 @@ def _save_before_error(checkpoints: Checkpointer, metrics: loop.Metrics, is_last
     except Exception as error:  # it must not hide the error that ends the run
         terminal.warn(f"Step {metrics['step']:,} could not be saved: {first_line(error)}")
     else:
-        terminal.say(f"Step {metrics['step']:,} is saved. Mend the error, and the same command goes on from there.")
+        terminal.say(f"Step {metrics['step']:,} is saved, so the run can go on from there.")

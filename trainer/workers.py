@@ -60,9 +60,12 @@ class Workers:
         started = time.monotonic()
         try:
             result = next(self._results)
-        except RuntimeError:
+        except (RuntimeError, OSError, EOFError):
+            waited = time.monotonic() - started
+            for process in self._processes:
+                process.join(0.2)  # the error may have come from one that is dying
             self.require_alive()
-            if 0 < self._timeout <= time.monotonic() - started:
+            if 0 < self._timeout <= waited:
                 raise TrainerError(
                     f"A data worker hangs: it gave no batch for {self._timeout:g} seconds. Raise hardware.timeout_s "
                     "if it was only slow, or set hardware.workers=0 to see where it waits."

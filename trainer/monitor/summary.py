@@ -44,7 +44,7 @@ def summarise(folder: RunFolder, has_on_step: bool) -> None:
 def _reason(folder: RunFolder, history: list[dict], has_on_step: bool) -> str:
     train = folder.config.train
     if Stopping(train, folder.group, monitored(history, train.monitor), None).out_of_patience:
-        better = f"{'lower' if train.monitor_mode == 'min' else 'higher'} {train.monitor.replace('/', ' ')}"
+        better = f"{'lower' if train.monitor_mode == 'min' else 'higher'} {train.monitor.replace('eval/', 'eval ')}"
         return f"{terminal.counted(train.patience or 0, 'evaluations')} brought no {better} (train.patience)"
     if not folder.splits.training.is_streamed:
         return "on_step asked for it"

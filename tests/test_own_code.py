@@ -1,0 +1,294 @@
+"""A task's own DataLoader, scheduler and after_step, and what a run says of its rows."""
+
+import json
+import os
+import random
+import re
+import signal
+import time
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader, DistributedSampler, Subset, SubsetRandomSampler, WeightedRandomSampler
+from transformers import AutoModelForCausalLM, AutoTokenizer, get_cosine_schedule_with_warmup
+
+import trainer
+from tests.support import reference
+from tests.support.processes import ROOT
+from trainer.cli import commands
+
+ROWS = [torch.tensor([number / 10, 1.0]) for number in range(12)]
+on_both_engines = pytest.mark.parametrize("stage", [0, pytest.param(2, marks=pytest.mark.needs("engines/deepspeed"))])
+
+
+class Line(trainer.Task):
+    def __init__(self, train=ROWS, held_out=None, **_):
+        self.splits = {"train": train, "eval": held_out}
+
+    def build_model(self):
+        return nn.Sequential(nn.Dropout(0.2), nn.Linear(2, 1))
+
+    def dataset(self, split):
+        return self.splits[split]
+
+    def loss(self, model, batch):
+        return {"loss": (model(batch)[:, 0] - batch[:, 0]).square().sum(), "input": batch[:, 0].sum()}
+
+
+class Lazy:
+    def __init__(self, read, length=12):
+        self.read, self.length = read, length
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return self.read(index)
+
+
+def fit(output, task, *overrides, **train):
+    recipe = {"hardware": {"card": "cpu"}, "wandb": {"mode": "disabled"}, "output": output}
+    trainer.fit(recipe | {"train": {"batch_size": 4, "lr": 0.1} | train}, task, overrides)
+    return reference.metrics(output)
+
+
+def column(lines, key):
+    return [line.get(key) for line in lines]
+
+
+def drawn(index):
+    return torch.tensor([random.random() + np.random.rand(), torch.rand(()).item()])
+
+
+def test_a_loader_gives_one_result_with_any_workers_and_across_a_resume(tmp_path):
+    def run(name, workers, **train):
+        sampler = WeightedRandomSampler([1.0] + [0.0] * 11, 6)  # always the first row
+        task = Line(DataLoader(Lazy(drawn), sampler=sampler, num_workers=workers), Lazy(drawn, 3))
+        return fit(tmp_path / name, task, schedule="constant", **{"epochs": 3} | train)
+
+    alone = run("alone", 0)
+    assert column(alone, "train/rows") == [4, 2] * 3 and len(set(column(alone, "train/input"))) == 6
+    run("resumed", 2, max_steps=3)
+    resumed = run("resumed", 1)
+    assert column(resumed, "train/loss") == column(alone, "train/loss")
+    assert resumed[-1]["eval/loss"] == alone[-1]["eval/loss"]
+    assert column(run("seeded", 0, seed=1), "train/input") != column(alone, "train/input")
+
+
+class Shuffler:
+    """A sampler with a generator of its own, and a count of its passes."""
+
+    def __init__(self):
+        self.rng, self.passes = np.random.default_rng(), 0
+
+    def __iter__(self):
+        self.passes += 1
+        return iter(self.rng.permutation(12)[: 4 * self.passes])
+
+
+def test_a_sampler_with_state_and_no_length_resumes(tmp_path):
+    def run(name, steps):
+        return fit(tmp_path / name, Line(DataLoader(ROWS, sampler=Shuffler())), schedule="constant", max_steps=steps)
+
+    with pytest.raises(trainer.BadInput, match=r"sampler has no length.*train\.max_steps"):
+        run("a", None)
+    run("a", 2)
+    assert column(run("a", 6), "train/input") == column(run("b", 6), "train/input")
+
+
+def test_a_loader_is_not_a_stream_of_batches_and_what_it_loses_is_named(tmp_path, capsys):
+    loader = DataLoader(ROWS, 3, drop_last=True, sampler=DistributedSampler(ROWS, 2, 1, shuffle=False))
+    lines = fit(tmp_path / "a", Line(loader), max_steps=7, shuffle=True)
+    assert column(lines, "train/input") == pytest.approx([0.15, 0.55, 0.95] * 2 + [0.15])
+    said = capsys.readouterr().err
+    assert [said.count(name) for name in ("its batch_size", "drop_last", "train.shuffle is not used")] == [1, 1, 1]
+
+    lines = fit(tmp_path / "b", Line(DataLoader(ROWS, batch_sampler=[[11, 9], [7, 5, 1]])))
+    assert column(lines, "train/input") == pytest.approx([0.8, 0.1]) and "batch_sampler" in capsys.readouterr().err
+    with pytest.raises(trainer.BadInput, match="batch_size=None"):
+        fit(tmp_path / "c", Line(DataLoader(ROWS, batch_size=None)))
+
+
+def test_workers_open_their_own_files_and_outlive_a_signal_to_all(tmp_path):
+    opened = []
+
+    def read(index):
+        opened[:] = opened or [os.getpid()]  # as a dataset opens its file at the first row
+        if torch.utils.data.get_worker_info():
+            os.kill(os.getpid(), signal.SIGTERM)
+        return torch.tensor([float(opened == [os.getpid()]), 0])
+
+    assert column(fit(tmp_path, Line(Lazy(read)), "hardware.workers=1"), "train/input") == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), "A data worker was killed by SIGKILL"),
+        (lambda: time.sleep(1000), r"A data worker hangs.*hardware\.timeout_s"),
+        (lambda: 1 / 0, r"^data: row 9 .* ZeroDivisionError"),
+    ],
+)
+def test_a_worker_that_fails_ends_the_run_with_its_cause(tmp_path, monkeypatch, fault, message):
+    def read(index):
+        return fault() if index == 9 and torch.utils.data.get_worker_info() else ROWS[index]
+
+    monkeypatch.setattr(torch.utils.data._utils, "MP_STATUS_CHECK_INTERVAL", 0.5)  # torch's wait at the end
+    patience = ["hardware.timeout_s=1"] if "hangs" in message else []
+    with pytest.raises(trainer.TrainerError, match=message):
+        fit(tmp_path, Line(Lazy(read)), "hardware.workers=1", *patience, shuffle=False)
+
+
+def test_a_run_reads_few_rows_of_a_lazy_dataset_before_its_first_step(tmp_path):
+    read = []
+    fit(tmp_path, Line(Lazy(lambda index: read.append(index) or drawn(index), 10_000), ROWS), max_steps=1)
+    assert len(read) <= 200
+
+
+def test_waiting_for_rows_is_logged_and_said_once(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("trainer.monitor.logger.WAITING_SECONDS", 0)
+    monkeypatch.setattr("trainer.monitor.logger.WAITING_FRACTION", 1e-4)  # however busy the machine is
+    lines = fit(tmp_path, Line(Lazy(lambda index: time.sleep(0.005) or ROWS[index])))
+    assert all(0.02 <= line["train/data_seconds"] < line["train/step_seconds"] for line in lines)
+    assert capsys.readouterr().err.count("Set hardware.workers=2") == 1
+
+
+LAZY = Lazy(lambda index: torch.tensor([index / 100, 0.0]), 100)
+
+
+@pytest.mark.parametrize(
+    ("train", "held_out", "said"),
+    [
+        (ROWS[:8], ROWS[8:], None),
+        (ROWS[:8], [row.clone() for row in ROWS[5:]], "3 of the 7 eval rows are"),
+        (Subset(LAZY, range(60)), Subset(LAZY, range(50, 100)), "At least 10 of the 50 eval rows are"),
+        (*(DataLoader(ROWS, sampler=SubsetRandomSampler(part)) for part in (range(8), range(8, 12))), None),
+        (Lazy(drawn), Lazy(drawn), None),
+    ],
+)
+def test_rows_in_both_splits_are_counted(tmp_path, capsys, train, held_out, said):
+    fit(tmp_path, Line(train, held_out), max_steps=1)
+    found = re.search(r"warning: (.*) also among the training rows", capsys.readouterr().err)
+    assert (found and found[1]) == said
+
+
+def test_the_rows_of_a_step_are_those_that_it_trained_on(tmp_path, capsys):
+    lines = fit(tmp_path / "run", Line(), epochs=2)
+    (tmp_path / "recipe.yaml").write_text(f"task: {__file__}:Line\ntrain: {{batch_size: 4, epochs: 2}}")
+    capsys.readouterr()
+    commands._dispatch(["data", str(tmp_path / "recipe.yaml"), "--step", "5", "--json"])
+    printed = capsys.readouterr()
+    indices = json.loads(printed.out)["indices"]
+    assert np.mean(indices) / 10 == pytest.approx(lines[4]["train/input"])
+    assert "Step 5, in epoch 2" in printed.err and f"Row {indices[0]} (counted from 0): [2] torch" in printed.err
+    with pytest.raises(trainer.BadInput, match="at step 6"):
+        commands._dispatch(["data", str(tmp_path / "recipe.yaml"), "--step", "7"])
+
+
+@pytest.mark.parametrize(
+    ("flag", "hint"),
+    [("--lr 5e-6", "set train.lr"), ("--batch-size=8", "set train.batch_size"), ("--bf16", "set plan.precision")],
+)
+def test_a_flag_gets_the_name_of_its_key(flag, hint):
+    with pytest.raises(trainer.BadInput, match=hint):
+        commands._dispatch(["digits", *flag.split()])
+
+
+def test_fractions_of_epochs_and_of_terms_and_float64_values_are_exact(tmp_path):
+    class Stamps(Line):
+        def loss(self, model, stamps):
+            gap = (stamps[:, 1] - stamps[:, 0]).float()
+            return {"loss": model(gap[:, None].expand(-1, 2)).square().sum() / 256, "gap": gap.sum() / 256}
+
+        def loss_terms(self, dataset):
+            return [1 / 256] * len(dataset)
+
+    stamps = [torch.tensor([1.7e9 + row, 1.7e9 + row + 0.5], dtype=torch.float64) for row in range(50)]
+    lines = fit(tmp_path, Stamps(stamps, stamps[:2]), batch_size=1, epochs=1.1)
+    assert len(lines) == 55 and lines[-1]["train/gap"] == lines[-1]["eval/gap"] == 0.5
+
+
+def scheduled(make):
+    task = Line()
+    task.lr_scheduler = make
+    return task
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda optimizer, steps: lr_scheduler.StepLR(optimizer, 2, 0.5),
+        lambda optimizer, steps: get_cosine_schedule_with_warmup(optimizer, 2, 6),
+    ],
+)
+def test_a_scheduler_sets_each_steps_rate_also_after_a_resume(tmp_path, make):
+    optimizer, expected = torch.optim.SGD([torch.zeros(1)], 0.1), []
+    scheduler = make(optimizer, 6)
+    for _ in range(6):
+        expected += scheduler.get_last_lr()
+        optimizer.step()
+        scheduler.step()
+    fit(tmp_path, scheduled(make), max_steps=3)
+    assert column(fit(tmp_path, scheduled(make), max_steps=6), "train/lr") == expected
+
+
+def test_what_a_scheduler_cannot_do_is_refused_or_named(tmp_path, capsys):
+    with pytest.raises(trainer.BadInput, match=r"ReduceLROnPlateau\.step needs an argument"):
+        fit(tmp_path, scheduled(lambda optimizer, _: lr_scheduler.ReduceLROnPlateau(optimizer)))
+    with pytest.raises(trainer.BadInput, match=r"Task\.lr_scheduler.*9 steps"):
+        fit(tmp_path, scheduled(lambda optimizer, _: lr_scheduler.OneCycleLR(optimizer, 1, 5)), max_steps=9)
+    fit(tmp_path, scheduled(lambda optimizer, steps: lr_scheduler.OneCycleLR(optimizer, 1, steps)), warmup_steps=1)
+    said = capsys.readouterr().err
+    assert "also changes betas" in said and "not used: train.warmup_steps" in said
+
+
+def from_the_docs(name):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tasks.md").read_text(), re.DOTALL)
+    names = {"trainer": trainer, "Line": Line, "__name__": __name__}
+    exec(next(block for block in blocks if block.startswith(f"class {name}")), names)
+    return names[name]
+
+
+@on_both_engines
+def test_the_moving_average_is_saved_and_exported_and_survives_errors(tmp_path, stage):
+    weights, faults = [], {2, 4}
+
+    class Watched(from_the_docs("Averaged")):
+        def after_step(self, model, metrics):
+            if metrics["step"] == 2 and 2 in faults:
+                raise ZeroDivisionError(faults.remove(2))
+            weights.append(model[1].weight.clone())
+            return super().after_step(model, metrics)
+
+    def on_step(metrics):
+        if metrics["step"] == 4 and 4 in faults:
+            raise ZeroDivisionError(faults.remove(4))
+
+    train = {"batch_size": 4, "lr": 0.1, "epochs": 2}
+    recipe = {"train": train, "plan": {"zero_stage": stage}, "output": tmp_path}
+    quiet = ["hardware.card=cpu", "wandb.mode=disabled"]
+    for _ in range(2):
+        with pytest.raises(ZeroDivisionError):
+            trainer.fit(recipe, Watched(), quiet, on_step)
+    trainer.fit(recipe, Watched(), quiet, on_step)
+    torch.manual_seed(0)
+    expected = Line().build_model()[1].weight.detach()
+    for weight in weights:
+        expected = 0.9 * expected + 0.1 * weight
+    assert len(weights) == 6 and column(reference.metrics(tmp_path), "step") == [1, 2, 3, 4, 5, 6]
+    torch.testing.assert_close(load_file(tmp_path / "model/model.safetensors")["ema_1_weight"], expected)
+
+
+@on_both_engines
+@pytest.mark.needs("tasks/causal_lm")
+def test_samples_are_those_of_the_model_at_each_evaluation(tmp_path, tiny_lm, token_file, stage, capsys):
+    task = from_the_docs("Sampling")({"name": str(tiny_lm)}, {"train": str(token_file), "eval": 2})
+    fit(tmp_path, task, f"plan.zero_stage={stage}", "plan.checkpointing=true", lr=0.01, max_steps=3, eval_every=2)
+    samples = dict(re.findall(r"^(\d) (['\"].*)$", capsys.readouterr().out, re.MULTILINE))
+    model, tokenizer = (kind.from_pretrained(tmp_path / "model") for kind in (AutoModelForCausalLM, AutoTokenizer))
+    tokens = model.generate(**tokenizer("Once upon a time", return_tensors="pt"), max_new_tokens=8, do_sample=False)
+    assert list(samples) == ["2", "3"] and samples["3"] == repr(tokenizer.decode(tokens[0]))
