@@ -255,29 +255,31 @@ def from_the_docs(name):
 
 @on_both_engines
 def test_the_moving_average_is_saved_and_exported_and_survives_errors(tmp_path, stage):
-    weights, faults = [], {2, 4}
+    weights, faults = {}, {2, 3, 4}
 
     class Watched(from_the_docs("Averaged")):
         def after_step(self, model, metrics):
             if metrics["step"] == 2 and 2 in faults:
                 raise ZeroDivisionError(faults.remove(2))
-            weights.append(model[1].weight.clone())
+            weights[metrics["step"]] = model[1].weight.clone()
             return super().after_step(model, metrics)
 
     def on_step(metrics):
+        if metrics["step"] == 3 and 3 in faults:
+            raise KeyboardInterrupt(faults.remove(3))  # which saves nothing, so step 2 is resumed twice
         if metrics["step"] == 4 and 4 in faults:
             raise ZeroDivisionError(faults.remove(4))
 
     train = {"batch_size": 4, "lr": 0.1, "epochs": 2}
     recipe = {"train": train, "plan": {"zero_stage": stage}, "output": tmp_path}
     quiet = ["hardware.card=cpu", "wandb.mode=disabled"]
-    for _ in range(2):
-        with pytest.raises(ZeroDivisionError):
+    for error in (ZeroDivisionError, KeyboardInterrupt, ZeroDivisionError):
+        with pytest.raises(error):
             trainer.fit(recipe, Watched(), quiet, on_step)
     trainer.fit(recipe, Watched(), quiet, on_step)
     torch.manual_seed(0)
     expected = Line().build_model()[1].weight.detach()
-    for weight in weights:
+    for weight in weights.values():
         expected = 0.9 * expected + 0.1 * weight
     assert len(weights) == 6 and column(reference.metrics(tmp_path), "step") == [1, 2, 3, 4, 5, 6]
     torch.testing.assert_close(load_file(tmp_path / "model/model.safetensors")["ema_1_weight"], expected)

@@ -44,7 +44,7 @@ def importers(name):
 def test_the_loop_loads_no_planner_command_engine_or_task():
     program = "import json, sys, trainer.loop; print(json.dumps(list(sys.modules)))"
     loaded = json.loads(Job([sys.executable, "-c", program], cold=True).succeed().stdout)
-    ours = ["planner", "cli", "engines.accelerate", "engines.deepspeed", "monitor.wandb"]
+    ours = ["planner", "cli", "engines.accelerate", "engines.deepspeed", "monitor", "checks", "storage"]
     ours += ["tasks.causal_lm.task", "tasks.image_classification.task"]
     unwanted = (*(f"trainer.{name}" for name in ours), "deepspeed", "accelerate", "transformers", "wandb")
     loaded = set(loaded) - {"trainer.planner", "trainer.planner.layouts"}  # the table that a recipe is checked against

@@ -12,6 +12,7 @@ from trainer.checks.overlap import warn_of_shared_rows
 from trainer.checks.stopping import OnStep, Stopping
 from trainer.config import Config, Plan
 from trainer.engines import start_engine
+from trainer.engines.base import Engine
 from trainer.errors import TrainerError, first_line
 from trainer.monitor.logger import MetricsLogger
 from trainer.monitor.memory import MemoryMonitor
@@ -22,6 +23,7 @@ from trainer.planner.choice import make_plan
 from trainer.recipe import Overrides, Recipe, load
 from trainer.runtime import limits, pinning, setup
 from trainer.runtime.group import Group
+from trainer.storage import checkpoint
 from trainer.storage.checkpointer import Checkpointer
 from trainer.storage.export import export
 from trainer.storage.folder import Result, RunFolder
@@ -72,7 +74,7 @@ def _run(config: Config, splits: Splits, folder: RunFolder, group: Group, on_ste
         with group.main_process_first():
             guards.require_usable_data(train, splits)
         training, evaluation = splits.training, splits.evaluation
-        if evaluation:
+        if evaluation and not folder.resume_point.done:
             group.on_first_rank(lambda: warn_of_shared_rows(training, evaluation))
         pin = pinning.pinned if plan.pin_memory else None
         loader = BatchLoader(training, train, group, plan, pin)
@@ -106,31 +108,51 @@ def _run(config: Config, splits: Splits, folder: RunFolder, group: Group, on_ste
         # The loop.
         folder.begin(plan)
         logger = cleanup.enter_context(MetricsLogger(folder, plan))
-        steps = training.count_steps(train)
-        callbacks = loop.Callbacks(
-            phase=memory.phase,
-            check=partial(guards.require_finite, engine, first_epoch_steps=min(steps, loader.steps_per_epoch)),
-            measure=lambda metrics: memory.metrics() | _utilisation(plan, metrics),
-            should_finish=stopping.should_finish,
-            log=logger.log,
-            save=checkpoints.save,
-            end_step=partial(stopping.end_step, checkpoints.save),
-            rescue=partial(_save_before_error, checkpoints) if train.save_every else loop.do_nothing,
-        )
-        if resumed.unlogged:  # an error or a kill came between this step's save and its line in the log
-            evaluates = resumed.ends_here or loop.is_due(resumed.done, train.eval_every, steps)
-            metrics = loop.complete_step(engine, eval_loader if evaluates else None, resumed.unlogged, memory.phase)
-            stopping.note(metrics)
-            logger.log(metrics)
-        last = resumed.done
-        if not (resumed.ends_here or stopping.out_of_patience):
-            last = loop.train(engine, loader, eval_loader, callbacks, resumed.done, initial)
+        last = _train(engine, loader, eval_loader, checkpoints, stopping, logger, memory, initial)
 
         # The export.
         exported = checkpoints.load_step_to_export(last)
         with memory.phase("export"):
             export(engine, folder.path / "model")
         folder.finish(last, exported)
+
+
+def _train(
+    engine: Engine,
+    loader: BatchLoader,
+    eval_loader: BatchLoader | None,
+    checkpoints: Checkpointer,
+    stopping: Stopping,
+    logger: MetricsLogger,
+    memory: MemoryMonitor,
+    initial: loop.Metrics,
+) -> int:
+    """Hands the parts to the loop as callbacks, and returns the number of the last step."""
+    train, resumed = engine.train, checkpoints.resume_point
+    steps = loader.split.count_steps(train)
+
+    # An error or a kill may have come between a step's save and its end.
+    if resumed.unlogged:
+        evaluates = resumed.ends_here or loop.is_due(resumed.done, train.eval_every, steps)
+        metrics = loop.complete_step(engine, eval_loader if evaluates else None, resumed.unlogged, memory.phase)
+        stopping.note(metrics)
+        logger.log(metrics)
+    elif resumed.checkpoint and (saved := checkpoint.metrics_of(resumed.checkpoint)):
+        loop.complete_step(engine, None, saved, memory.phase)  # an earlier resume logged it, but saved nothing since
+    if resumed.ends_here or stopping.out_of_patience:
+        return resumed.done
+
+    callbacks = loop.Callbacks(
+        phase=memory.phase,
+        check=partial(guards.require_finite, engine, first_epoch_steps=min(steps, loader.steps_per_epoch)),
+        measure=lambda metrics: memory.metrics() | _utilisation(memory.plan, metrics),
+        should_finish=stopping.should_finish,
+        log=logger.log,
+        save=checkpoints.save,
+        end_step=partial(stopping.end_step, checkpoints.save),
+        rescue=partial(_save_before_error, checkpoints) if train.save_every else loop.do_nothing,
+    )
+    return loop.train(engine, loader, eval_loader, callbacks, resumed.done, initial)
 
 
 def _task(config: Config, task: Task | None) -> Task:

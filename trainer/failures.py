@@ -1,5 +1,6 @@
 """An error on one rank becomes an error on all of them, so that they can still save a checkpoint together."""
 
+import copy
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -27,22 +28,22 @@ class HeldError:
 
     def raise_on_all_ranks(self) -> None:
         """All ranks call it together. It does nothing if none holds an error."""
-        copies = [copy for copy in self.group.gather(self._copy_for_others()) if copy]
-        if copies:
-            error = self.error or copies[0]
+        relayed = [error for error in self.group.gather(self._copy_for_others()) if error]
+        if relayed:
+            error = self.error or relayed[0]
             vars(error)["on_all_ranks"] = True
             raise error
 
     def _copy_for_others(self) -> TrainerError | None:
+        """A user's own exception may not survive pickling, so it travels as text."""
         if self.error is None:
             return None
         if isinstance(self.error, TrainerError):
-            copy = TrainerError(str(self.error))
-            copy.status = self.error.status
+            error = copy.copy(self.error)
         else:
-            copy = TrainerError(f"rank {self.group.rank} failed:\n{''.join(traceback.format_exception(self.error))}")
-        copy.relayed = True
-        return copy
+            error = TrainerError(f"rank {self.group.rank} failed:\n{''.join(traceback.format_exception(self.error))}")
+        error.relayed = True
+        return error
 
 
 @contextmanager

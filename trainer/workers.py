@@ -30,6 +30,8 @@ class Workers:
     def __init__(
         self, make_batch: Callable[[Any], Any], count: int, group: Group, init: Callable[[int], None] | None = None
     ) -> None:
+        if multiprocessing.current_process().daemon:  # one of a Pool may have no children; the batches are the same
+            count = 0
         self._init, self._jobs = init, _Jobs()
         self._timeout = 0.8 * group.timeout_s if count else 0  # before the watchdog, which cannot name the cause
         self._loader = DataLoader(

@@ -1,6 +1,7 @@
 """A task's data: which rows each step takes, and how rows become a batch."""
 
 import math
+import os
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -85,7 +86,7 @@ class Split:
         self.known_rows = peek(self.rows)  # of a stream, its first
 
         self.collate: Callable[[list[Any]], Any] = task.collate
-        self.sampler, self.workers = None, task.loader_workers
+        self.sampler, self.workers = None, _default_workers(task)
         if self.loader is not None:
             self.sampler = None if self.is_streamed else samplers.sampler_of(self.loader, seed)
             self.workers = self.loader.num_workers or self.workers
@@ -220,7 +221,7 @@ class Splits:
     def workers(self) -> int:
         """For the plan: the worker processes of each rank, over both splits."""
         if self.task.largest_row():
-            return 2 * (self.task.loader_workers if self._workers is None else self._workers)
+            return 2 * (_default_workers(self.task) if self._workers is None else self._workers)
         return sum(split.workers for split in (self.training, self.evaluation) if split)
 
     @cached_property
@@ -246,6 +247,10 @@ class Splits:
         if self._on_open:
             self._on_open(split)
         return split
+
+
+def _default_workers(task: Task) -> int:
+    return min(task.loader_workers, len(os.sched_getaffinity(0)))
 
 
 def _rows_of(source: Any) -> Any:
