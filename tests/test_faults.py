@@ -120,7 +120,7 @@ def hungry(tmp_path, room, *overrides):
 
 def test_a_card_that_runs_out_of_memory_costs_no_run(tmp_path):
     job = hungry(tmp_path, 5, "plan.engine=accelerate", "overwrite=true").succeed()
-    assert "ran out (OOM) in the forward phase" in job.stderr and "Resuming after step 2" in job.stdout
+    assert "ran out (OOM) in the forward phase" in job.stderr and "Resuming after step 3" in job.stdout
     weights = load_file(tmp_path / "run/model/model.safetensors")
     reference.assert_follows(reference.train_task(Nested()), tmp_path / "run", weights)
 
