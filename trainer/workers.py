@@ -34,11 +34,12 @@ class Workers:
             count = 0
         self._init, self._jobs = init, _Jobs()
         self._timeout = 0.8 * group.timeout_s if count else 0  # before the watchdog, which cannot name the cause
+        pack: Callable[[Any], Any] = _pickled if count else lambda result: result
         self._loader = DataLoader(
             _Batches(make_batch),
             batch_size=None,
             sampler=self._jobs,
-            collate_fn=_pickled if count else lambda result: result,
+            collate_fn=pack,
             num_workers=count,
             pin_memory=group.device.type == "cuda",
             timeout=self._timeout,

@@ -1,5 +1,7 @@
 """Counts the evaluation rows that are training rows too, since they make a model look better than it is."""
 
+from typing import Any
+
 import numpy as np
 from torch.utils.data import Subset, TensorDataset
 
@@ -7,7 +9,7 @@ from trainer.tasks.splits import Split, read_row
 from trainer.tasks.stream import BLOCK
 from trainer.utils import content, terminal
 
-ROWS_IN_MEMORY, LAZY_ROWS = 100_000, 16  # of each split, that are read to be compared
+ROWS_IN_MEMORY, LAZY_ROWS = 20_000, 16  # of each split, that are read to be compared
 SAMPLED_ROWS = 2**22  # that are drawn from a sampler, which may be endless
 
 
@@ -53,8 +55,8 @@ def _keys(split: Split, indices: np.ndarray) -> tuple[np.ndarray, bool]:
     return np.array(hashes), is_whole and len(indices) <= limit
 
 
-def _under_subsets(rows: object, indices: np.ndarray) -> tuple[object, np.ndarray]:
+def _under_subsets(rows: Any, indices: np.ndarray) -> tuple[object, np.ndarray]:
     """The dataset that holds the rows, and their places in it."""
-    while type(rows) is Subset:
+    while isinstance(rows, Subset):
         rows, indices = rows.dataset, np.asarray(rows.indices)[indices]
     return rows, indices

@@ -210,7 +210,7 @@ class Splits:
 
     @property
     def eval(self) -> Rows | Stream | None:
-        return self.evaluation and self.evaluation.rows
+        return self.evaluation.rows if self.evaluation else None
 
     @property
     def collate(self) -> Callable[[list[Any]], Any]:
