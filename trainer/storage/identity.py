@@ -130,7 +130,7 @@ class Identity:
 
     def _varies(self, key: str) -> bool:
         """A dataset may augment its rows with a random generator of its own."""
-        return any(Splits.fingerprints.func(self.splits)[key] != self.splits.fingerprints[key] for _ in range(3))
+        return any(self.splits.read_fingerprints()[key] != self.splits.fingerprints[key] for _ in range(3))
 
     def _keys(self, handed: bool = True) -> dict[str, Any]:
         config = self.config

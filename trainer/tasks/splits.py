@@ -226,6 +226,9 @@ class Splits:
 
     @cached_property
     def fingerprints(self) -> dict[str, str | None]:
+        return self.read_fingerprints()
+
+    def read_fingerprints(self) -> dict[str, str | None]:
         seed_everything(self.seed)  # a row may be drawn at random as it is read
         splits = {"data.train": self.training, "data.eval": self.evaluation}
         return {key: None if split is None else self._fingerprint(split) for key, split in splits.items()}

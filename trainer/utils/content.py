@@ -1,5 +1,6 @@
 """Digests of data, by its content and wherever it lies."""
 
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -113,7 +114,7 @@ def of_file(path: Path) -> str:
 @lru_cache(4096)
 def _of_file(path: Path, *_version: int) -> str:
     with path.open("rb") as file:
-        return file_digest(file, xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return file_digest(file, xxh3_128).hexdigest()
 
 
 def _is_array(value: Any) -> bool:
@@ -143,12 +144,15 @@ def _add_array(array: Tensor | np.ndarray, update: Callable[[Any], None]) -> Non
     if isinstance(array, Tensor) and array.layout != torch.strided:
         sparse = array.to_sparse_coo().coalesce()
         return update(digest([sparse.indices(), sparse.values()]).encode())
-    array = array if array.ndim else array[None]
-    rows = max(1, PIECE * len(array) // max(1, int(np.prod(array.shape))))
-    for start in range(0, len(array), rows):
-        piece = array[start : start + rows]
+    size = math.prod(array.shape)
+    pieces = [array]
+    if size > PIECE:
+        rows = max(1, PIECE * len(array) // size)
+        pieces = [array[start : start + rows] for start in range(0, len(array), rows)]
+    for piece in pieces:
         if isinstance(piece, np.ndarray):
             update(piece.tobytes())
-        elif not piece.is_meta:
-            piece = piece.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-            update(piece.view(-1).view(torch.uint8).numpy())
+        elif not piece.is_meta:  # NumPy has no bf16 or fp8, so they are read as integers
+            is_narrow = piece.is_floating_point() and piece.itemsize < 4
+            piece = piece.view(torch.int16 if piece.itemsize == 2 else torch.uint8) if is_narrow else piece
+            update(piece.numpy(force=True).tobytes())
