@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support import models
 from tests.tasks.language import ARCHITECTURES, GPT_OSS, MULTIMODAL, batch_of, export_of, own_model, task_of
-from tests.tasks.test_lora import ROWS, YARN, base_model, fit, mean_loss, trained_names
+from tests.tasks.test_lora import ROWS, YARN, base_model, exported, fit, mean_loss, trained_names
 from trainer import BadInput, TrainerError
 from trainer.cli import export
 from trainer.cli import predict as command
@@ -145,6 +145,7 @@ def test_a_multimodal_run_is_served_as_it_trained_and_an_earlier_one_resumes(tmp
     keys = {"name": base, "lora_rank": 2, "lora_targets": ["q_proj", "out_proj"], "lora_train": ["norm"]}
     loss = fit(tmp_path / "run", **keys)["eval/loss"]
     assert loss == mean_loss(PeftModel.from_pretrained(served(base), tmp_path / "run/model")) != mean_loss(own).expected
+    assert loss == mean_loss(exported(tmp_path / "run"))
     plan = read(tmp_path / "run/plan.json")
     assert plan["parameters"] - plan["trainable"] == own.num_parameters()
     assert not any("visual" in name for name in tensors(tmp_path / "run/model"))

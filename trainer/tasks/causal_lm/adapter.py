@@ -138,6 +138,10 @@ def save(model: Any, state: dict[str, Tensor], folder: Path, settings: LanguageM
     frozen = {name for name, p in model.named_parameters(remove_duplicate=False) if not p.requires_grad}
     kept = {name: weight for name, weight in _weights(settings).items() if name in frozen} if settings.adapter else {}
     model.save_pretrained(folder, state_dict=state | kept, save_embedding_layers=bool(kept))
+    if (inner := model.get_base_model()).config.sub_configs.get("vision_config") and not inner.is_remote_code():
+        # Given a task type, peft's auto classes would load the text class alone, which this adapter does not fit.
+        named = {"base_model_class": type(inner).__name__, "parent_library": type(inner).__module__}
+        model_folder.edit_json(folder / CONFIG, {"task_type": None, "auto_mapping": named})
     keys = settings.model_dump(include={"config", "quantize", "init"}, exclude_defaults=True) | base
     (folder / BASE_KEYS).write_text(json.dumps({key: value for key, value in keys.items() if value}, indent=1) + "\n")
 

@@ -23,7 +23,9 @@ EXAMPLE = "Your prompt"
 
 
 def is_adapter(folder: Path) -> bool:
-    return _read(folder / "adapter_config.json").get("task_type") == "CAUSAL_LM"
+    return (
+        _read(folder / "adapter_config.json").get("task_type") == "CAUSAL_LM" or (folder / adapter.BASE_KEYS).exists()
+    )
 
 
 def handles(folder: Path) -> bool:
