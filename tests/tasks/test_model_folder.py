@@ -97,6 +97,13 @@ def test_an_export_is_its_base_with_new_weights(kind, tmp_path):
         assert all((out / name).read_bytes() == files[name] for name in files.keys() - {"config.json"})
 
 
+def test_a_tower_with_an_attention_of_its_own_does_not_stop_packing(tmp_path):
+    config = own_model("gemma4", tmp_path).config.to_dict()
+    models.write_shape(tmp_path, config | {"audio_config": {"num_hidden_layers": 1, "hidden_size": 32}})
+    task = task_of(tmp_path)
+    assert task.method.packs and not task.plan_warnings()
+
+
 def test_what_a_run_changed_is_spelled_as_the_base_spells_it(tiny_lm, tmp_path, monkeypatch):
     base, out = shutil.copytree(tiny_lm, tmp_path / "base"), tmp_path / "out"
     edit(base / "config.json", rope_parameters="gone", rope_theta=50.0, dtype="gone", torch_dtype="bfloat16")

@@ -113,8 +113,9 @@ def save(model: Any, state: dict[str, Tensor], folder: Path, settings: Any) -> N
     dtype = max(state.values(), key=Tensor.numel).dtype
     try:
         files = other_files(name, revision)
-        base = AutoConfig.from_pretrained(files["config.json"].parent, trust_remote_code=settings.trust_remote_code)
-        stored = stored_tensors(name, revision) if settings.init == "pretrained" else {}
+        source = str(files["config.json"].parent)  # the hub may have a newer commit by now
+        base = AutoConfig.from_pretrained(source, trust_remote_code=settings.trust_remote_code)
+        stored = stored_tensors(source, None) if settings.init == "pretrained" else {}
     except (OSError, KeyError, ValueError) as error:
         terminal.warn(f"{name} can no longer be read ({first_line(error)}), so the export lacks its other files.")
         return _save_alone(model, state, folder, dtype)

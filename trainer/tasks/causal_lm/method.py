@@ -62,7 +62,7 @@ class Method:
     def install(self, model: Any) -> Any:
         compat.repeat_heads_in_transformers()
         if self.our_attention:
-            model.set_attn_implementation(attention.NAME)
+            set_attention(model, attention.NAME)
         _install_rotary(model)
         head.install(model)
         model.loss_method = self
@@ -115,6 +115,13 @@ def collate(rows: list[dict[str, np.ndarray]], packs: bool) -> dict[str, Any]:
         "owners": owners.flatten(),  # each token's row; the padding's is one past the last
         "terms": torch.tensor([np.count_nonzero(labels != IGNORED) for labels in following]),
     }
+
+
+def set_attention(model: Any, name: str) -> None:
+    """Of the text model alone. Another tower may not support it."""
+    model.set_attn_implementation(
+        {"": name, "text_config": name} if "text_config" in model.config.sub_configs else name
+    )
 
 
 def transformer_in(model: nn.Module) -> Any:

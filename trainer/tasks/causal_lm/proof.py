@@ -15,7 +15,7 @@ from transformers.initialization import no_init_weights
 
 from trainer.errors import first_line
 from trainer.tasks.causal_lm import attention, compat, head
-from trainer.tasks.causal_lm.method import Balance, Method, collate, needs_positions
+from trainer.tasks.causal_lm.method import Balance, Method, collate, needs_positions, set_attention
 
 VOCABULARY = 96
 SPAN = 4  # tokens, of a window or any other length at which a model begins to act otherwise
@@ -102,7 +102,7 @@ def _layout(model: Any, rows: list[dict[str, np.ndarray]], expected: Tensor, may
         method = replace(method, positions=needs_positions(model))
         batch = collate(rows, method.packs)
         with suppress(Exception):
-            model.set_attn_implementation(own_attention)
+            set_attention(model, own_attention)
             method.install(model)
             if method.our_attention != (compat.attention_of(model.config) == attention.NAME):
                 continue
