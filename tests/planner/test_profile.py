@@ -207,6 +207,26 @@ def test_a_loaders_collate_fn_makes_the_traced_batch_and_its_workers_take_ram(mo
     assert own.host.parts["data"] - alone.host.parts["data"] == pytest.approx(2 * 4 * batch, abs=0.001)
 
 
+@pytest.mark.parametrize("tied", [False, True])
+def test_zero_3_counts_a_tied_gradient_once_as_it_is_reduced(tied):
+    """On two ranks, torch's profiler shows three copies at most of the largest weight, tied or not."""
+
+    class Embedded(Small):
+        def build_model(self):
+            model = nn.Sequential(nn.Embedding(2**19, 64), nn.Linear(64, 64), nn.Linear(64, 2**19, bias=False))
+            model[2].weight = model[0 if tied else 2].weight
+            return model
+
+        def dataset(self, split):
+            return [torch.tensor([1])] * 4
+
+    settings = {"zero_stage": 3, "precision": "fp32", "checkpointing": False}
+    recipe = {"train": {"batch_size": 2}, "plan": settings, "hardware": {"card": "cpu", "count": 2}}
+    parts = trainer.plan(recipe, Embedded()).host.parts
+    copies = (parts["activations"] + parts["buffers"]) * 2**30 / 2 / (2**19 * 64 * 4)
+    assert copies == pytest.approx(3 + tied, abs=0.2)  # a trace adds a tied weight's two gradients into a third
+
+
 def test_a_lazy_module_is_named():
     class Lazy(Small):
         def build_model(self):

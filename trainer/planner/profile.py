@@ -90,6 +90,8 @@ class Profile:
         self.from_transformers = any(transformers and isinstance(m, transformers.PreTrainedModel) for m in modules)
         self.is_compiled = any(map(compat.is_compiled, modules))
         self.largest_module = max(sum(p.numel() for p in m.parameters(recurse=False)) for m in modules)
+        uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
+        self.largest_untied = max((p.numel() for p in trained if uses[id(p)] == 1), default=0)
         self.blocks = Counter(type(block).__name__ for block in self._dry_run.blocks)
 
     @property

@@ -150,7 +150,9 @@ class ZeroTerms(Terms):
         gathered = self.profile.largest_module + zero["stage3_prefetch_bucket_size"] + kept
         if self.ranks > 1 or offloads_weights:  # otherwise a shard is the whole weight, in its place
             device.during("forward", "backward", buffers=width * min(gathered, self.trainable + self.frozen))
-            device.during("backward", buffers=width * self.largest)
+            # A gradient is copied as it is reduced. By then a tied weight has freed its partial gradients, which the
+            # trace counts, so its copy adds nothing.
+            device.during("backward", buffers=width * self.profile.largest_untied)
         device.hold(buffers=self._bucket_bytes())
         if self.on_gpu and not self.offloads:  # the shards are made contiguous by way of the host
             host.during("loading", buffers=width * sum(shares))
