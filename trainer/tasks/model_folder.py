@@ -259,7 +259,8 @@ def _write_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
     if len(paths) == 1:
         paths[0].rename(folder / WEIGHT_FILES[0])
         return
-    files, size = {}, 0
+    files: dict[str, str] = {}
+    size = 0
     for number, path in enumerate(paths, 1):
         path = path.rename(folder / f"model-{number:05}-of-{len(paths):05}.safetensors")
         shard = load_file(path)

@@ -129,7 +129,7 @@ def converting_experts(convert: Callable[[Tensor], nn.Parameter]) -> Iterator[No
         converted._is_hf_initialized = True  # or transformers would fill it at random
         return converted
 
-    with register_module_parameter_registration_hook(replace):
+    with register_module_parameter_registration_hook(replace):  # type: ignore[arg-type]
         yield
 
 
