@@ -18,6 +18,7 @@ from tests.support.processes import ROOT
 from tests.support.reference import metrics
 
 HAS_BF16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()
+NO_WORKERS = "hardware.workers=0"  # a sum over processes would count the pages that forked workers share twice
 RESIDENT = re.compile(rb"Rss(?:Anon|Shmem):\s+(\d+)")
 
 
@@ -57,7 +58,7 @@ def measure(command):
 def train(recipe, *overrides):
     """Measures a run on this machine's CPU."""
     with TemporaryDirectory() as folder:
-        return train_into(Path(folder), recipe, "hardware.card=cpu", "wandb.mode=offline", *overrides)
+        return train_into(Path(folder), recipe, "hardware.card=cpu", "wandb.mode=offline", NO_WORKERS, *overrides)
 
 
 def train_into(output, recipe, *overrides):

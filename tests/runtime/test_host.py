@@ -29,3 +29,14 @@ for room in (2**30, 2**27):
 def test_freed_memory_is_kept_unless_it_raises_the_peak_or_nears_the_limit():
     kept, past_peak, near_limit, _ = map(int, Job([sys.executable, "-c", FREE_200_MIB]).succeed().stdout.split())
     assert kept >= 195 and past_peak <= 5 and near_limit <= 5
+
+
+def test_pages_that_a_forked_worker_shares_count_once():
+    program = """
+import multiprocessing, time
+from trainer.runtime import host
+held = b"x" * 2**28
+multiprocessing.get_context("fork").Process(target=time.sleep, args=[60], daemon=True).start()
+print((host.resident() + host.held_by_helpers(with_launcher=False)) / len(held))
+"""
+    assert 1 < float(Job([sys.executable, "-c", program], cold=True).succeed().stdout) < 1.2

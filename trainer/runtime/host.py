@@ -24,7 +24,9 @@ def held_by_helpers(with_launcher: bool) -> int:
     pids = [child.pid for child in psutil.Process().children(recursive=True)]
     if with_launcher and reports.supervised():
         pids.append(os.getppid())
-    return sum(map(_proportional, pids))
+    # `resident` counts in full the pages that this process shares with forked workers, so their part is taken off.
+    shared = max(0, resident() - _proportional(os.getpid())) if pids else 0
+    return max(0, sum(map(_proportional, pids)) - shared)
 
 
 def held_by_run() -> int:
