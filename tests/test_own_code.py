@@ -4,6 +4,7 @@ import json
 import os
 import random
 import re
+import resource
 import signal
 import time
 
@@ -141,6 +142,20 @@ def test_a_worker_that_fails_ends_the_run_with_its_cause(tmp_path, monkeypatch, 
     patience = ["hardware.timeout_s=1"] if "hangs" in message else []
     with pytest.raises(trainer.TrainerError, match=message):
         fit(tmp_path, Line(Lazy(read)), "hardware.workers=1", *patience, shuffle=False)
+
+
+def test_batches_arrive_without_shared_memory_and_one_that_cannot_be_sent_is_an_error(tmp_path):
+    def forbid_shared_memory(_):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))  # /dev/shm holds files
+
+    loader = DataLoader(ROWS, collate_fn=torch.stack, num_workers=1, worker_init_fn=forbid_shared_memory)
+    assert column(fit(tmp_path / "a", Line(loader)), "train/input") == pytest.approx([0.15, 0.55, 0.95])
+
+    task = Line()
+    task.collate = lambda rows: (torch.stack(rows), lambda: None)
+    task.loss = lambda model, batch: model(batch[0]).sum()
+    with pytest.raises(AttributeError, match="pickle"):
+        fit(tmp_path / "b", task, "hardware.workers=1")
 
 
 def test_a_run_reads_few_rows_of_a_lazy_dataset_before_its_first_step(tmp_path):
