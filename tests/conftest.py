@@ -8,6 +8,7 @@ from hypothesis import settings
 from tests.support import models, warm
 from trainer.monitor.logger import MetricsLogger
 
+pytest.register_assert_rewrite("tests.simulated_gpu.plain")
 pytest_plugins = ["tests.support.deleted"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100)

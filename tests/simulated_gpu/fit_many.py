@@ -61,8 +61,6 @@ def report(work):
         if torch.cuda.device_count() > 1:  # the other ranks would wait for this one
             raise
         found["error"] = traceback.format_exc()
-    if work.get("stop_at"):  # the exception held the run's frames when `fit` collected its garbage
-        gc.collect()
     found["bytes_left"] = torch.cuda.memory_allocated() - before
     found["launches"] = Counter(launch.name for launch in counts.launches)
     return found | {name: dict(getattr(counts, name)) for name in ("races", "attention", "copied_bytes")}

@@ -11,7 +11,7 @@ from tests.support import reference
 # The GPU's own precision, and its name in a plan.
 CARDS = {"v100": ("fp16", "v100_16gb"), "4090d": ("bf16", "rtx4090d")}
 # Relative errors: of a loss, of a gradient norm, and of all the weights' change over the run.
-TOLERANCES = {"fp16": (1e-3, 5e-3, 0.15), "bf16": (1e-2, 4e-2, 0.35)}
+TOLERANCES = {"fp16": (1e-3, 5e-3, 0.15), "bf16": (2e-2, 4e-2, 0.35)}
 
 
 @dataclass

@@ -184,7 +184,7 @@ def test_a_run_that_is_interrupted_and_resumed_follows_a_plain_loop(recipe, runs
     plain.assert_follows(expected(recipe, inputs), folder / recipe, exported_weights(recipe, folder / recipe / "model"))
 
 
-@pytest.mark.parametrize("recipe", [name for name in RECIPES if name != "dpo"])
+@pytest.mark.parametrize("recipe", RECIPES)
 def test_a_step_waits_for_the_gpu_at_most_three_times(recipe, runs):
     waits = runs[2][recipe, "interrupted"].waits  # of step 2, which neither evaluates nor saves
     assert 0 < sum(waits.values()) <= 3, waits
