@@ -77,7 +77,7 @@ class Tracer:
 
     def _find_way(self, settings: Settings, rows: int) -> tuple[Way | None, list[str]]:
         """The first way that works, and why each one above it does not."""
-        obstacles = []
+        obstacles: list[str] = []
         for name, most_rows in (TRACED, math.inf), (MEASURED, 2), (BOUNDED, math.inf):
             for skips in (True, False) if self._dry_run.has_repeats else (False,):
                 try:
