@@ -74,7 +74,7 @@ def test_the_state_that_does_not_fit_on_the_card_is_paged_and_no_more(plan, mach
 
 
 def test_the_time_is_that_of_the_arithmetic_and_the_link(plan):
-    """By hand: 6 FLOP a parameter and token at 147 TFLOP/s, and 10 bytes a parameter at 25 GB/s."""
+    """By hand: 6 FLOP a parameter and token at 147 TFLOP/s, and 10 bytes a parameter at 17.5 GB/s each way."""
     same = (
         "pythia_2p8b",
         "rtx4090d",
@@ -88,8 +88,8 @@ def test_the_time_is_that_of_the_arithmetic_and_the_link(plan):
     assert 0.35 < 6 * full.parameters * full.tokens_per_second / 147e12 < 0.7
     assert full.peak_tokens_per_second == pytest.approx(147e12 / 6 / full.parameters, rel=0.05)
     assert (full.steps, full.seconds) == (100, pytest.approx(100 * 32 * 1024 / full.tokens_per_second))
-    assert 1 < short.step_seconds / (10 * short.parameters / 25e9) < 1.3
-    assert re.search(r"Paging over PCIe adds [56]\d% of a step.*train.batch_size", " ".join(short.reasons))
+    assert 1 < short.step_seconds / (10 * short.parameters / 17.5e9) < 1.3
+    assert re.search(r"Paging over PCIe adds [67]\d% of a step.*train.batch_size", " ".join(short.reasons))
     unread = plan("pythia_2p8b", "rtx4090d", 1, 32)
     assert (unread.steps, unread.seconds) == (None, None)
 

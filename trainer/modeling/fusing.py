@@ -58,7 +58,7 @@ def fuse_lora(module: nn.Module) -> None:
     kinds = [("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear4bit")]
     is_lora = any(type(module) is getattr(sys.modules.get(place), name, None) for place, name in kinds)
     if is_lora and "forward" not in vars(module):
-        module.forward = partial(_lora, module)  # type: ignore[method-assign]
+        module.forward = partial(_lora, module)
 
 
 def _lora(layer: Any, inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:

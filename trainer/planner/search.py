@@ -131,7 +131,7 @@ class Planner:
         allowed = list(self._allowed())
         if possible := [option for option in allowed if not self._obstacle(option)]:
             return possible
-        raise BadInput(self._obstacle(allowed[0]))
+        raise BadInput(str(self._obstacle(allowed[0])))
 
     def _obstacle(self, settings: Settings) -> str | None:
         if settings.compile and self.profile.takes_gradients(settings):
