@@ -58,8 +58,9 @@ def find_card(hardware: Hardware) -> Card:
         return _installed_card([Card.parse(files.read_yaml(path)) for path in known.values()])
     name = hardware.card or "cpu"
     if name.lower() not in known and not name.endswith((".yaml", ".yml")):
+        begun = [each for each in known if each.startswith(name.lower())]  # v100 is nearer to h100 than to v100_16gb
         raise BadInput(
-            f"hardware.card is {name}, which is not known.{nearest(name.lower(), known)} "
+            f"hardware.card is {name}, which is not known.{nearest(name.lower(), begun or known)} "
             f"It can be auto, {', '.join(known)} or the path of a card's YAML."
         )
     path = known.get(name.lower(), Path(name))
