@@ -7,11 +7,13 @@ import argparse
 import gc
 import json
 import math
+import multiprocessing
 import os
 import re
 import struct
 import sys
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
 from itertools import product
@@ -205,7 +207,7 @@ def longest_steps(case, peer):
 def count_trl_as_with_triton():
     """On a GPU, TRL's loss skips unsupervised tokens, and gives each tile of logits to one Triton kernel."""
     from trl.kernels import chunked_logprob
-    from trl.trainer import utils
+    from trl.trainer import sft_trainer, utils  # noqa: F401
 
     from tests.simulated_gpu import streams
 
@@ -238,8 +240,6 @@ def count_peer(case, folder, card, peer, steps):
     if case.quantize:
         nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": half}
         loading["quantization_config"] = transformers.BitsAndBytesConfig(load_in_4bit=True, **nf4)
-    gc.collect()
-    assert torch.cuda.memory_allocated() < 2**20, "an earlier run still holds GPU memory"
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, use_kernels=False, **loading)
     if case.lora_rank:
         lora = peft.LoraConfig(r=case.lora_rank, target_modules="all-linear", task_type="CAUSAL_LM")
@@ -262,12 +262,17 @@ def count_peer(case, folder, card, peer, steps):
     rows = datasets.Dataset.from_list(rows_of(case, steps.flatten()))
     common = {"model": model, "train_dataset": rows, "callbacks": [Count()]}
     if peer.trainer == "TRL":
-        count_trl_as_with_triton()
         config = trl.SFTConfig(max_length=None, padding_free=case.lengths != "full", **arguments)
         trl.SFTTrainer(args=config, processing_class=tokenizer(), **common).train()
     else:
         transformers.Trainer(args=transformers.TrainingArguments(**arguments), data_collator=pad, **common).train()
-    return found
+    return found | {"peak GiB": round(torch.cuda.max_memory_allocated() / 2**30, 1)}
+
+
+def in_a_fork(function, *arguments):
+    """With a GPU of its own, since a backward pass that runs out of memory does not give it all back."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def best_of_series(case, folder, card, series):
@@ -276,13 +281,10 @@ def best_of_series(case, folder, card, series):
     if not case.lora_rank and state > card.total_bytes:
         return {"settings": f"{series[-1]}: weights, gradients and moments alone take {state / 2**30:.1f} GiB"}
     for peer in series:
-        gc.collect()
-        torch.cuda.reset_peak_memory_stats()
+        trials = [peer_steps] if case.lengths == "full" else [longest_steps, peer_steps]
         with suppress(torch.OutOfMemoryError):
-            if case.lengths != "full":
-                count_peer(case, folder, card, peer, longest_steps(case, peer))
-            found = count_peer(case, folder, card, peer, peer_steps(case, peer))
-            return {"settings": str(peer), **found, "peak GiB": f"{torch.cuda.max_memory_allocated() / 2**30:.1f}"}
+            found = [in_a_fork(count_peer, case, folder, card, peer, steps(case, peer)) for steps in trials]
+            return found[-1] | {"settings": str(peer), "peak GiB": max(each["peak GiB"] for each in found)}
     return {"settings": f"{series[-1]}: out of memory"}
 
 
@@ -291,7 +293,7 @@ def runs_of(case, card, overrides, peers):
     with TemporaryDirectory() as scratch:
         folder = write_model(Path(scratch, "model"), case)
         if re.search(peers or "", "lean-trainer"):
-            yield "lean-trainer", count_ours(case, folder, card, overrides)
+            yield "lean-trainer", in_a_fork(count_ours, case, folder, card, overrides)
         for series in peer_series(case) if peers is not None else []:
             if re.search(peers, f"{series[0].trainer}, {series[0]}"):
                 yield series[0].trainer, best_of_series(case, folder, card, series)
@@ -325,6 +327,8 @@ def main():
 
     gc.set_threshold(100_000)  # or collections among the imports would take much of the time
     pretend_to_have_ram()
+    if options.peers is not None:
+        count_trl_as_with_triton()  # which also imports the peers once, for all the forks
     card = CARDS[options.card]
     header("case", "trainer", *COLUMNS)
     table = sys.stdout

@@ -86,9 +86,11 @@ def _portable(op, *args, **kwargs):
     with torch._C._DisableAutocast(), torch._C._DisableTorchDispatch(), torch.compiler.set_stance("force_eager"):
         if SHAPES_ONLY:
             result = op(*mapped(partial(torch.empty_like, device="meta"), args))
-            return mapped(partial(torch.empty_like, device="cuda"), result)
-        result = mapped(on_device, op(*mapped(on_host, args), **mapped(on_host, kwargs)))
-    streams.launch(str(op), tensors(args), tensors(result))
+            result = mapped(partial(torch.empty_like, device="cuda"), result)
+        else:
+            result = mapped(on_device, op(*mapped(on_host, args), **mapped(on_host, kwargs)))
+    updated = args[2:5] if "optimizer_update" in str(op) else ()  # the weights and both moments
+    streams.launch(str(op), tensors(args), tensors((result, updated)))
     return result
 
 
