@@ -11,8 +11,8 @@ from tempfile import TemporaryDirectory
 import trainer
 from benchmarks.outside import header, layout, row
 from tests.support import models
+from trainer.core.terminal import counted
 from trainer.utils import files
-from trainer.utils.terminal import counted
 
 # (card, count, GiB of RAM)
 MACHINES = [

@@ -11,7 +11,7 @@ import torch
 
 import trainer
 from benchmarks.outside import header, row
-from trainer import loop
+from trainer.core import loop
 from trainer.runtime import cpu_tuning
 
 if __name__ == "__main__":

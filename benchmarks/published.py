@@ -19,7 +19,7 @@ import transformers
 
 import trainer
 from benchmarks.outside import header, row
-from trainer.modeling import fusing
+from trainer.runtime import fusing
 from trainer.utils import files
 
 PUBLISHED = json.loads(Path(__file__).with_suffix(".json").read_text())

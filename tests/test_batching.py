@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from transformers import get_scheduler
 
 from tests.support.tasks import Nested
-from trainer.batching import BatchLoader, pack_rows
-from trainer.config import Train
-from trainer.runtime.group import Group
-from trainer.schedule import learning_rate
-from trainer.tasks.splits import Split
+from trainer.core.batching import BatchLoader, pack_rows
+from trainer.core.config import Train
+from trainer.core.data import Split
+from trainer.core.optimizer import learning_rate
+from trainer.runtime.group import WatchedGroup
 
 
 @given(st.lists(st.integers(1, 100), min_size=1, max_size=60), st.integers(1, 300), st.integers(1, 5), st.booleans())
@@ -39,7 +39,7 @@ def steps_seen(ranks, done=0, workers=0, **train):
     settings, plan = Train(batch_size=4, epochs=2, **train), SimpleNamespace(micro_batch=2)
     seen = defaultdict(list)
     for rank in range(ranks):
-        group, split = Group("cpu", 60), Split(task, "train", settings.seed, workers)
+        group, split = WatchedGroup("cpu", 60), Split(task, "train", settings.seed, workers)
         group.rank, group.size = rank, ranks
         with split.start_workers(group):
             for step in BatchLoader(split, settings, group, plan).training(done):

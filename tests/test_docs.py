@@ -4,13 +4,13 @@ import pytest
 
 from tests.support.processes import ROOT
 from trainer.config import Config
-from trainer.tasks.settings import BUILT_IN
-from trainer.utils import nested
+from trainer.tasks.built_in import BUILT_IN
+from trainer.utils.schema import flatten
 
 
 @pytest.mark.needs("tasks/causal_lm", "tasks/image_classification")
 def test_the_table_of_keys_is_complete_and_has_no_other():
-    keys = set(nested.flatten(Config(output="x").model_dump())) - {"model", "data"}
+    keys = set(flatten(Config(output="x").model_dump())) - {"model", "data"}
     for _, model, data in BUILT_IN.values():
         keys |= {f"model.{key}" for key in model.model_fields} | {f"data.{key}" for key in data.model_fields}
     assert set(re.findall(r"^\| `([a-z_.]+)` \|", (ROOT / "docs/recipes.md").read_text(), re.MULTILINE)) == keys

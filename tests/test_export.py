@@ -163,7 +163,7 @@ def test_a_users_files_in_the_model_folder_outlast_a_longer_run(tmp_path):
 
 def test_a_checkpoint_that_its_run_deletes_meanwhile_is_named(tmp_path, monkeypatch):
     run = fit(tmp_path / "run", {}, Nested())
-    monkeypatch.setattr("trainer.storage.checkpoint.damage_of", shutil.rmtree)  # just after it is found whole
+    monkeypatch.setattr("trainer.core.checkpoint.damage_of", shutil.rmtree)  # just after it is found whole
     with pytest.raises(trainer.BadInput, match=r"train\.keep"):
         exported(run, tmp_path / "out", "--step", "2")
     assert not (tmp_path / "out").exists()

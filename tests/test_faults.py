@@ -13,8 +13,8 @@ import trainer
 from tests.support import models, reference
 from tests.support.processes import QUIET, ROOT, Job, launch
 from tests.support.tasks import Faulty, Hungry, Nested, named
+from trainer.core import checkpoint
 from trainer.runtime import reports
-from trainer.storage import checkpoint
 
 # It stands in for a card whose peer-to-peer is broken: only the ranks import it.
 BROKEN_LINK = """

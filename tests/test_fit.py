@@ -15,8 +15,8 @@ import trainer
 from tests.support import reference
 from tests.support.processes import QUIET, launch
 from tests.support.tasks import Nested, Normed
-from trainer.modeling.checkpointing import find_blocks
-from trainer.planner import approval
+from trainer.core.activations import find_blocks
+from trainer.planner import choice
 
 BROADCAST = """
 import torch, trainer
@@ -117,8 +117,8 @@ def test_a_missing_compiler_costs_one_warning(tmp_path, capsys):
 
 def test_a_run_is_timed_on_its_own_rows_and_logs_mfu_for_a_card(tmp_path, tiny_lm, token_file, monkeypatch):
     recipe = {"task": "causal_lm", "model": {"name": tiny_lm}, "data": {"train": token_file, "max_length": 64}}
-    make_plan = approval.make_plan
-    monkeypatch.setattr(approval, "make_plan", lambda *a, **k: replace(make_plan(*a, **k), peak_tokens_per_second=1e6))
+    make_plan = choice.make_plan
+    monkeypatch.setattr(choice, "make_plan", lambda *a, **k: replace(make_plan(*a, **k), peak_tokens_per_second=1e6))
     result = trainer.fit(recipe | {"train": reference.TRAIN, "output": tmp_path}, overrides=QUIET)
     lines, plan = reference.metrics(tmp_path), result.plan
     assert (plan.steps, plan.seconds) == (6, pytest.approx(6 * plan.step_seconds))

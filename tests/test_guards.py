@@ -9,7 +9,7 @@ from torch.nn import functional as F
 import trainer
 from tests.engines import awkward
 from tests.support import reference
-from trainer.checks import additivity
+from trainer import checks
 
 ROWS = list(torch.randn(4, 2, generator=torch.Generator().manual_seed(0)))
 CPU = {"wandb": {"mode": "disabled"}, "hardware": {"card": "cpu"}}
@@ -31,7 +31,7 @@ TERMS = {
 
 
 def judge(loss):
-    return additivity.judge(lambda rows: float(loss(torch.stack(rows))), [[row] for row in ROWS], 1e-3)
+    return checks.judge_additivity(lambda rows: float(loss(torch.stack(rows))), [[row] for row in ROWS], 1e-3)
 
 
 @pytest.mark.parametrize("terms", TERMS)

@@ -24,8 +24,8 @@ import trainer
 from tests.support import models, reference, tasks
 from tests.support.processes import QUIET, ROOT
 from tests.support.tasks import Nested
-from trainer.storage import identity, model_files
-from trainer.storage.task_code import TaskCode
+from trainer.runs import identity
+from trainer.runs.task_code import TaskCode
 from trainer.tasks.causal_lm.task import CausalLM
 
 TRAIN = {"batch_size": 4, "lr": 0.01, "schedule": "constant", "save_every": 2}
@@ -341,8 +341,10 @@ def test_a_hub_id_and_its_local_copy_are_one_model(tmp_path, tiny_lm, monkeypatc
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     pickled = shutil.copytree(tiny_lm, tmp_path / "pickled", ignore=shutil.ignore_patterns("*.safetensors"))
     torch.save(load_file(tiny_lm / "model.safetensors"), pickled / "pytorch_model.bin")
-    on_hub, here, other_format = (model_files.describe(str(name), True) for name in ("someone/tiny", tiny_lm, pickled))
-    assert on_hub == here == other_format != model_files.describe(str(tiny_lm), False)
+    on_hub, here, other_format = (
+        identity.describe_model(str(name), True) for name in ("someone/tiny", tiny_lm, pickled)
+    )
+    assert on_hub == here == other_format != identity.describe_model(str(tiny_lm), False)
 
 
 def test_a_released_folder_is_still_finished(tmp_path, capsys):

@@ -1,71 +1,94 @@
-"""The parts stand side by side: the loop needs none of them, and a fork may delete any."""
+"""The core trains on its own, no imports run in a circle, and a fork may delete any of the parts."""
 
 import ast
 import json
+import re
 import shutil
 import sys
 from functools import cache
+from graphlib import TopologicalSorter
 
 import pytest
 
 from tests.support import reference
-from tests.support.deleted import PACKAGE, PARTS
-from tests.support.processes import QUIET, ROOT, Job
+from tests.support.deleted import PACKAGE
+from tests.support.processes import QUIET, ROOT, Job, torchrun
 
-# The only files outside a part that may import it, each ready for its absence.
-DOORS = {
-    "engines/deepspeed": {
-        "engines/__init__.py",
-        "planner/approval.py",
-        "planner/choice.py",
-        "planner/search.py",
-        "planner/zero_terms.py",
-    },
-    "tasks/causal_lm": {"__init__.py", "tasks/settings.py", "cli/data.py", "cli/export.py", "cli/predict.py"},
-    "tasks/image_classification": {"__init__.py", "tasks/settings.py", "cli/predict.py"},
-    "cli/doctor": set(),
-    "monitor/wandb": {"monitor/logger.py", "cli/doctor.py"},
+FILES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in PACKAGE.rglob("*.py")
 }
 
 
 @cache
-def imports(path):
-    """The dotted names that a file imports, at its top or in a function."""
-    nodes = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Import | ast.ImportFrom)]
-    return [f"{getattr(node, 'module', '')}.{alias.name}.".lstrip(".") for node in nodes for alias in node.names]
+def imports(module):
+    """The dotted names that a module imports: at its top, in a function, or for types."""
+    names = set()
+    for node in ast.walk(ast.parse(FILES[module].read_text())):
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{module} has a relative import"
+            names |= {f"{node.module}.{alias.name}" for alias in node.names}
+    return names
 
 
-def importers(name):
-    """The package's files that import the module `name`, or one below it."""
-    found = (path for path in PACKAGE.rglob("*.py") if any(each.startswith(f"{name}.") for each in imports(path)))
-    return {path.relative_to(PACKAGE).as_posix() for path in found}
+def is_in(name, *packages):
+    return any(f"{name}.".startswith(f"{package}.") for package in packages)
 
 
-def test_the_loop_loads_no_planner_command_engine_or_task():
-    program = "import json, sys, trainer.loop; print(json.dumps(list(sys.modules)))"
-    loaded = json.loads(Job([sys.executable, "-c", program], cold=True).succeed().stdout)
-    ours = ["planner", "cli", "engines.accelerate", "engines.deepspeed", "monitor", "checks", "storage"]
-    ours += ["tasks.causal_lm.task", "tasks.image_classification.task"]
-    unwanted = (*(f"trainer.{name}" for name in ours), "deepspeed", "accelerate", "transformers", "wandb")
-    loaded = set(loaded) - {"trainer.planner", "trainer.planner.layouts"}  # the table that a recipe is checked against
-    assert "trainer.engines.base" in loaded and not [name for name in loaded if name.startswith(unwanted)]
+def own_imports(module):
+    return {name if name in FILES else name.rpartition(".")[0] for name in imports(module) if is_in(name, "trainer")}
 
 
-@pytest.mark.parametrize("part", PARTS)
-def test_a_part_is_imported_only_where_its_absence_is_expected(part):
-    outside = {path for path in importers(f"trainer.{part}".replace("/", ".")) if not path.startswith(part)}
-    assert outside <= DOORS[part]
+def test_the_core_imports_only_itself_and_the_engines_only_the_core():
+    allowed = {"trainer.core": ["trainer.core"], "trainer.engines": ["trainer.core", "trainer.engines"]}
+    for package, below in allowed.items():
+        found = {(module, name) for module in FILES if is_in(module, package) for name in own_imports(module)}
+        assert found and not {(module, name) for module, name in found if not is_in(name, *below)}
 
 
-def test_each_library_is_known_to_its_own_part_alone():
-    assert all(path.startswith("engines/deepspeed/") for path in importers("deepspeed"))
-    assert importers("wandb") <= {"monitor/wandb.py"}
-    assert importers("accelerate") == {"engines/accelerate.py"} and not importers("unittest")
+def test_no_imports_run_in_a_circle():
+    order = list(TopologicalSorter({module: own_imports(module) for module in FILES}).static_order())
+    assert order.index("trainer.core.loop") < order.index("trainer.api")
+
+
+def test_the_core_knows_no_engine_no_model_library_and_no_logger():
+    libraries = "accelerate", "deepspeed", "transformers", "peft", "datasets", "wandb"
+    names = {name for module in FILES if is_in(module, "trainer.core") for name in imports(module)}
+    assert not {name for name in names if is_in(name, *libraries)}
 
 
 def test_a_librarys_private_modules_are_imported_by_compat_files_alone():
-    files = (path for path in PACKAGE.rglob("*.py") if path.name != "compat.py")
-    assert not [(path, name) for path in files for name in imports(path) if "._" in name]
+    others = [module for module in FILES if not module.endswith(".compat")]
+    assert not [(module, name) for module in others for name in imports(module) if "._" in name]
+
+
+def test_help_and_a_misspelt_key_do_not_wait_for_torch():
+    program = "import sys; sys.modules['torch'] = None; from trainer.cli import main; main()"
+    assert "RECIPE" in Job([sys.executable, "-c", program, "--help"], cold=True).succeed().stdout
+    misspelt = Job([sys.executable, "-c", program, ROOT / "recipes/digits.yaml", "train.bach_size=2"], cold=True)
+    assert_refused(misspelt, "Did you mean batch_size?")
+
+
+@pytest.mark.needs("engines/deepspeed")
+def test_the_core_and_the_engines_alone_train_and_resume_on_either_engine_and_any_ranks(tmp_path):
+    for name in ("core", "engines"):
+        shutil.copytree(PACKAGE / name, tmp_path / "trainer" / name)
+    shutil.copy(PACKAGE / "__init__.py", tmp_path / "trainer")
+
+    def evaluations(start, engine, steps):
+        command = [*start, ROOT / "recipes/minimal.py", engine, str(steps)]
+        output = Job(command, {"PYTHONPATH": tmp_path}, cwd=tmp_path).succeed().stdout
+        return {int(step): float(loss) for step, loss in re.findall(r"step (\d+):.* eval (\S+)", output)}
+
+    alone, two_ranks = [sys.executable], torchrun("--nproc-per-node=2")
+    unbroken = evaluations(alone, "accelerate", 80)
+    assert unbroken[80] < 0.05  # the targets have a variance of 0.5
+    shutil.rmtree(tmp_path / "runs")
+    legs = [(alone, "deepspeed"), (two_ranks, "accelerate"), (two_ranks, "deepspeed"), (alone, "accelerate")]
+    for steps, (start, engine) in zip((20, 40, 60, 80), legs, strict=True):
+        assert evaluations(start, engine, steps) == {steps: pytest.approx(unbroken[steps], rel=0.01)}
 
 
 def fork(folder, *deleted):

@@ -3,12 +3,12 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from trainer.errors import BadInput, DoesNotFit, Stopped, TrainerError
+from trainer.core.errors import BadInput, DoesNotFit, Stopped, TrainerError
 
 if TYPE_CHECKING:
     from trainer.api import Result, fit, plan
-    from trainer.config import Plan
-    from trainer.tasks.base import Task
+    from trainer.core.task import Task
+    from trainer.planner.plan import Plan
     from trainer.tasks.causal_lm.task import CausalLM
     from trainer.tasks.image_classification.task import ImageClassification
 
@@ -30,8 +30,8 @@ _HOMES = {
     "fit": "api",
     "plan": "api",
     "Result": "api",
-    "Plan": "config",
-    "Task": "tasks.base",
+    "Plan": "planner.plan",
+    "Task": "core.task",
     "CausalLM": "tasks.causal_lm.task",
     "ImageClassification": "tasks.image_classification.task",
 }

@@ -5,33 +5,31 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 
-from trainer import loop
-from trainer.batching import BatchLoader
-from trainer.checks import guards
-from trainer.checks.overlap import warn_of_shared_rows
-from trainer.checks.stopping import OnStep, Stopping
-from trainer.config import Config, Plan
+from trainer import checks
+from trainer.checks import warn_of_shared_rows
+from trainer.config import Config
+from trainer.core import checkpoint, loop, terminal
+from trainer.core.batching import BatchLoader
+from trainer.core.data import Split
+from trainer.core.engine import Engine
+from trainer.core.errors import TrainerError, first_line
+from trainer.core.task import Task
+from trainer.core.torch_utils import pinned, seed_everything
 from trainer.engines import start_engine
-from trainer.engines.base import Engine
-from trainer.errors import TrainerError, first_line
 from trainer.monitor.logger import MetricsLogger
 from trainer.monitor.memory import MemoryMonitor
 from trainer.monitor.summary import summarise
-from trainer.objective import Objective
-from trainer.planner.approval import plan_for_run, require_planned
-from trainer.planner.choice import make_plan
+from trainer.planner.choice import make_plan, plan_for_run, require_planned
+from trainer.planner.plan import Plan
 from trainer.recipe import Overrides, Recipe, load
-from trainer.runtime import limits, pinning, setup
-from trainer.runtime.group import Group
-from trainer.storage import checkpoint
-from trainer.storage.checkpointer import Checkpointer
-from trainer.storage.export import export
-from trainer.storage.folder import Result, RunFolder
-from trainer.tasks.base import Task
-from trainer.tasks.loading import load_task
-from trainer.tasks.splits import Split, Splits
-from trainer.utils import terminal
-from trainer.utils.seeds import seed_everything
+from trainer.runs.checkpointer import Checkpointer
+from trainer.runs.export import export
+from trainer.runs.folder import Result, RunFolder
+from trainer.runs.stopping import OnStep, Stopping
+from trainer.runtime import limits, setup
+from trainer.runtime.fusing import fused_objective
+from trainer.runtime.group import WatchedGroup
+from trainer.tasks.loading import Splits, load_task
 
 
 def plan(recipe: Recipe, task: Task | None = None, overrides: Overrides = ()) -> Plan:
@@ -63,7 +61,7 @@ def fit(recipe: Recipe, task: Task | None = None, overrides: Overrides = (), on_
             return folder.result()
 
 
-def _run(config: Config, splits: Splits, folder: RunFolder, group: Group, on_step: OnStep | None) -> None:
+def _run(config: Config, splits: Splits, folder: RunFolder, group: WatchedGroup, on_step: OnStep | None) -> None:
     """In the order that fails earliest and costs least. `cleanup` undoes it all, in reverse."""
     task, train = splits.task, config.train
     with ExitStack() as cleanup:
@@ -72,11 +70,11 @@ def _run(config: Config, splits: Splits, folder: RunFolder, group: Group, on_ste
 
         # The data. One rank of each machine goes first, and fills the caches.
         with group.main_process_first():
-            guards.require_usable_data(train, splits)
+            checks.require_usable_data(train, splits)
         training, evaluation = splits.training, splits.evaluation
         if evaluation and not folder.resume_point.done:
             group.on_first_rank(lambda: warn_of_shared_rows(training, evaluation))
-        pin = pinning.pinned if plan.pin_memory else None
+        pin = pinned if plan.pin_memory else None
         loader = BatchLoader(training, train, group, plan, pin)
         eval_loader = BatchLoader(evaluation, train, group, plan, pin) if evaluation else None
 
@@ -89,7 +87,7 @@ def _run(config: Config, splits: Splits, folder: RunFolder, group: Group, on_ste
                 model = task.build_model().train()
             require_planned(task, model, plan)
             folder.require_same_layers(model)
-            engine = start_engine(Objective(task, model, plan, group.device), plan, train, group)
+            engine = start_engine(fused_objective(task, model, plan, group.device), train, group, plan.deepspeed)
             cleanup.callback(engine.close)
 
         # The last checkpoint, if there is one, and a trial of the loss.
@@ -100,7 +98,7 @@ def _run(config: Config, splits: Splits, folder: RunFolder, group: Group, on_ste
         cleanup.enter_context(stopping.catching_signals())
         memory.take_peaks()  # so that the first step's are its own
         group.watchdog.training = True
-        guards.try_loss(config, engine, loader, eval_loader, memory.phase)
+        checks.try_loss(config, engine, loader, eval_loader, memory.phase)
         initial = {} if resumed.done else loop.evaluate(engine, eval_loader, memory.phase, "eval/initial_")
         if initial and not task.has_after_step:  # which may give the metric later
             stopping.require_monitor([name.replace("initial_", "", 1) for name in initial])
@@ -144,7 +142,7 @@ def _train(
 
     callbacks = loop.Callbacks(
         phase=memory.phase,
-        check=partial(guards.require_finite, engine, first_epoch_steps=min(steps, loader.steps_per_epoch)),
+        check=partial(checks.require_finite, engine, first_epoch_steps=min(steps, loader.steps_per_epoch)),
         measure=lambda metrics: memory.metrics() | _utilisation(memory.plan, metrics),
         should_finish=stopping.should_finish,
         log=logger.log,

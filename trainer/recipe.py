@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config import Config
-from trainer.errors import BadInput, nearest
+from trainer.core import secrets
+from trainer.core.errors import BadInput, nearest
 from trainer.planner.layouts import check_recipe
+from trainer.tasks.built_in import BUILT_IN
 from trainer.tasks.keys import is_hub_id, text_suffix
-from trainer.tasks.settings import BUILT_IN
-from trainer.utils import files, nested, secrets
+from trainer.utils import files
+from trainer.utils.schema import flatten, merge
 
 Recipe = str | os.PathLike[str] | Mapping[str, Any] | Config
 Overrides = Sequence[str] | Mapping[str, Any]
@@ -93,7 +95,7 @@ def _overridden(values: dict[str, Any], override: Mapping[str, Any]) -> dict[str
                 if len(sources) != 1:
                     raise BadInput(f"{typed} cannot be set, since data.{split} is a list. Set the whole list.")
                 data[split] = sources[0] if isinstance(sources[0], dict) else {"path": sources[0]}
-    return nested.merge(values, _tidy(override, Path.cwd()))
+    return merge(values, _tidy(override, Path.cwd()))
 
 
 def _tidy(values: Mapping[Any, Any], folder: Path, prefix: str = "") -> dict[str, Any]:
@@ -118,9 +120,9 @@ def _tidy(values: Mapping[Any, Any], folder: Path, prefix: str = "") -> dict[str
             value = [_listed_source(f"{prefix}{key}".lower(), source, folder) for source in value]
         elif value is None and not prefix:
             continue  # a section with every line commented out
-        if twice := nested.flatten(tidy).keys() & nested.flatten({key: value}).keys():
+        if twice := flatten(tidy).keys() & flatten({key: value}).keys():
             raise BadInput(f"{prefix}{min(twice)} is set twice. Keep one.")
-        tidy = nested.merge(tidy, {key: value})
+        tidy = merge(tidy, {key: value})
     return tidy
 
 

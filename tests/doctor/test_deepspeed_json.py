@@ -3,9 +3,9 @@ import json
 import pytest
 
 from tests.support.processes import ROOT
-from trainer.config import Settings, Train
-from trainer.engines.deepspeed.check import check_file
-from trainer.engines.deepspeed.config import generate
+from trainer.core.config import Settings, Train
+from trainer.planner.deepspeed_check import check_file
+from trainer.planner.deepspeed_json import generate
 from trainer.planner.layouts import LAYOUTS
 
 ZERO = "zero_optimization"

@@ -10,10 +10,11 @@ import trainer
 from tests.support import reference
 from tests.support.processes import QUIET
 from tests.support.tasks import Nested
-from trainer.config import PlanConfig, Settings, Train
-from trainer.engines.deepspeed.check import check_file
-from trainer.engines.deepspeed.config import fix_plan_keys, generate, normalized
-from trainer.utils import nested
+from trainer.config import PlanConfig
+from trainer.core.config import Settings, Train
+from trainer.planner.deepspeed_check import check_file
+from trainer.planner.deepspeed_json import fix_plan_keys, generate, normalized
+from trainer.utils.schema import flatten
 
 ZERO = "zero_optimization"
 
@@ -65,7 +66,7 @@ def test_a_file_that_passes_trains_as_a_plain_loop_does(tmp_path, config, ignore
     assert not errors(path)
     plan = fit(tmp_path, f"deepspeed={path}").plan
     assert all(any(f"{key} is ignored" in warning for warning in plan.warnings) for key in ignored)
-    assert kept.items() <= nested.flatten(plan.deepspeed[ZERO]).items()
+    assert kept.items() <= flatten(plan.deepspeed[ZERO]).items()
     assert plan.offload == ("optimizer" if "cpu_offload" in config[ZERO] else "none")
     reference.assert_follows(
         reference.train_task(Nested()), tmp_path / "run", load_file(tmp_path / "run/model/model.safetensors")

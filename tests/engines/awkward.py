@@ -2,9 +2,7 @@
 
 import json
 import sys
-from dataclasses import asdict
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
 from torch import nn
@@ -12,12 +10,13 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import trainer
-from trainer.config import Hardware, Settings, Train
+from trainer.config import Hardware
+from trainer.core.config import Settings, Train
+from trainer.core.objective import Objective, evaluating
 from trainer.engines import start_engine
-from trainer.engines.deepspeed import config as deepspeed_config
-from trainer.objective import Objective, evaluating
+from trainer.planner import deepspeed_json
 from trainer.runtime import setup
-from trainer.runtime.group import Group
+from trainer.runtime.group import WatchedGroup
 
 TRAIN = Train(batch_size=4, lr=0.02, weight_decay=0.3)
 # The kinds of each step's rows. Kinds 2 and 3 come late and pause, and one step has only rows of kind 0.
@@ -192,11 +191,9 @@ def engine_for(task, group, stage, offload="none", precision="fp32", checkpointi
         library, stage, offload, False, precision, checkpointing, 1, False, half_weights=half, paged_share=paged_share
     )
     small = {"zero_optimization": {"reduce_bucket_size": 24, "stage3_param_persistence_threshold": 4}}
-    plan = SimpleNamespace(
-        **asdict(settings), deepspeed=deepspeed_config.generate(settings, TRAIN, group.size, 1, small)
-    )
+    config = deepspeed_json.generate(settings, TRAIN, group.size, 1, small)
     torch.manual_seed(0)
-    return start_engine(Objective(task, task.build_model(), plan, group.device), plan, TRAIN, group)
+    return start_engine(Objective(task, task.build_model(), settings, group.device), TRAIN, group, config)
 
 
 def on_engine(task, group, *layout):
@@ -221,7 +218,7 @@ def on_engine(task, group, *layout):
 
 def cpu_group():
     setup.prepare_environment(Hardware(card="cpu"))
-    return Group("cpu", 300)
+    return WatchedGroup("cpu", 300)
 
 
 def alone(task, *layout):

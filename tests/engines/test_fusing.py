@@ -11,7 +11,8 @@ from transformers import AutoModelForCausalLM
 import trainer
 from tests.support import models, reference
 from tests.support.processes import QUIET
-from trainer.modeling import fusing
+from trainer.engines import gradients
+from trainer.runtime import fusing
 
 
 def fused(model):
@@ -58,10 +59,10 @@ def test_plain_lora_adds_into_the_bases_output(options, is_plain):
 
 
 def test_gradients_that_the_products_add_follow_a_plain_loop(tiny_lm, token_file, tmp_path, monkeypatch):
-    monkeypatch.setattr(fusing, "LARGE_WEIGHT", 1)
+    monkeypatch.setattr(gradients, "LARGE_WEIGHT", 1)
     recipe = {"task": "causal_lm", "model": {"name": tiny_lm}, "data": {"train": token_file, "max_length": 64}}
     plan = {"precision": "fp16", "half_weights": True, "micro_batch": 64, "checkpointing": False}
-    with mock.patch.object(fusing._AddingLinear, "backward", wraps=fusing._AddingLinear.backward) as backward:
+    with mock.patch.object(gradients._AddingLinear, "backward", wraps=gradients._AddingLinear.backward) as backward:
         trainer.fit(recipe | {"train": reference.TRAIN, "plan": plan, "output": tmp_path}, overrides=QUIET)
     assert backward.call_count > 6 * 14  # more than one micro-batch in each of 6 steps, of 14 layers
     model = AutoModelForCausalLM.from_pretrained(tiny_lm, attn_implementation="eager")

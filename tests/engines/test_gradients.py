@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.engines import awkward
 from tests.support.processes import Job, torchrun
-from trainer.engines.deepspeed.reduction_order import gradient_order
+from trainer.engines.deepspeed.guards import gradient_order
 
 # (task, ZeRO stage, offload, precision, checkpointing, paged share)
 TWO_RANKS = [

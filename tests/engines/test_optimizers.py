@@ -12,8 +12,8 @@ import trainer
 from tests.support import reference
 from tests.support.processes import ROOT, fit_many
 from tests.support.tasks import Nested
-from trainer.config import Train
-from trainer.engines.optimizer_traits import traits
+from trainer.core.config import Train
+from trainer.engines.any_optimizer import traits
 
 TRAIN = {"batch_size": 6, "lr": 0.01, "schedule": "constant", "weight_decay": 0.1, "shuffle": False, "max_steps": 6}
 SGD = {"optimizer": "torch.optim:SGD", "optimizer_args": {"momentum": 0.9, "nesterov": True}}

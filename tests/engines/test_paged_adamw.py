@@ -12,8 +12,9 @@ import trainer
 from tests.support import reference
 from tests.support.processes import QUIET
 from tests.support.tasks import Nested
+from trainer.core.engine import LossScale
 from trainer.engines import paging
-from trainer.engines.gradients import LossScale, gradient_norm
+from trainer.engines.gradients import gradient_norm
 from trainer.engines.paged_adamw import PagedAdamW, PagedAdamW8bit
 
 SHAPES = [(70, 130), (33,), (), (5, 1000), (64, 64)]

@@ -18,11 +18,12 @@ from tests.gpu.conftest import REHEARSAL
 from tests.support import models, reference
 from tests.support.processes import torchrun
 from tests.support.tasks import Dropping
-from trainer.config import Hardware, Settings
-from trainer.engines.gradients import INITIAL_SCALE_POWER
+from trainer.config import Hardware
+from trainer.core.config import Settings
+from trainer.core.engine import INITIAL_SCALE_POWER
 from trainer.engines.paged_adamw import PagedAdamW
 from trainer.monitor.memory import MemoryMonitor
-from trainer.runtime import speeds
+from trainer.runtime import cards
 from trainer.runtime.cards import find_card
 
 CARD = find_card(Hardware(card="cpu" if REHEARSAL else None))
@@ -253,7 +254,7 @@ def test_pythia_2p8b_on_full_rows(card, host_gib, saved, tmp_path, report):
     outcome = run(tmp_path, saved(LARGE), full_rows(4 * 32), *capped(card, host_gib)[0])
     found = peaks(outcome) | {"MFU": warm(outcome, "train/mfu")}
     if re.search("H[12]00", CARD.name):  # it has no file, so train/mfu is a share of a timed product
-        timed = speeds.timed(CARD, torch.bfloat16, 1).peak
+        timed = cards.timed_speeds(CARD, torch.bfloat16, 1).peak
         found["MFU of the data sheet"] = found["MFU"] * timed / (H100_TFLOPS * 1e12)
     report[f"pythia_2p8b on full rows, as on a {card or CARD.name}"] = found
     assert found["allocated"]["predicted"] == pytest.approx(found["allocated"]["measured"], rel=0.05)

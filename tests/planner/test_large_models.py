@@ -6,10 +6,10 @@ import torch
 import trainer
 from tests.planner.test_trace import allocator_peak, plain
 from tests.support import models
-from trainer.objective import Objective
-from trainer.planner import table
+from trainer.planner.plan import refusal
 from trainer.planner.profile import Profile
-from trainer.tasks.splits import Splits
+from trainer.runtime.fusing import fused_objective
+from trainer.tasks.loading import Splits
 
 GIB = 2**30
 NF4 = "model.quantize=nf4"
@@ -79,7 +79,7 @@ def test_a_refusal_names_the_longest_rows_that_fit(plan):
     limits = ["hardware.device_gib=8", "plan.engine=accelerate", "plan.half_weights=true", "plan.checkpointing=true"]
     found = plan(*small, 32768, *limits)
     (longest,) = (int(each[0].split("=")[1]) for each in found.suggestions if each[0].startswith("data.max_length"))
-    assert not found.fits and f"data.max_length={longest}  # the longest that fits" in table.refusal(found)
+    assert not found.fits and f"data.max_length={longest}  # the longest that fits" in refusal(found)
     assert plan(*small, longest, *limits).fits
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("trainer.planner.choice.suggest", lambda planner: [])  # which would only take time
@@ -105,7 +105,7 @@ def test_a_dequantized_layer_is_counted_as_the_allocator_sees_it(tmp_path):
     )
     task = trainer.CausalLM({"name": str(tmp_path), "lora_rank": 2, "quantize": "nf4"}, {"train": "x", "max_length": 4})
     found, settings = Profile(Splits(task, 0), on_gpu=False), plain(checkpointing=True, micro_batch=4)
-    objective = Objective(task, task.build_model().train(), settings, torch.device("cpu"))
+    objective = fused_objective(task, task.build_model().train(), settings, torch.device("cpu"))
     measured = allocator_peak(objective, task.collate([found.row]))
     assert measured > 4 * 128 * 4096 and found.cost(settings).peak == pytest.approx(measured, rel=0.05)
 

@@ -12,10 +12,10 @@ from tests.planner.test_trace import plain, unabridged
 from tests.support import models, reference
 from tests.support.processes import QUIET
 from tests.support.tasks import Dropping, Normed
-from trainer.modeling import offloading
-from trainer.objective import Objective
+from trainer.core import activations
 from trainer.planner.profile import Profile
-from trainer.tasks.splits import Splits
+from trainer.runtime.fusing import fused_objective
+from trainer.tasks.loading import Splits
 
 KEPT = plain(checkpointing=True, micro_batch=128)
 OFFLOADED = replace(KEPT, offload_activations=True)
@@ -36,7 +36,7 @@ def language_task(folder, **model):
 def one_pass(task, rows, settings):
     """The loss and the gradients, and for each block whether its input's storage outlived the forward pass."""
     torch.manual_seed(0)
-    objective, storages = Objective(task, task.build_model().train(), settings, torch.device("cpu")), []
+    objective, storages = fused_objective(task, task.build_model().train(), settings, torch.device("cpu")), []
     for block in task.checkpoint_blocks(objective.model):
         block.register_forward_pre_hook(
             lambda _, args, kwargs: storages.append(ref([*args, *kwargs.values()][0].untyped_storage())),
@@ -50,7 +50,7 @@ def one_pass(task, rows, settings):
 
 @pytest.mark.parametrize("kind", ["whole", "lora", Dropping, Strided, Normed])
 def test_the_storage_is_let_go_and_no_bit_changes(kind, tmp_path, monkeypatch):
-    monkeypatch.setattr(offloading, "PIECE_BYTES", 400)  # so that a tensor takes several, and part of the last
+    monkeypatch.setattr(activations, "PIECE_BYTES", 400)  # so that a tensor takes several, and part of the last
     task = language_task(tmp_path, lora_rank=2 * (kind == "lora")) if isinstance(kind, str) else kind()
     rows = [task.largest_row()[0]] * 2 if isinstance(kind, str) else task.dataset("train")
     (expected, held), (found, alive) = one_pass(task, rows, KEPT), one_pass(task, rows, OFFLOADED)
@@ -69,8 +69,8 @@ def test_the_plan_moves_each_blocks_input_from_the_device_to_the_host(tmp_path):
 
 @pytest.mark.parametrize("stage", [0, pytest.param(3, marks=pytest.mark.needs("engines/deepspeed"))])
 def test_a_run_has_the_same_losses(stage, tmp_path, tiny_lm, token_file, monkeypatch):
-    calls, to_host = [], offloading.to_host
-    monkeypatch.setattr(offloading, "to_host", lambda flat, pin: calls.append(type(flat)) or to_host(flat, pin))
+    calls, to_host = [], activations.to_host
+    monkeypatch.setattr(activations, "to_host", lambda flat, pin: calls.append(type(flat)) or to_host(flat, pin))
 
     def losses(offload):
         recipe = {"task": "causal_lm", "model": {"name": tiny_lm}, "data": {"train": token_file, "max_length": 64}}

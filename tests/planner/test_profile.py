@@ -13,12 +13,12 @@ from torch.nn import functional as F
 import trainer
 from tests.planner.test_trace import allocator_peak, plain
 from tests.support import models
-from trainer.objective import Objective
 from trainer.planner.profile import Profile
-from trainer.runtime import host
+from trainer.runtime import limits
+from trainer.runtime.fusing import fused_objective
 from trainer.tasks.causal_lm.task import CausalLM
 from trainer.tasks.image_classification.task import ImageClassification
-from trainer.tasks.splits import Splits
+from trainer.tasks.loading import Splits
 
 
 def profiled(task, settings=None):
@@ -187,7 +187,7 @@ def test_a_plan_reads_at_most_a_hundred_rows_of_lazy_splits_and_takes_the_larges
 
 
 def test_a_loaders_collate_fn_makes_the_traced_batch_and_its_workers_take_ram(monkeypatch):
-    monkeypatch.setattr(host, "resident", lambda: 0)
+    monkeypatch.setattr(limits, "resident", lambda: 0)
 
     class Loaded(Small):
         def dataset(self, split):
@@ -272,7 +272,7 @@ def test_a_loss_that_takes_gradients_is_traced_whole():
     task, settings = Penalised(), plain(micro_batch=16)
     found, batch = Profile(Splits(task, 0), on_gpu=False), torch.ones(16, 64, 8)
     assert found.takes_gradients(settings) and not found.warnings() and not profiled(Small()).takes_gradients(settings)
-    measured = allocator_peak(Objective(task, task.build_model(), settings, torch.device("cpu")), batch)
+    measured = allocator_peak(fused_objective(task, task.build_model(), settings, torch.device("cpu")), batch)
     assert found.cost(settings).peak == pytest.approx(measured + batch.nbytes, rel=0.1)
 
 

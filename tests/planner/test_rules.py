@@ -152,7 +152,7 @@ def test_offloaded_activations_go_over_the_link_and_back(plan, pinned, link):
 
 @pytest.mark.parametrize(("memory", "margin"), [("device", 0.08), ("host", 0.05), ("disk", 0.02)])
 def test_a_plan_fits_only_with_its_margin(plan, memory, margin, monkeypatch):
-    monkeypatch.setattr("trainer.runtime.host.resident", lambda: 0)  # which varies, and counts as the task's data
+    monkeypatch.setattr("trainer.runtime.limits.resident", lambda: 0)  # which varies, and counts as the task's data
     fixed = ["plan={engine: accelerate, half_weights: true, paged_share: 0, checkpointing: false, micro_batch: 1}"]
     least = getattr(plan(Stack(), *fixed), memory).peak_gib / (1 - margin)
     assert [plan(Stack(), *fixed, f"hardware.{memory}_gib={least * each}").fits for each in (0.995, 1.005)] == [0, 1]

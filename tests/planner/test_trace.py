@@ -7,14 +7,15 @@ from torch.utils.checkpoint import checkpoint
 import trainer
 from tests.support import models
 from tests.support.tasks import Normed
-from trainer.config import Settings
-from trainer.objective import Objective, evaluating
+from trainer.core.config import Settings
+from trainer.core.objective import evaluating
 from trainer.planner import kernels
 from trainer.planner.profile import IMPORTS_BYTES, Profile
 from trainer.planner.trace import Budget, Counter, trace
-from trainer.runtime import host, limits
+from trainer.runtime import limits
+from trainer.runtime.fusing import fused_objective
 from trainer.tasks.causal_lm.task import CausalLM
-from trainer.tasks.splits import Splits
+from trainer.tasks.loading import Splits
 
 aten = torch.ops.aten
 
@@ -33,7 +34,7 @@ def allocator_peak(objective, batch):
 
 def unabridged(task, settings, rows):
     """The cost on real tensors, with nothing skipped or extended."""
-    objective = Objective(task, task.build_model().train(), settings, torch.device("cpu"))
+    objective = fused_objective(task, task.build_model().train(), settings, torch.device("cpu"))
     return trace(objective, task.collate(rows), Counter(Budget(), on_gpu=False), []).cost()
 
 
@@ -46,7 +47,7 @@ def test_two_fake_blocks_predict_eight_real_ones(kind, checkpointing, tmp_path):
     found = Profile(Splits(task, 0), on_gpu=False)
     predicted = found.cost(settings).peak
     assert not found.obstacle
-    objective = Objective(task, task.build_model().train(), settings, torch.device("cpu"))
+    objective = fused_objective(task, task.build_model().train(), settings, torch.device("cpu"))
     assert predicted == pytest.approx(allocator_peak(objective, task.collate([found.row] * 16)), rel=0.05)
 
 
@@ -204,7 +205,7 @@ def test_a_loop_of_any_length_is_traced_within_a_budget(monkeypatch):
     predicted = found.cost(settings).peak
     assert found.method == "traced" and len(calls) < 12_000  # the loop itself has over 20,000
     batch = task.collate([found.row] * 8)
-    objective = Objective(task, task.build_model(), settings, torch.device("cpu"))
+    objective = fused_objective(task, task.build_model(), settings, torch.device("cpu"))
     assert predicted == pytest.approx(allocator_peak(objective, batch) + batch.nbytes, rel=0.05)
 
 
@@ -215,7 +216,7 @@ def test_scores_that_grow_with_the_square_of_a_long_loop_are_extended_as_such():
             return super().loss(model, batch) + (keys @ keys.mT).softmax(-1).square().sum()
 
     task, settings, batch = Attending(steps=512), plain(), torch.ones(1, 512, 8)
-    measured = allocator_peak(Objective(task, task.build_model(), settings, torch.device("cpu")), batch)
+    measured = allocator_peak(fused_objective(task, task.build_model(), settings, torch.device("cpu")), batch)
     assert Profile(Splits(task, 0), on_gpu=False).cost(settings).peak == pytest.approx(measured, rel=0.1)
 
 
@@ -230,7 +231,7 @@ def test_what_an_lstms_kernel_keeps_is_counted(width, hidden):
 
     task, settings, batch = Recurrent(200, width), plain(micro_batch=8), torch.ones(8, 200, width)
     cost = Profile(Splits(task, 0), on_gpu=False).cost(settings)
-    measured = allocator_peak(Objective(task, task.build_model(), settings, torch.device("cpu")), batch)
+    measured = allocator_peak(fused_objective(task, task.build_model(), settings, torch.device("cpu")), batch)
     assert cost.peak == pytest.approx(measured + batch.nbytes, rel=0.1)
     assert cost.flops == 3 * 2 * 8 * 200 * 4 * hidden * (width + 3 * hidden)
 
@@ -299,7 +300,7 @@ def test_a_filter_and_checkpoints_of_the_models_own_are_measured_without_its_pro
     found = Profile(Splits(task, 0), on_gpu=False)
     cost, batch = found.cost(settings), task.collate([found.row] * 4)
     assert (found.method, found.warnings()) == ("measured", [])
-    measured = allocator_peak(Objective(task, task.build_model(), settings, torch.device("cpu")), batch)
+    measured = allocator_peak(fused_objective(task, task.build_model(), settings, torch.device("cpu")), batch)
     assert cost.peak == pytest.approx(measured, rel=0.1)
     whole = unabridged(task, settings, [found.row] * 4)
     assert (cost.flops, cost.late_peak) == pytest.approx((whole.flops, whole.late_peak), rel=0.05)
@@ -354,7 +355,7 @@ def test_evaluation_is_planned_with_its_own_longest_row_and_its_own_kernels(mask
     found = Profile(Splits(task, 0), on_gpu=False)
     cost = found.cost(settings)
     assert len(found.row) == 32 and not found.warnings()
-    objective = Objective(task, task.build_model(), settings, torch.device("cpu"))
+    objective = fused_objective(task, task.build_model(), settings, torch.device("cpu"))
     with evaluating(objective):
         measured = allocator_peak(objective, torch.ones(2, 512, 16))
     assert measured > 10 * cost.peak and 0.97 * measured < cost.evaluation_peak < 1.15 * measured
@@ -362,7 +363,7 @@ def test_evaluation_is_planned_with_its_own_longest_row_and_its_own_kernels(mask
 
 def test_the_two_rows_that_a_run_rehearses_are_planned_with_no_eval_split():
     task, settings = Encoding([512] * 4, []), plain(micro_batch=1)
-    objective = Objective(task, task.build_model(), settings, torch.device("cpu"))
+    objective = fused_objective(task, task.build_model(), settings, torch.device("cpu"))
     with evaluating(objective):
         measured = allocator_peak(objective, torch.ones(2, 512, 16))
     assert Profile(Splits(task, 0), on_gpu=False).cost(settings).evaluation_peak == pytest.approx(measured, rel=0.05)
@@ -373,5 +374,5 @@ def test_an_eval_set_in_memory_is_counted():
         def dataset(self, split):
             return torch.ones(2**12 if split == "eval" else 2, 2**10, 16)
 
-    before = host.resident()
+    before = limits.resident()
     assert Profile(Splits(Large([], []), 0), on_gpu=False).data_bytes > before - IMPORTS_BYTES + 0.8 * 2**28

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from trainer.runtime import allocator, compat, pinning
+from trainer.runtime import allocator, compat
 
 MIB = 2**20
 OFFLOAD = {"pin_memory": True, "offload": "optimizer", "offload_activations": False}
@@ -36,7 +36,7 @@ def test_expandable_segments_last_as_long_as_the_run_where_they_work(monkeypatch
 def test_the_users_own_settings_are_kept(monkeypatch):
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "max_split_size_mb:128")
     with allocator.expandable_segments(torch.device("cuda")):
-        pinning.stop_rounding(SimpleNamespace(**OFFLOAD))
+        allocator.stop_rounding_pinned(SimpleNamespace(**OFFLOAD))
         assert current() == "max_split_size_mb:128,pinned_max_round_threshold_mb:64,pinned_max_cached_size_mb:64"
 
 
@@ -52,9 +52,9 @@ def test_the_users_own_settings_are_kept(monkeypatch):
 def test_the_plan_counts_the_rounding_that_the_run_has(monkeypatch, change, new_torch, exact):
     monkeypatch.setattr(compat, "CAN_PIN_EXACTLY", new_torch)
     settings = SimpleNamespace(**OFFLOAD | change)
-    pinning.stop_rounding(settings)
+    allocator.stop_rounding_pinned(settings)
     assert ("pinned_max_round_threshold_mb:64" in current()) == exact
-    taken = [pinning.pinned_bytes(size * MIB, settings) / MIB for size in (0, 33, 64, 65)]
+    taken = [allocator.pinned_bytes(size * MIB, settings) / MIB for size in (0, 33, 64, 65)]
     assert taken == [0, 64, 64, 65 if exact else 128]
 
 

@@ -5,19 +5,19 @@ from tests.support.processes import Job
 # In a process of its own, since malloc's state is the whole process's.
 FREE_200_MIB = """
 import mmap, time
-from trainer.runtime import cpu_tuning, heap, host
+from trainer.runtime import allocator, cpu_tuning, limits
 
 def outside_the_heap(mebibytes):
     with mmap.mmap(-1, mebibytes * 2**20) as block:
         for _ in range(mebibytes):
             block.write(b"x" * 2**20)
         time.sleep(0.3)
-        return (host.resident() - before) // 2**20 - mebibytes
+        return (limits.resident() - before) // 2**20 - mebibytes
 
 cpu_tuning.tune_process()
-before = host.resident()
+before = limits.resident()
 for room in (2**30, 2**27):
-    with heap.held_below((before + room) / heap.SHARE_OF_LIMIT):
+    with allocator.malloc_held_below((before + room) / allocator.SHARE_OF_LIMIT):
         outside_the_heap(300)
         blocks = [b"x" * 2**22 for _ in range(50)]
         time.sleep(0.3)
@@ -37,6 +37,6 @@ import multiprocessing, time
 from trainer.runtime import host
 held = b"x" * 2**28
 multiprocessing.get_context("fork").Process(target=time.sleep, args=[60], daemon=True).start()
-print((host.resident() + host.held_by_helpers(with_launcher=False)) / len(held))
+print((limits.resident() + host.held_by_helpers(with_launcher=False)) / len(held))
 """
     assert 1 < float(Job([sys.executable, "-c", program], cold=True).succeed().stdout) < 1.2

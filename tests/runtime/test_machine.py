@@ -9,7 +9,7 @@ import torch
 from trainer import recipe
 from trainer.cli.doctor import has_kernels
 from trainer.config import Hardware
-from trainer.runtime import limits, setup, speeds
+from trainer.runtime import cards, limits, setup
 from trainer.runtime.cards import find_card
 
 GIB = 2**30
@@ -119,6 +119,8 @@ def test_the_speed_of_cpus_that_srun_bound_to_one_rank_is_not_divided(monkeypatc
     monkeypatch.setenv("SLURM_CPU_BIND_LIST", masks)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    monkeypatch.setattr(speeds, "_time", lambda *_: (1e9, 1e9))
+    monkeypatch.setattr(cards, "_time", lambda *_: (1e9, 1e9))
     cpu = find_card(Hardware(card="cpu"))
-    assert speeds.timed(cpu, torch.float32, 4).products == share * speeds.timed(cpu, torch.float32, 1).products
+    assert (
+        cards.timed_speeds(cpu, torch.float32, 4).products == share * cards.timed_speeds(cpu, torch.float32, 1).products
+    )

@@ -15,10 +15,10 @@ import torch
 import torch.distributed as dist
 
 from tests.support.processes import Job, free_port, torchrun
-from trainer.errors import BadInput, CommunicationError
+from trainer.core.errors import BadInput, CommunicationError
 from trainer.runtime import compat, rendezvous
-from trainer.runtime.group import Group
-from trainer.runtime.watchdog import Watchdog
+from trainer.runtime.group import WatchedGroup
+from trainer.runtime.watchdog import StallWatchdog
 
 CPU, MINUTE = torch.device("cpu"), timedelta(minutes=1)
 NCCL_ERROR = """NCCL error in: NCCLUtils.cpp:94, invalid usage (run with NCCL_DEBUG=WARN for details)
@@ -114,20 +114,22 @@ def test_cpus_are_divided_among_the_ranks_once(monkeypatch, cpus, threads):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: set(cpus[0]))
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: 64)
     monkeypatch.setattr(torch, "set_num_threads", taken.append)
-    monkeypatch.setattr(Group, "gather", lambda _, own: [own] * 4 if isinstance(own, str) else list(map(set, cpus)))
-    Group("cpu", 60)
+    monkeypatch.setattr(
+        WatchedGroup, "gather", lambda _, own: [own] * 4 if isinstance(own, str) else list(map(set, cpus))
+    )
+    WatchedGroup("cpu", 60)
     assert taken == [threads]
 
 
 @pytest.mark.parametrize("data_arrives", [True, False])
 def test_a_slow_download_is_not_a_stall_but_a_dead_one_is(monkeypatch, data_arrives):
     ended, store = [], dist.HashStore()
-    monkeypatch.setattr(Watchdog, "_end_run", lambda self, what, place: ended.append(what))
+    monkeypatch.setattr(StallWatchdog, "_end_run", lambda self, what, place: ended.append(what))
     store.set("1", f"{compat.collectives_started() + 1} 0")  # the other machine has its files, and waits
     interface = "eth0" if data_arrives else "lo"  # on which the ranks of one machine talk all the time
     counters = ({interface: SimpleNamespace(bytes_recv=number * 10**7)} for number in itertools.count())
     monkeypatch.setattr(psutil, "net_io_counters", lambda pernic: next(counters))
-    watchdog = Watchdog(store, 0, 2, timeout_s=0.8)
+    watchdog = StallWatchdog(store, 0, 2, timeout_s=0.8)
     time.sleep(1.5)
     watchdog.stop()
     assert set(ended) == (set() if data_arrives else {"rank 0 stalled: nothing moved"})
@@ -142,7 +144,7 @@ def test_a_rank_does_not_wait_for_ever_for_a_first_machine_that_is_lost(monkeypa
     monkeypatch.setattr("trainer.runtime.reports.post_failure", ended.put)
     monkeypatch.setattr("trainer.runtime.watchdog.os", SimpleNamespace(_exit=ended.put))
     first.process.send_signal(number)
-    watchdog = Watchdog(store, 1, 2, timeout_s=0.4)
+    watchdog = StallWatchdog(store, 1, 2, timeout_s=0.4)
     try:
         assert "the first machine has not answered" in ended.get(timeout=30).message and ended.get(timeout=30) == 1
     finally:
@@ -153,13 +155,13 @@ def test_a_rank_does_not_wait_for_ever_for_a_first_machine_that_is_lost(monkeypa
 
 THREADS_AT_EXIT = """
 import atexit, pathlib
-from trainer.runtime.group import Group
+from trainer.runtime.group import WatchedGroup
 
 def gloo_threads():
     return sum("gloo" in path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm"))
 
 atexit.register(lambda: print(f"<{gloo_threads()} at exit>"))  # the first to be registered runs last
-Group("cpu", 60).watchdog.stop()
+WatchedGroup("cpu", 60).watchdog.stop()
 assert gloo_threads()
 """
 

@@ -6,8 +6,8 @@ from itertools import groupby
 
 from tests.support import models
 from trainer.tasks.causal_lm.corpus import CachedSources
-from trainer.tasks.causal_lm.data_keys import LanguageData
 from trainer.tasks.causal_lm.encode import Encoder
+from trainer.tasks.causal_lm.keys import LanguageData
 from trainer.tasks.causal_lm.reader import Reader
 
 MARKERS = (

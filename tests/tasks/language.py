@@ -7,8 +7,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tests.support import models
-from trainer.config import Settings
-from trainer.objective import Objective
+from trainer.core.config import Settings
+from trainer.runtime.fusing import fused_objective
 from trainer.tasks.causal_lm.task import CausalLM
 
 GROUPED = {"intermediate_size": 48, "num_key_value_heads": 2}
@@ -82,7 +82,7 @@ def batch_of(task, rows):
 
 def objective_of(task, model=None, precision="fp32", checkpointing=False):
     settings = Settings("accelerate", 0, "none", False, precision, checkpointing, 1024, False)
-    return Objective(task, model or task.build_model(), settings, torch.device("cpu"))
+    return fused_objective(task, model or task.build_model(), settings, torch.device("cpu"))
 
 
 def rows_of(*lengths):

@@ -12,8 +12,8 @@ from tests.support import models, reference
 from tests.support.processes import ROOT, fit_many
 from trainer import BadInput, recipe
 from trainer.cli import data as data_command
+from trainer.core.torch_utils import seed_everything
 from trainer.tasks.loading import load_task
-from trainer.utils.seeds import seed_everything
 
 TEXTS = [
     ("Is ice cold?", " Yes.", " No, it is hot, as all can tell."),

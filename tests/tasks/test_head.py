@@ -10,14 +10,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tests.tasks.language import batch_of, gradients, own_model, rows_of, task_of
-from trainer.tasks.causal_lm import attention, head, logits
+from trainer.tasks.causal_lm import head, proof
 
 
 @pytest.mark.parametrize("way", ["chunks", "full logits"])
 @pytest.mark.parametrize("half_weights", [True, False])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_large_offset_shared_by_the_logits_costs_no_precision(dtype, half_weights, way, tmp_path, monkeypatch):
-    monkeypatch.setattr(logits, "TILE_ELEMENTS", 100 * 32)
+    monkeypatch.setattr(head, "TILE_ELEMENTS", 100 * 32)
     own = own_model("gpt_neox", tmp_path)
     norm = own.gpt_neox.final_layer_norm
     with torch.no_grad():  # one feature is always 64, and adds 4,096 to every logit
@@ -110,4 +110,4 @@ def test_the_released_functions_work_on_a_plain_model(tmp_path):
     torch.testing.assert_close(
         head.cross_entropy(model, {"input_ids": ids}, torch.arange(8), ids[0, 1:], found, summed=True)[0], expected
     )
-    assert attention.can_pack(model) and not attention.can_pack(own_model("bloom", tmp_path))
+    assert proof.can_pack(model) and not proof.can_pack(own_model("bloom", tmp_path))

@@ -11,7 +11,7 @@ from tests.support import models
 from tests.tasks.language import task_of
 from tests.tasks.test_hub_data import COMMIT, Hub, hub  # noqa: F401
 from trainer import BadInput
-from trainer.storage import model_files
+from trainer.runs import identity
 
 
 class Models(Hub):
@@ -83,12 +83,12 @@ def test_a_download_that_breaks_is_blamed_on_the_connection_and_can_be_run_again
 def test_a_resume_does_not_take_a_broken_download_for_other_weights(name, server, repositories, monkeypatch):
     server.breaks = "model-00002" if name == "sharded" else "safetensors"
     with pytest.raises(BadInput, match="connection to the hub failed"):
-        model_files.describe(f"owner/{name}", weights=True)
+        identity.describe_model(f"owner/{name}", weights=True)
     server.breaks = False
-    expected = model_files.describe(str(repositories / "whole"), weights=True)
-    assert model_files.describe(f"owner/{name}", weights=True) == expected
+    expected = identity.describe_model(str(repositories / "whole"), weights=True)
+    assert identity.describe_model(f"owner/{name}", weights=True) == expected
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    assert model_files.describe(f"owner/{name}", weights=True) == expected
+    assert identity.describe_model(f"owner/{name}", weights=True) == expected
 
 
 def test_a_wrong_name_is_not_blamed_on_the_connection(server):

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageClassi
 import trainer
 from tests.support.reference import metrics
 from trainer.cli import export, predict
-from trainer.tasks.exported import Options
+from trainer.tasks.built_in import Options
 from trainer.tasks.image_classification import predict as image_predict
 from trainer.tasks.image_classification.model import CNNTransformer
 from trainer.tasks.image_classification.task import ImageClassification

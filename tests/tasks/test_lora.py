@@ -13,10 +13,10 @@ from tests.support import models, reference
 from tests.support.processes import QUIET
 from tests.tasks.language import batch_of, gradients, own_model, rows_of, task_of
 from trainer import BadInput
-from trainer.storage import model_files
+from trainer.runs import identity
+from trainer.tasks.built_in import Options
 from trainer.tasks.causal_lm import merge, predict
 from trainer.tasks.causal_lm.task import CausalLM
-from trainer.tasks.exported import Options
 
 ROWS = models.token_rows(count=4, longest=12)
 EXPERTS = {"intermediate_size": 48, "num_key_value_heads": 2, "num_experts_per_tok": 2}
@@ -249,4 +249,4 @@ def test_a_revision_gives_the_config_the_weights_and_the_adapters_base(tmp_path,
     loaded = [predict.load(tmp_path / name, Options()) for name in ("model", "merged")]
     for each in (model, exported(tmp_path), task_of(tmp_path / "model").build_model(), *loaded):
         assert mean_loss(each).expected == mean_loss(own)
-    assert model_files.describe("someone/tiny", True, "early")["num_hidden_layers"] == 1
+    assert identity.describe_model("someone/tiny", True, "early")["num_hidden_layers"] == 1

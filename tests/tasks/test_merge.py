@@ -14,8 +14,8 @@ from tests.tasks.test_qlora import in_4_bits
 from tests.test_export import contents
 from trainer.cli import export
 from trainer.cli import predict as command
+from trainer.tasks.built_in import Options
 from trainer.tasks.causal_lm import predict
-from trainer.tasks.exported import Options
 
 IDS = torch.arange(250, 261)[None]
 NF4 = {"quantize": "nf4"}

@@ -17,8 +17,8 @@ from tests.tasks.test_lora import ROWS, YARN, base_model, exported, fit, mean_lo
 from trainer import BadInput, TrainerError
 from trainer.cli import export
 from trainer.cli import predict as command
+from trainer.tasks.built_in import Options
 from trainer.tasks.causal_lm import merge, predict
-from trainer.tasks.exported import Options
 
 UNBALANCED = {"output_router_logits": False}
 CHANGES = {"qwen2": {"num_hidden_layers": 2}, "gpt_oss": GPT_OSS, "mixtral": UNBALANCED, "qwen2_moe": UNBALANCED}

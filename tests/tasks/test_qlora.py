@@ -19,10 +19,11 @@ from tests.support.processes import QUIET, fit_many
 from tests.tasks.language import GPT_OSS, batch_of, gradients, objective_of, own_model, task_of
 from trainer import BadInput
 from trainer.cli import export
-from trainer.config import Train
-from trainer.engines.optimizer_traits import traits
-from trainer.modeling import placement, quantized
-from trainer.objective import evaluating
+from trainer.core.config import Train
+from trainer.core.objective import evaluating
+from trainer.core.precision import place_parameters, quantized_layers
+from trainer.engines.any_optimizer import traits
+from trainer.tasks import quantized
 
 ROWS = models.token_rows()
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
@@ -95,8 +96,8 @@ def test_an_evaluation_changes_no_gradient(precision, tolerance, base, tmp_path)
     own = PeftModel.from_pretrained(in_4_bits(base), tmp_path, is_trainable=True).train()
     sum(reference.language_loss(own, row)[0] for row in ROWS[:4]).backward()
 
-    placement.place_parameters(objective.model, objective.settings, torch.device("cpu"))
-    for layer in quantized.layers(objective.model):
+    place_parameters(objective.model, objective.settings, torch.device("cpu"))
+    for layer in quantized_layers(objective.model):
         assert hasattr(layer, "support_avx512bf16_for_cpu")
         layer.support_avx512bf16_for_cpu = True  # as on a CPU with bf16 arithmetic, where an evaluation repacks it
     with evaluating(objective.model):
@@ -115,7 +116,7 @@ def test_a_checkpoint_that_is_already_in_4_bits_loads(changes, base, tmp_path, c
     own.save_pretrained(tmp_path)
     task = task_of(tmp_path, lora_rank=2)
     objective = objective_of(task)
-    placement.place_parameters(objective.model, objective.settings, torch.device("cpu"))
+    place_parameters(objective.model, objective.settings, torch.device("cpu"))
     expected = sum(reference.language_loss(own, row)[0] for row in ROWS[:3])
     assert objective(batch_of(task, ROWS[:3]))["loss"].item() == pytest.approx(expected.item(), rel=1e-5)
     assert sizes(task.build_skeleton()) == sizes(objective.model) and "at random" not in capsys.readouterr().err

@@ -16,11 +16,12 @@ from typing import NoReturn
 
 from trainer import recipe
 from trainer.config import Config
-from trainer.errors import BadInput, DoesNotFit, TrainerError, nearest
-from trainer.runtime import hub_code, reports
-from trainer.tasks.settings import BUILT_IN, require_task
-from trainer.utils import files, nested, secrets, terminal
-from trainer.utils.schema import HF_NAMES
+from trainer.core import secrets, terminal
+from trainer.core.errors import BadInput, DoesNotFit, TrainerError, nearest
+from trainer.runtime import libraries, reports
+from trainer.tasks.built_in import BUILT_IN, require_task
+from trainer.utils import files
+from trainer.utils.schema import HF_NAMES, Finding, flatten
 
 USAGE = """\
 lean-trainer RECIPE [key=value ...]                 plan, train, evaluate, export; run again, it resumes
@@ -31,6 +32,8 @@ lean-trainer RECIPE [key=value ...]                 plan, train, evaluate, expor
        lean-trainer doctor [DEEPSPEED.json] [--json]       check this machine, or that file
        lean-trainer test [pytest arguments]                run the tests of a checkout"""
 
+STYLES = {"error": "bold red", "warning": "yellow", "note": "dim"}
+
 
 def main() -> NoReturn:
     # Huge pages make fresh memory cheaper to touch. torch reads this at its first allocation.
@@ -38,8 +41,8 @@ def main() -> NoReturn:
     # torch 2.13 would send some products to Triton, which needs a C compiler.
     os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # for a locale that lacks a character
-    terminal.quiet_libraries()
-    hub_code.turn_off()
+    libraries.quiet_libraries()
+    libraries.turn_off_hub_code()
     try:
         with _naming_deleted_parts():
             status = _dispatch(sys.argv[1:])
@@ -69,7 +72,7 @@ def _dispatch(arguments: list[str]) -> int:
     if arguments[:1] == ["test"]:
         return _test(arguments[1:])
     if arguments[:1] in (["plan"], ["data"], ["export"], ["predict"], ["doctor"]):
-        terminal.quiet_model_libraries()
+        libraries.quiet_model_libraries()
     if arguments[:1] in (["export"], ["predict"]):
         return import_module(f"trainer.cli.{arguments[0]}").main(arguments[1:])
     epilog = f"RECIPE is a YAML file, or one of: {', '.join(files.shipped('recipes'))}."
@@ -104,7 +107,7 @@ def _flag_hint(flag: str) -> str:
     """For a flag of another trainer, such as --lr or --learning-rate=5e-6."""
     flag = flag.partition("=")[0]
     name = flag.removeprefix("--").replace("-", "_").lower()
-    keys = list(nested.flatten(Config(output="any").model_dump()))
+    keys = list(flatten(Config(output="any").model_dump()))
     for task in BUILT_IN.values():
         keys += [f"model.{key}" for key in task.model.model_fields] + [f"data.{key}" for key in task.data.model_fields]
     short = {key.rpartition(".")[2]: key for key in reversed(keys)}
@@ -120,7 +123,7 @@ def _train(name: str, overrides: list[str]) -> int:
     config = recipe.load(name, overrides)
     if built_in := BUILT_IN.get(require_task(config)):
         built_in.data.parse(config.data).check_sources()
-        terminal.quiet_model_libraries()
+        libraries.quiet_model_libraries()
     gc.disable()  # collections would take a quarter of the time that the imports take
     from trainer.cli import launcher
     from trainer.runtime import cpu_tuning, group
@@ -145,30 +148,28 @@ def _plan(name: str, overrides: list[str], as_json: bool) -> int:
     gc.disable()  # a plan is short and makes little garbage, but collections would take a quarter of its time
     with redirect_stdout(sys.stderr):
         from trainer import api
-        from trainer.planner import table
+        from trainer.planner.plan import refusal, show_plan
 
         plan = api.plan(config)
     if as_json:
         print(json.dumps(secrets.mask(plan.to_dict()), indent=1))
     else:
-        table.show(plan)
+        show_plan(plan)
     if not plan.fits:
-        raise DoesNotFit(table.refusal(plan))
+        raise DoesNotFit(refusal(plan))
     return 0
 
 
 def _doctor(path: Path | None, as_json: bool) -> int:
     with redirect_stdout(sys.stderr):
-        from trainer.utils import findings
-
         if path:
-            found = import_module("trainer.engines.deepspeed.check").check_file(path)
+            found = import_module("trainer.planner.deepspeed_check").check_file(path)
         else:
             found = import_module("trainer.cli.doctor").check_machine()
     if as_json:
         print(json.dumps({"findings": [vars(finding) for finding in found]}, indent=1))
     else:
-        findings.show(found)
+        _show_findings(found)
     return BadInput.status if any(finding.level == "error" for finding in found) else 0
 
 
@@ -189,3 +190,13 @@ def _test(arguments: list[str]) -> NoReturn:
         raise BadInput("The tests are not installed with the package. Run ./launch.sh test in a checkout.")
     os.chdir(checkout)
     os.execv(sys.executable, [sys.executable, "-m", "pytest", *(arguments or ["-n", "2", "--dist", "loadfile"])])
+
+
+def _show_findings(findings: list[Finding]) -> None:
+    for finding in sorted(findings, key=lambda finding: list(STYLES).index(finding.level)):
+        level = terminal.plain(f"{finding.level:8}", STYLES[finding.level])
+        terminal.say(level + terminal.plain(f"{finding.key}: {finding.message}"))
+        if finding.fix != Finding.fix:
+            terminal.say(f"{'':8}Fix: {finding.fix}")
+    if not findings:
+        terminal.say("Nothing was found.")

@@ -7,13 +7,13 @@ from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Any
 
 from trainer import recipe
-from trainer.config import Train
-from trainer.errors import BadInput
-from trainer.tasks.settings import BUILT_IN, require_task
-from trainer.utils import terminal
+from trainer.core import terminal
+from trainer.core.config import Train
+from trainer.core.errors import BadInput
+from trainer.tasks.built_in import BUILT_IN, require_task
 
 if TYPE_CHECKING:  # a mistake in the recipe does not wait for torch
-    from trainer.tasks.splits import Split
+    from trainer.core.data import Split
 
 SHOWN_ROWS = 20
 
@@ -23,9 +23,8 @@ def show(name: str, overrides: list[str], count: int | None, as_json: bool, step
     if built_in := BUILT_IN.get(require_task(config)):
         built_in.data.parse(config.data).check_sources()
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
-        from trainer.tasks.loading import load_task
-        from trainer.tasks.splits import Splits
-        from trainer.utils.seeds import seed_everything
+        from trainer.core.torch_utils import seed_everything
+        from trainer.tasks.loading import Splits, load_task
 
         seed_everything(config.train.seed)
         task = load_task(config)
@@ -62,7 +61,7 @@ def _show_step(split: "Split", train: Train, step: int, count: int | None) -> di
 
 def _show_row(split: "Split", source: Any, index: int) -> Any:
     """Prints it, and returns it for --json."""
-    from trainer.tasks.splits import at_row
+    from trainer.core.data import at_row
 
     heading = f"Row {index} (counted from 0)"
     decode = getattr(getattr(split.task, "text", None), "decode", None)

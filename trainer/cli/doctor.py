@@ -10,12 +10,13 @@ import torch
 from torch.utils.cpp_extension import CUDA_HOME
 
 from trainer.cli import launcher
-from trainer.config import GIB, Hardware
-from trainer.errors import TrainerError, first_line
-from trainer.modeling.compiling import find_compiler
+from trainer.config import Hardware
+from trainer.core.config import GIB
+from trainer.core.errors import TrainerError, first_line
 from trainer.runtime import cards, limits, reports, setup
-from trainer.runtime.group import Group
-from trainer.utils.findings import Finding
+from trainer.runtime.cpu_tuning import find_compiler
+from trainer.runtime.group import WatchedGroup
+from trainer.utils.schema import Finding
 
 
 def check_machine() -> list[Finding]:
@@ -128,7 +129,7 @@ def _wandb() -> Iterator[Finding]:
 if __name__ == "__main__":
     launcher.end_with_launcher()
     try:
-        Group(sys.argv[1], Hardware().timeout_s).watchdog.stop()
+        WatchedGroup(sys.argv[1], Hardware().timeout_s).watchdog.stop()
     except TrainerError as failure:
         reports.post_failure(reports.Failure(str(failure), failure.status))
         os._exit(failure.status)

@@ -11,10 +11,9 @@ from typing import Any
 
 from trainer import recipe
 from trainer.config import Config
-from trainer.errors import BadInput, TrainerError, first_line
-from trainer.tasks.exported import MISSING_TASKS, Options, module_for, trusts_remote_code
-from trainer.tasks.settings import BUILT_IN
-from trainer.utils import terminal
+from trainer.core import terminal
+from trainer.core.errors import BadInput, TrainerError, first_line
+from trainer.tasks.built_in import BUILT_IN, MISSING_TASKS, Options, module_for, trusts_remote_code
 
 
 def main(arguments: list[str]) -> int:
@@ -62,7 +61,7 @@ def _read_record(run: Path) -> dict[str, Any]:
 
 def _find_step(run: Path, record: dict[str, Any], step: int | None, rebuild: bool) -> tuple[int, Path]:
     """The step, and where it is: in the run's own export or in a checkpoint, which `rebuild` prefers."""
-    from trainer.storage import checkpoint
+    from trainer.core import checkpoint
 
     kept = {checkpoint.step_of(path): path for path in checkpoint.stored(run / "checkpoints")}
     exported = record["finished"] and record.get("exported", record["finished"])
@@ -81,11 +80,10 @@ def _find_step(run: Path, record: dict[str, Any], step: int | None, rebuild: boo
 
 
 def _from_checkpoint(run: Path, record: dict[str, Any], config: Config, checkpoint: Path, folder: Path) -> None:
-    from trainer.modeling.placement import DTYPES
-    from trainer.storage.export import export_checkpoint, export_tensors
-    from trainer.tasks.loading import load_task
-    from trainer.tasks.splits import Splits
-    from trainer.utils.seeds import seed_everything
+    from trainer.core.precision import DTYPES
+    from trainer.core.torch_utils import seed_everything
+    from trainer.runs.export import export_checkpoint, export_tensors
+    from trainer.tasks.loading import Splits, load_task
 
     dtype = DTYPES[json.loads((run / "plan.json").read_text())["precision"]]
     if config.task is None:

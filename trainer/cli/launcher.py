@@ -17,11 +17,11 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from trainer.config import Config
-from trainer.errors import BadInput, CommunicationError, GpuOutOfMemory, Stopped, first_line
+from trainer.core import terminal
+from trainer.core.errors import BadInput, CommunicationError, GpuOutOfMemory, Stopped, first_line
+from trainer.core.utils import environment
 from trainer.planner.layouts import can_be_leaner
 from trainer.runtime import cards, reports, setup
-from trainer.utils import terminal
-from trainer.utils.patching import environment
 
 _PR_SET_PDEATHSIG = 1
 

@@ -7,10 +7,10 @@ from contextlib import redirect_stdout
 from itertools import islice
 from pathlib import Path
 
-from trainer.errors import BadInput, nearest
-from trainer.tasks.exported import MISSING_TASKS, Options, module_for, trusts_remote_code
-from trainer.tasks.settings import BUILT_IN
-from trainer.utils import files, terminal
+from trainer.core import terminal
+from trainer.core.errors import BadInput, nearest
+from trainer.tasks.built_in import BUILT_IN, MISSING_TASKS, Options, module_for, trusts_remote_code
+from trainer.utils import files
 
 FLAGS = ("--max-tokens", "--json", "--trust-remote-code", "--help", "-h")
 

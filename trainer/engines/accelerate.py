@@ -10,27 +10,30 @@ from accelerate import Accelerator, DistributedDataParallelKwargs
 from accelerate.state import AcceleratorState
 from torch import Tensor
 
-from trainer.config import Plan, Train
+from trainer.core.config import Train
+from trainer.core.engine import LossScale
+from trainer.core.errors import BadInput
+from trainer.core.group import Group
+from trainer.core.objective import Objective
+from trainer.core.precision import place_parameters, unrounded_weights
+from trainer.core.utils import environment
+from trainer.engines import gradients
 from trainer.engines.any_optimizer import Place
-from trainer.engines.base import Engine
-from trainer.engines.gradients import LossScale, gradient_norm, graph_nodes, is_reentrant_checkpoint
-from trainer.errors import BadInput
-from trainer.modeling import fusing, placement
-from trainer.objective import Objective
-from trainer.runtime.group import Group
-from trainer.utils.patching import environment
+from trainer.engines.base import BaseEngine
+from trainer.engines.gradients import gradient_norm, graph_nodes, is_reentrant_checkpoint
 
 
-class AccelerateEngine(Engine):
-    def __init__(self, objective: Objective, plan: Plan, train: Train, group: Group) -> None:
-        super().__init__(objective, plan, train, group)
-        loaded = placement.unrounded_weights(self.trainable, plan)
-        placement.place_parameters(self.model, plan, group.device)
+class AccelerateEngine(BaseEngine):
+    def __init__(self, objective: Objective, train: Train, group: Group) -> None:
+        super().__init__(objective, train, group)
+        settings = objective.settings
+        loaded = unrounded_weights(self.trainable, settings)
+        place_parameters(self.model, settings, group.device)
         self.optimizer = self._make_optimizer()
         self._allocate_state(list(self.trainable.values()), sharded=False)
         self._write_masters(loaded)
-        if fusing.can_fuse_accumulation(plan, group.size, objective.task.static_graph):
-            fusing.fuse_accumulation(self.model)
+        if gradients.can_fuse_accumulation(settings, group.size, objective.task.static_graph):
+            gradients.fuse_accumulation(self.model)
         if group.size > 1:  # DDP starts its exchange at a parameter's hook, so a constant loss would hang the others
             anchor = next(iter(self.trainable.values()))
             objective.register_forward_hook(lambda _, __, sums: sums | {"loss": _Anchored.apply(sums["loss"], anchor)})
@@ -38,7 +41,7 @@ class AccelerateEngine(Engine):
         # With this, DDP gets no `device_ids`. With those it would move each batch itself, and wait for the copies.
         with environment({"ACCELERATE_BYPASS_DEVICE_MAP": "true"}):
             self.module = self.accelerator.prepare_model(objective, device_placement=False)
-        self._scale = LossScale() if plan.precision == "fp16" else None
+        self._scale = LossScale() if settings.precision == "fp16" else None
         self._gradients_exist = False
 
     def _accumulating(self, last: bool) -> AbstractContextManager[Any]:
@@ -99,7 +102,9 @@ class AccelerateEngine(Engine):
 
     def _write_masters(self, loaded: dict[str, Tensor]) -> None:
         """From the weights as they were loaded, before any rounding. Each is let go once it is written."""
-        if self.group.size > 1 and self.plan.half_weights:  # DDP copies the first rank's weights, but not its masters
+        if (
+            self.group.size > 1 and self.settings.half_weights
+        ):  # DDP copies the first rank's weights, but not its masters
             for name, parameter in self.trainable.items():
                 loaded[name] = loaded.pop(name, parameter.data)
         while loaded:

@@ -1,9 +1,8 @@
-"""What the loop and the checkpoints need of an engine. An engine takes a plan and decides nothing."""
+"""What the two engines share: the optimizer, and the bookkeeping around each micro-batch and each update."""
 
 import math
-from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Callable, Iterator
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -11,56 +10,43 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.config import Plan, Train
-from trainer.engines.any_optimizer import AnyOptimizer, Place
-from trainer.engines.gradients import Carry, LossScale
-from trainer.engines.optimizer_traits import traits
+from trainer.core.activations import frozen_statistics
+from trainer.core.config import Train
+from trainer.core.engine import Engine
+from trainer.core.group import Group
+from trainer.core.objective import Objective
+from trainer.core.optimizer import parameter_groups
+from trainer.core.precision import place_buffers
+from trainer.core.torch_utils import pinning_failures
+from trainer.engines.any_optimizer import AnyOptimizer, Place, traits
+from trainer.engines.gradients import Carry
 from trainer.engines.paged_adamw import Lag, PagedAdamW, PagedAdamW8bit
-from trainer.modeling import placement
-from trainer.modeling.checkpointing import frozen_statistics
-from trainer.objective import Objective
-from trainer.optimizer import parameter_groups
-from trainer.runtime import pinning
-from trainer.runtime.group import Group
 
 
-class Engine(ABC):
-    """Holds the weights, gradients and optimizer state. All ranks call each method together.
-
-    The optimizer updates fp32 master weights. A model's 16-bit weights are rounded from those.
-    """
-
+class BaseEngine(Engine):
     module: Callable[[Any], dict[str, Any]]  # the objective, as DDP or ZeRO wraps it
     optimizer: PagedAdamW | AnyOptimizer
 
-    def __init__(self, objective: Objective, plan: Plan, train: Train, group: Group) -> None:
-        self.objective, self.plan, self.train, self.group = objective, plan, train, group
-        self.model = objective.model
-        pinning.failures.clear()  # each run warns once
-        self.trainable = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
-        self.updates = 0  # the steps that were not skipped
-        self.skipped_in_a_row = 0
-        self.missed: Counter[str] = Counter()  # by parameter, the updates whose loss did not reach it
+    def __init__(self, objective: Objective, train: Train, group: Group) -> None:
+        super().__init__(objective, train, group)
+        pinning_failures.clear()  # each run warns once
         self._reached: set[str] = set()
-        self._carry = Carry(plan)
+        self._carry = Carry(self.settings)
         for name, parameter in self.trainable.items():
             parameter.register_hook(partial(_note_gradient, self._reached, name))
             parameter.register_post_accumulate_grad_hook(_make_dense)  # before the library's own hook
-        placement.place_buffers(self.model, plan, group.device)
+        place_buffers(self.model, self.settings, group.device)
 
     @contextmanager
     def micro_step(self, is_last: bool, is_filler: bool) -> Iterator[None]:
-        """Surrounds one micro-batch's forward and backward pass."""
         self._carry.before_micro_batch(self._running_sums, is_last)
         with self._accumulating(is_last), frozen_statistics(self.model) if is_filler else nullcontext():
             yield
 
     def forward(self, batch: Any) -> dict[str, Any]:
-        """The batch's loss, and the task's other sums, by name."""
         return self.module(batch)
 
     def step(self, lr: float) -> float:
-        """Clips, updates the weights and clears the gradients. It returns their norm: if not finite, it skipped."""
         # As in a plain loop, a parameter that no rank reached keeps its weight, its moments and its step count.
         unreached = set.intersection(*self.group.gather(self.trainable.keys() - self._reached))
         self._reached.clear()
@@ -72,19 +58,16 @@ class Engine(ABC):
             self.missed.update(unreached)
         return norm
 
-    def saved_parameters(self) -> dict[str, torch.nn.Parameter]:
-        """Those that checkpoints and the export hold."""
-        return dict(self.model.named_parameters()) if self.objective.task.saves_frozen else self.trainable
+    @property
+    def slots(self) -> tuple[str, ...]:
+        return self.optimizer.slots
 
-    def share_buffers(self) -> None:
-        """Gives every rank the first one's buffers, such as BatchNorm's statistics."""
-        if self.group.size > 1:
-            for buffer in self.model.buffers():
-                torch.distributed.broadcast(buffer, src=0)
+    def other_state(self) -> Iterable[tuple[str, Any]]:
+        return self.optimizer.saved_state() if isinstance(self.optimizer, AnyOptimizer | PagedAdamW8bit) else ()
 
-    @abstractmethod
-    def backward(self, loss: Tensor) -> None:
-        """Adds the gradients of `loss`. Those of the ranks are averaged."""
+    def load_other_state(self, name: str, state: Any) -> None:
+        if isinstance(self.optimizer, AnyOptimizer | PagedAdamW8bit):
+            self.optimizer.load_state(name, state)
 
     @abstractmethod
     def _step(self) -> float: ...
@@ -92,24 +75,6 @@ class Engine(ABC):
     @abstractmethod
     def _locate(self, parameter: Tensor) -> Place | None:
         """The optimizer's tensor that holds this rank's part of `parameter`, and where in it."""
-
-    @abstractmethod
-    def read(self, name: str, slot: str) -> Tensor:
-        """A parameter's whole "weight", or one of the optimizer's `slots`, in fp32 if it trains. It may be no copy."""
-
-    @abstractmethod
-    def write(self, name: str, slot: str, value: Tensor) -> None: ...
-
-    @abstractmethod
-    def loss_scale(self) -> LossScale | None:
-        """None unless the precision is fp16."""
-
-    @abstractmethod
-    def set_loss_scale(self, scale: LossScale) -> None: ...
-
-    @abstractmethod
-    def close(self) -> None:
-        """Undoes what the library did to the process, so that another run can follow."""
 
     def _accumulating(self, last: bool) -> AbstractContextManager[Any]:
         """Tells the library whether this micro-batch is the step's last, if it needs to know."""
@@ -131,7 +96,7 @@ class Engine(ABC):
     def _allocate_state(self, stepped: list[Tensor], sharded: bool) -> None:
         if isinstance(self.optimizer, PagedAdamW):
             self.optimizer.follows_edits = self.objective.task.may_edit_weights
-            self.optimizer.allocate(stepped, self.plan.paged_share, self.plan.pin_memory)
+            self.optimizer.allocate(stepped, self.settings.paged_share, self.settings.pin_memory)
         else:
             places = {name: self._locate(parameter) for name, parameter in self.trainable.items()}
             self.optimizer.allocate(places, self.train.lr, sharded)

@@ -1,20 +1,21 @@
-"""What both engines need of gradients: an accurate 16-bit sum, their norm, fp16's loss scale, and their graph."""
+"""The engines' work on gradients: an accurate 16-bit sum, a fused sum, their norm, and their graph."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional as F
 
-from trainer.config import Settings
+from trainer.core.config import Settings
 from trainer.engines.paging import host_zeros
 
-INITIAL_SCALE_POWER = 12
-SCALE_WINDOW = 1000  # steps without an overflow, after which the loss scale doubles
 NORM_ROW, NORM_PIECE = 2**12, 2**24  # elements
 CARRY_EVERY = {"bf16": 32, "fp16": 256}  # micro-batches; a 16-bit sum of so many is within 1%
 CARRY_PIECE = 2**22  # elements that pass through the GPU at a time
+
+LARGE_WEIGHT = 2**21  # elements; a smaller layer saves the GPU less time than `_AddingLinear` costs Python
 
 
 def count_carries(settings: Settings, micro_batches: int) -> int:
@@ -66,21 +67,6 @@ class Carry:
         return zip(tensor.view(-1).split(CARRY_PIECE), self._totals[key].split(CARRY_PIECE), strict=True)
 
 
-@dataclass(frozen=True)
-class LossScale:
-    """fp16's loss scale, and the steps since it last changed."""
-
-    value: float = 2.0**INITIAL_SCALE_POWER
-    good_steps: int = 0
-
-    def after(self, overflow: bool) -> "LossScale":
-        if overflow:
-            return LossScale(self.value / 2)
-        if self.good_steps + 1 == SCALE_WINDOW:
-            return LossScale(self.value * 2)
-        return LossScale(self.value, self.good_steps + 1)
-
-
 def gradient_norm(gradients: Iterable[Tensor]) -> float:
     """In fp32, since fp16 overflows, and by short rows, since a CPU's long sums lose digits. The host waits for it."""
     norms = []
@@ -106,3 +92,43 @@ def graph_nodes(loss: Tensor) -> Iterator[Any]:
 def is_reentrant_checkpoint(node: Any) -> bool:
     """It runs a backward pass of its own, so the parameters inside it are not in the graph."""
     return node.name() == "CheckpointFunctionBackward"
+
+
+def can_fuse_accumulation(settings: Settings, gpus: int, static_graph: bool) -> bool:
+    """It goes round autograd's hooks, on which DDP, ZeRO and a loss that calls autograd all rely.
+
+    Under activation checkpointing it would cost more than it saves: a block's last product would be recomputed too.
+    """
+    needs_hooks = gpus > 1 or settings.zero_stage or not static_graph
+    return settings.half_weights and not (needs_hooks or settings.compile or settings.checkpointing)
+
+
+def fuse_accumulation(model: Any) -> None:
+    """autograd makes a weight's gradient, and then adds it to the running sum. Here the product itself adds."""
+    for layer in model.modules():
+        is_plain = type(layer) is nn.Linear and "forward" not in vars(layer)
+        if is_plain and layer.weight.requires_grad and layer.weight.numel() >= LARGE_WEIGHT:
+            layer.forward = partial(_adding_linear, layer)
+
+
+def _adding_linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    rows = inputs.reshape(-1, inputs.shape[-1]).to(layer.weight.dtype)
+    return _AddingLinear.apply(rows, layer.weight, layer.bias, layer).unflatten(0, inputs.shape[:-1])
+
+
+class _AddingLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, layer: nn.Linear) -> Tensor:
+        ctx.save_for_backward(rows)
+        ctx.layer = layer
+        return F.linear(rows, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, d_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        (rows,), weight, d_weight = ctx.saved_tensors, ctx.layer.weight, None
+        if weight.grad is None:
+            d_weight = d_outputs.T @ rows
+        else:
+            weight.grad.addmm_(d_outputs.T, rows)
+        d_rows = d_outputs @ weight if ctx.needs_input_grad[0] else None
+        return d_rows, d_weight, d_outputs.sum(0) if ctx.needs_input_grad[2] else None, None

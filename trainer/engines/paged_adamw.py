@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from trainer.core.optimizer import MOMENTS, split_into_groups
 from trainer.engines import paging
-from trainer.optimizer import MOMENTS, split_into_groups
 
 LARGEST_CHUNK = 2**23  # elements in one update; it bounds the staging buffers and the fp32 temporaries
 # As in bitsandbytes' AdamW8bit: the elements that share a scale, and the size below which moments stay in fp32.

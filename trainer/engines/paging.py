@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.runtime.pinning import pinned
+from trainer.core.torch_utils import pinned
 
 ALIGNMENT = 64  # elements; kernels take their vector path on such bounds
 BLOCK_BYTES = 2**30  # a power of two loses nothing to the pinned allocator's rounding

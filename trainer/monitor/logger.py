@@ -1,4 +1,4 @@
-"""Each step's metrics, to metrics.jsonl, wandb and the terminal."""
+"""Each step's metrics, to metrics.jsonl, wandb, the terminal and memory.png."""
 
 import json
 import math
@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 from rich.progress import BarColumn, MofNCompleteColumn, TextColumn
 from rich.progress import Progress as Bar
 
-from trainer.config import Plan
-from trainer.errors import TrainerError, first_line
-from trainer.storage.folder import RunFolder
-from trainer.utils import terminal
+from trainer.core import terminal
+from trainer.core.errors import TrainerError, first_line
+from trainer.planner.plan import Plan
+from trainer.runs.folder import RunFolder
 
 if TYPE_CHECKING:
     from trainer.monitor.wandb import Wandb
@@ -103,7 +103,6 @@ class MetricsLogger:
         terminal.warn(f"The steps spend {fraction:.0%} of their time waiting for rows (train/data_seconds). {cure}")
 
     def _plot(self) -> Path | None:
-        from trainer.monitor.plot import plot
 
         self._plotted, path = time.monotonic(), self.folder.path / "memory.png"
         if history := self.folder.history():
@@ -162,3 +161,28 @@ def _start_wandb(folder: RunFolder, plan: Plan) -> "Wandb | None":
             terminal.warn(f"wandb is not used: {first_line(error)}. Training goes on, into metrics.jsonl.")
         return None
     return Wandb(folder.config, plan, folder.record["wandb_id"], folder.record["logged"])
+
+
+def plot(history: list[dict[str, Any]], path: Path) -> None:
+    """Loss and memory by step."""
+    from matplotlib.figure import Figure  # slow to import
+    from matplotlib.ticker import MaxNLocator
+
+    def series(key: str) -> tuple[list[int], list[float]]:
+        lines = [line for line in history if line.get(key) is not None]
+        return [line["step"] for line in lines], [line[key] for line in lines]
+
+    figure = Figure(figsize=(9, 3))
+    loss, memory = figure.subplots(1, 2, gridspec_kw={"left": 0.08, "right": 0.98, "bottom": 0.16, "top": 0.9})
+    loss.plot(*series("train/loss"), label="train")
+    loss.plot(*series("eval/loss"), "o-", label="eval")
+    for name, label, colour in (("device", "GPU", "tab:green"), ("host", "host RAM", "tab:purple")):
+        if any(series(f"memory/{name}_gib")[1]):
+            memory.plot(*series(f"memory/{name}_gib"), color=colour, label=f"{label}, measured")
+            memory.plot(*series(f"memory/predicted_{name}_gib"), "--", color=colour, label=f"{label}, predicted")
+    memory.set_ylim(0, memory.get_ylim()[1] * 1.1)
+    for axes, title in ((loss, "Loss"), (memory, "Peak memory (GiB)")):
+        axes.set(title=title, xlabel="step")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.legend(frameon=False)
+    figure.savefig(path, dpi=110)

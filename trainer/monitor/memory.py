@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 import torch
 
-from trainer.config import GIB, Memory, Plan
-from trainer.errors import DoesNotFit
-from trainer.runtime import host, reports
-from trainer.runtime.group import Group
+from trainer.core.config import GIB
+from trainer.core.errors import DoesNotFit
+from trainer.core.group import Group
+from trainer.planner.plan import Memory, Plan
+from trainer.runtime import limits, reports
 
 SAMPLE_SECONDS = 0.02  # on a busy CPU, each sample holds up a thread of the step for about 0.2 ms
 SLOW_SAMPLE_SECONDS = 1.0
@@ -100,7 +101,7 @@ class MemoryMonitor:
         self._thread.join()
 
     def _sample(self) -> None:
-        now = host.resident()
+        now = limits.resident()
         self._host[self._phase] = max(self._host.get(self._phase, 0), now)
         self._highest = max(self._highest, now)
 
@@ -109,7 +110,7 @@ class MemoryMonitor:
         while not self._stopped.wait(SAMPLE_SECONDS):
             self._sample()
             if time.monotonic() > due:
-                self._helpers = host.held_by_helpers(with_launcher=self.group.is_local_main)
+                self._helpers = limits.held_by_helpers(with_launcher=self.group.is_local_main)
                 self._leave_kill_message()
                 due = time.monotonic() + SLOW_SAMPLE_SECONDS
 

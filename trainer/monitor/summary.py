@@ -3,10 +3,10 @@
 import shlex
 from pathlib import Path
 
-from trainer.checks.stopping import Stopping
-from trainer.storage.folder import RunFolder, monitored, series
-from trainer.tasks.exported import module_for
-from trainer.utils import terminal
+from trainer.core import terminal
+from trainer.runs.folder import RunFolder, monitored, series
+from trainer.runs.stopping import Stopping
+from trainer.tasks.built_in import module_for
 
 
 def summarise(folder: RunFolder, has_on_step: bool) -> None:

@@ -10,9 +10,10 @@ from typing import Any
 import wandb
 
 from trainer import recipe
-from trainer.config import Config, Plan
-from trainer.errors import first_line
-from trainer.utils import secrets, terminal
+from trainer.config import Config
+from trainer.core import secrets, terminal
+from trainer.core.errors import first_line
+from trainer.planner.plan import Plan
 
 CHART = "memory/measured_and_predicted"
 VARIABLES = {"WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true"}  # it reads these before a run's settings

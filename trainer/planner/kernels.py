@@ -11,9 +11,9 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import flop_registry
 
+from trainer.core.torch_utils import map_tensors
 from trainer.planner import compat
 from trainer.planner.compat import FakeTensor, TorchDispatchMode
-from trainer.utils.tensors import map_tensors
 
 aten = torch.ops.aten
 MOST_REAL_FLOPS = 1e9  # in one operation

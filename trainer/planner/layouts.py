@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainer.config import Config, Offload, PlanConfig, Settings
-from trainer.errors import BadInput, nearest
+from trainer.config import Config, PlanConfig
+from trainer.core.config import Offload, Settings
+from trainer.core.errors import BadInput, nearest
 
 
 @dataclass(frozen=True)

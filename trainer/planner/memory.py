@@ -1,22 +1,19 @@
 """The memory model: each rank's bytes, by part and by phase. An engine adds its own. See docs/memory.md."""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 
 import torch
 
-from trainer.config import GIB, Memory, Train
-from trainer.modeling.offloading import PIECE_BYTES
-from trainer.planner.terms import Terms
+from trainer.core.activations import PIECE_BYTES
+from trainer.core.config import GIB, Train
+from trainer.core.optimizer import in_steps
+from trainer.core.workers import BATCHES_AHEAD
+from trainer.planner.plan import Memory
+from trainer.planner.terms import Footprint, Terms
 from trainer.planner.trace import Cost
-from trainer.runtime.pinning import pinned_bytes
-from trainer.schedule import in_steps
-from trainer.workers import BATCHES_AHEAD
+from trainer.runtime.allocator import pinned_bytes
 
-PARTS = "weights gradients optimizer activations buffers pinned pinned_rounding data runtime checkpoints model".split()  # noqa: SIM905
 HOST_MARGIN, DEVICE_MARGIN, DISK_MARGIN = 0.05, 0.08, 0.02
 
 # Host GiB that do not depend on the model. All but the last, an estimate, are measured on CPU.
@@ -27,39 +24,6 @@ WORKER_GIB = 0.01  # the pages that a loader's worker does not share with its ra
 MACHINE_GIB = 0.2  # the launcher and wandb's service
 CUDA_RANK_GIB = 1.0  # the CUDA driver and NCCL, in each rank
 CPU_QUANTIZING_BYTES = 14  # for each weight of a layer, counted from bitsandbytes' code
-
-
-@dataclass
-class Footprint:
-    """One rank's bytes in one memory: those held throughout, and those that each phase adds."""
-
-    pins: Callable[[float], int] | None = None  # gives the bytes that a pinned block takes
-    held: Counter[str] = field(default_factory=Counter)
-    phases: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
-
-    def hold(self, **parts: float) -> None:
-        self.held.update({name: round(size) for name, size in parts.items()})
-
-    def during(self, *phases: str, **parts: float) -> None:
-        for phase in phases:
-            self.phases[phase].update({name: round(size) for name, size in parts.items()})
-
-    def hold_pinnable(self, part: str, blocks: Sequence[float]) -> None:
-        if not self.pins:
-            self.hold(**{part: sum(blocks)})
-            return
-        self.hold(pinned=sum(blocks), pinned_rounding=sum(map(self.pins, blocks)) - sum(blocks))
-
-    def adjustable_bytes(self) -> int:
-        """At the peak, without what no setting changes."""
-        totals = (self.held + phase for phase in self.phases.values())
-        return max(parts.total() - parts["runtime"] - parts["data"] for parts in totals)
-
-    def peak(self, name: str, ranks: int, limit: float | None, margin: float) -> Memory:
-        phase = max(self.phases, key=lambda phase: self.phases[phase].total(), default="forward")
-        parts = self.held + self.phases[phase]
-        gib = {part: round(parts[part] * ranks / GIB, 4) for part in PARTS if parts[part]}
-        return Memory(name, round(sum(gib.values()), 4), limit and round(limit, 4), margin, phase, gib)
 
 
 def predict(terms: Terms, cost: Cost, accumulates: bool) -> tuple[Memory, Memory, int]:

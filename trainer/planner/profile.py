@@ -14,20 +14,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trainer.config import GIB, Settings
-from trainer.errors import TrainerError
-from trainer.modeling import quantized
-from trainer.modeling.placement import weight_dtype
+from trainer.core.config import GIB, Settings
+from trainer.core.data import Split, read_row
+from trainer.core.errors import TrainerError
+from trainer.core.precision import weight_dtype
+from trainer.core.streams import STREAM_BLOCK
+from trainer.core.task import Rows
+from trainer.core.torch_utils import random_state_kept
+from trainer.core.utils import leaves
 from trainer.planner import compat
 from trainer.planner.skeleton import build_skeleton
 from trainer.planner.trace import Cost
 from trainer.planner.tracer import BOUNDED, TRACED, Collate, DryRun, Tracer, batch_bytes, elements_of, traced_settings
-from trainer.runtime import host
-from trainer.tasks.base import Rows
-from trainer.tasks.splits import Split, Splits, read_row
-from trainer.tasks.stream import BLOCK
-from trainer.utils.nested import leaves
-from trainer.utils.seeds import random_state_kept
+from trainer.runtime import limits
+from trainer.tasks import quantized
+from trainer.tasks.loading import Splits
 
 IMPORTS_BYTES = GIB // 3  # what a process holds before it has any data
 REHEARSED_ROWS = 2  # a run evaluates so many training rows at once before its first step, whatever its plan
@@ -69,7 +70,7 @@ class Profile:
             self._train = _find_largest(splits.training)
             self._eval = _find_largest(splits.evaluation) if splits.evaluation else replace(self._train, count=1)
             # A user's own data lies in this process, as may all that a notebook has made.
-            self.data_bytes = max(0, host.resident() - IMPORTS_BYTES)
+            self.data_bytes = max(0, limits.resident() - IMPORTS_BYTES)
         self.row, self.row_size, self.workers = self._train.rows[0], self._train.size, splits.workers
         self.reading_bytes = self.task.reading_bytes()
         self._one_row = splits.collate([self.row])
@@ -192,7 +193,7 @@ class Profile:
 
 def _find_largest(split: Split) -> Largest:
     dataset = split.known_rows
-    count = math.inf if split.is_streamed and len(dataset) == BLOCK else len(dataset)
+    count = math.inf if split.is_streamed and len(dataset) == STREAM_BLOCK else len(dataset)
     sizes = np.asarray(split.task.row_sizes(dataset))
     if sizes.max() > 1:
         seen = sizes.tolist()

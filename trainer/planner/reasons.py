@@ -1,21 +1,31 @@
-"""Why each choice of a plan was made, in a sentence. Each is worked out against the choice that was not taken."""
+"""What a plan says in words: why each choice was made and, if it does not fit, overrides with which it would."""
 
 import copy
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import astuple, replace
+from functools import cache
+from typing import Any
 
-from trainer.config import GIB, Plan
-from trainer.engines.optimizer_traits import with_8_bit_moments
-from trainer.errors import BadInput
+from trainer import recipe
+from trainer.core.config import GIB, Settings
+from trainer.core.errors import BadInput
+from trainer.core.terminal import counted
+from trainer.engines.any_optimizer import with_8_bit_moments
 from trainer.planner.layouts import HAS_DEEPSPEED, layout_of
+from trainer.planner.plan import Plan
+from trainer.planner.profile import Profile
 from trainer.planner.search import WORTHWHILE, Candidate, Planner
 from trainer.planner.speed import StepTime
+from trainer.planner.trace import Cost
 from trainer.planner.zero_terms import possible_saving
-from trainer.utils.terminal import counted
+from trainer.tasks.loading import Splits, load_task
 
 NOTABLE = 0.1  # for a cost above this fraction of a step, the plan says what would shorten it
 HEAVY_PAGING = 0.25  # and for paging above this one, what 8-bit moments would save
+
+Change = dict[str, Any]
 
 
 def give_reasons(plan: Plan, planner: Planner) -> Iterator[str]:
@@ -175,3 +185,74 @@ def _outcome(other: Candidate, plan: Plan, planner: Planner) -> str:
     longer = planner.gain(other.plan, plan) - 1
     paging = f"page {other.plan.paged_share:.0%} and " * (other.plan.paged_share != plan.paged_share)
     return f"would {paging}take {abs(longer):.1%} {'more' if longer >= 0 else 'less'} time"
+
+
+def suggest(planner: Planner) -> Iterator[list[str]]:
+    """Those that keep the result come first. None only adds to an earlier one."""
+    found: list[Change] = []
+    for change in _changes(planner):
+        if change and not any(earlier.items() <= change.items() for earlier in found):
+            with suppress(BadInput):  # it does not go with the rest of the recipe, or needs a library that is absent
+                if fitting := _fitting(planner, change):
+                    found.append(change)
+                    yield _overrides(fitting)
+
+
+def _changes(planner: Planner) -> list[Change]:
+    config = planner.config
+    freed: Change = {f"plan.{key}": "auto" for key in config.plan.fixed()}
+    if config.deepspeed:
+        freed["deepspeed"] = {}
+    lighter = planner.profile.task.lighter_settings() if config.task else []
+    lighter = [*lighter, *[{"train.optimizer": "adamw_8bit"}] * planner.has_fp32_adamw]
+    if planner.profile.task.rows_interact and not planner.requested.micro_batch:
+        row_size = planner.profile.row_size
+        lighter.append({"plan.micro_batch": range(row_size, planner.largest, row_size)})
+    return [freed, {"train.keep": 1}, {"train.save_every": 0}, *lighter, *(freed | each for each in lighter if freed)]
+
+
+def _fitting(planner: Planner, change: Change) -> Change | None:
+    """`change` if it fits, with the largest value that does in the place of a range."""
+    if not (key := next((key for key, value in change.items() if isinstance(value, range)), "")):
+        return change if _changed(planner, change).anything_fits() else None
+    largest = _largest(lambda value: _changed(planner, change | {key: value}), change[key])
+    return None if largest is None else change | {key: largest}
+
+
+def _largest(planner_at: Callable[[int], Planner], values: range) -> int | None:
+    """A trace takes a second, so each value to try is found on the line between two that have been traced."""
+    planner_at, low, high = cache(planner_at), values.start, values.stop
+    if not values or not planner_at(low).anything_fits():
+        return None
+
+    def looks_too_large(value: int) -> bool:
+        return not _between(planner_at(low), planner_at(high), (value - low) / (high - low)).anything_fits()
+
+    while count := bisect_left(range(low + values.step, high, values.step), True, key=looks_too_large):
+        tried = low + count * values.step
+        low, high = (tried, high) if planner_at(tried).anything_fits() else (low, tried)
+    return low
+
+
+def _changed(planner: Planner, change: Change) -> Planner:
+    config, profile = recipe.load(planner.config, _overrides(change)), planner.profile
+    if (config.model, config.data) != (planner.config.model, planner.config.data):
+        profile = Profile(Splits(load_task(config), config.train.seed, config.hardware.workers), profile.on_gpu)
+    return Planner(config, profile, planner.machine)
+
+
+def _between(low: Planner, high: Planner, share: float) -> Planner:
+    """Its rows and their costs lie `share` of the way from those of `low` to those of `high`."""
+
+    def cost(settings: Settings) -> Cost:
+        ends = (astuple(end.profile.cost(replace(settings, micro_batch=end.smallest))) for end in (low, high))
+        return Cost(*(first + share * (last - first) for first, last in zip(*ends, strict=True)))
+
+    profile: Any = copy.copy(low.profile)
+    profile.row_size += round(share * (high.profile.row_size - low.profile.row_size))
+    profile.cost = cost
+    return Planner(low.config, profile, low.machine)
+
+
+def _overrides(change: Change) -> list[str]:
+    return [f"{key}={value}" for key, value in change.items()]

@@ -8,21 +8,22 @@ from typing import Any
 
 import torch
 
-from trainer.config import GIB, Config, Plan, PlanConfig, Precision, Settings
-from trainer.engines.optimizer_traits import traits
-from trainer.errors import BadInput
-from trainer.modeling.compiling import find_compiler
-from trainer.modeling.placement import DTYPES
+from trainer.config import Config, PlanConfig
+from trainer.core.config import GIB, Precision, Settings
+from trainer.core.errors import BadInput
+from trainer.core.precision import DTYPES
+from trainer.engines.any_optimizer import traits
 from trainer.planner import memory, speed
-from trainer.planner.accelerate_terms import AccelerateTerms
 from trainer.planner.layouts import LAYOUTS, allowed_layouts, layout_of
+from trainer.planner.plan import Plan
 from trainer.planner.profile import Profile
 from trainer.planner.speed import StepTime
-from trainer.planner.terms import Terms
+from trainer.planner.terms import AccelerateTerms, Terms
 from trainer.planner.trace import Cost
 from trainer.planner.zero_terms import ZeroTerms
-from trainer.runtime import speeds
+from trainer.runtime import cards
 from trainer.runtime.cards import Card
+from trainer.runtime.cpu_tuning import find_compiler
 from trainer.runtime.limits import Machine
 from trainer.runtime.reports import OOM_RETRIES
 
@@ -57,7 +58,7 @@ class Planner:
         self.config, self.profile, self.machine = config, profile, machine
         requested, self.optimizer = config.plan, traits(config.train)
         if config.deepspeed:
-            from trainer.engines.deepspeed.config import fix_plan_keys
+            from trainer.planner.deepspeed_json import fix_plan_keys
 
             requested = fix_plan_keys(requested, config.deepspeed, machine.card.precision)
         self.requested, self.precision = requested, _precision(requested, machine.card)
@@ -69,7 +70,9 @@ class Planner:
         self.workload = Workload(profile.row, profile.row_size, self.largest)
         # A CPU's timings vary, and the choice must not: there the card's file ranks the plans.
         card, dtype = machine.card, DTYPES[self.precision]
-        self.speeds = speeds.timed(card, dtype, 1) if card.is_gpu and card.timed else speeds.stated(card, dtype)
+        self.speeds = (
+            cards.timed_speeds(card, dtype, 1) if card.is_gpu and card.timed else cards.stated_speeds(card, dtype)
+        )
         # A set `offload` keeps its meaning, so `none` keeps everything on the card.
         self.may_page = card.is_gpu and self.optimizer.pages and requested.paged_share is requested.offload is None
         self.after_failure, self.ceiling, self.failed_load = bool(failed), math.inf, math.inf

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.errors import BadInput
-from trainer.modeling.quantized import is_quantized
+from trainer.core.errors import BadInput
+from trainer.core.task import Task
+from trainer.core.torch_utils import seed_everything
 from trainer.planner import compat
-from trainer.tasks.base import Task
-from trainer.tasks.leftovers import leaving_nothing
-from trainer.utils.seeds import seed_everything
+from trainer.planner.leftovers import leaving_nothing
+from trainer.tasks.quantized import is_quantized
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,8 @@ def build_skeleton(task: Task, seed: int) -> Skeleton:
     with leaving_nothing(task):
         seed_everything(seed)
         inherited = _inherits_skeleton(task)
-        model = Task.build_skeleton(task) if inherited else task.build_skeleton()
+        is_default = getattr(task.build_skeleton, "__func__", None) is Task.build_skeleton
+        model = build_on_meta(task) if inherited or is_default else task.build_skeleton()
         _require_trainable(model)
         _refuse_shared_memory(model)
         planned = copy.copy(task)
@@ -37,6 +38,18 @@ def build_skeleton(task: Task, seed: int) -> Skeleton:
             return Skeleton(model, planned, sum(p.nbytes for p in model.parameters() if not is_quantized(p)))
         added = _sizes(model) - _sizes(task.build_skeleton() if inherited else model)  # by a subclass, in fp32
         return Skeleton(model, planned, 4 * sum(added.elements()) + task.loading_bytes())
+
+
+def build_on_meta(task: Task) -> nn.Module:
+    """`build_model` with no weights or, if it cannot do without their values, with them."""
+    attempt = copy.copy(task)
+    try:
+        with leaving_nothing(task):
+            model = Task.build_skeleton(attempt)
+    except Exception:  # a true fault is raised again here
+        return task.build_model()
+    vars(task).update(vars(attempt))
+    return model
 
 
 def _sizes(model: nn.Module) -> Counter[int]:

@@ -3,11 +3,11 @@
 import math
 from dataclasses import astuple, dataclass
 
-from trainer.modeling.fusing import can_fuse_accumulation
-from trainer.modeling.placement import weight_dtype
+from trainer.core.precision import weight_dtype
+from trainer.engines.gradients import can_fuse_accumulation
 from trainer.planner.terms import Terms
 from trainer.planner.trace import Cost
-from trainer.runtime.speeds import Speeds
+from trainer.runtime.cards import Speeds
 
 # Fitted to the published runs of benchmarks/published.py.
 LAUNCH_SECONDS = 1.5e-5  # for Python to start a kernel on a GPU

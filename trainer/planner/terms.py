@@ -5,28 +5,69 @@ Sizes are in elements until they are multiplied by a width in bytes: 4 for fp32,
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from itertools import compress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from trainer.config import Config, Settings
+from trainer.config import Config
+from trainer.core.checkpoint import SHARD_BYTES
+from trainer.core.config import GIB, Settings
+from trainer.core.precision import DTYPES, weight_dtype
 from trainer.engines import paging
-from trainer.engines.gradients import count_carries
-from trainer.engines.optimizer_traits import Traits
+from trainer.engines.any_optimizer import Traits
+from trainer.engines.gradients import NORM_PIECE, count_carries
 from trainer.engines.paged_adamw import chunk_elements, state_dtypes, state_width
-from trainer.modeling.placement import DTYPES
+from trainer.planner.plan import Memory
+from trainer.planner.profile import Profile
 from trainer.runtime.limits import Machine
-from trainer.storage.shards import SHARD_BYTES
 
-if TYPE_CHECKING:
-    from trainer.planner.memory import Footprint
-    from trainer.planner.profile import Profile
+PARTS = "weights gradients optimizer activations buffers pinned pinned_rounding data runtime checkpoints model".split()  # noqa: SIM905
 
 TENSOR_SECONDS = 5e-5  # of Python, for each parameter tensor in a pass over them; an estimate
 ADAMW_BYTES = 8
 STEP_BYTES = 16  # for each element of the tensor that another optimizer is stepping: its fp32 gradient and temporaries
+
+# Counted from the code: the bytes that an update reads and writes for each parameter, by the weights' dtype.
+UPDATE_BYTES = {torch.float32: 36, torch.float16: 46, torch.bfloat16: 68}
+EDIT_BYTES = {torch.float32: 0, torch.float16: 22, torch.bfloat16: 8}  # more, to find the weights that a task edited
+SAVED_BY_8_BITS = 16
+
+
+@dataclass
+class Footprint:
+    """One rank's bytes in one memory: those held throughout, and those that each phase adds."""
+
+    pins: Callable[[float], int] | None = None  # gives the bytes that a pinned block takes
+    held: Counter[str] = field(default_factory=Counter)
+    phases: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+
+    def hold(self, **parts: float) -> None:
+        self.held.update({name: round(size) for name, size in parts.items()})
+
+    def during(self, *phases: str, **parts: float) -> None:
+        for phase in phases:
+            self.phases[phase].update({name: round(size) for name, size in parts.items()})
+
+    def hold_pinnable(self, part: str, blocks: Sequence[float]) -> None:
+        if not self.pins:
+            self.hold(**{part: sum(blocks)})
+            return
+        self.hold(pinned=sum(blocks), pinned_rounding=sum(map(self.pins, blocks)) - sum(blocks))
+
+    def adjustable_bytes(self) -> int:
+        """At the peak, without what no setting changes."""
+        totals = (self.held + phase for phase in self.phases.values())
+        return max(parts.total() - parts["runtime"] - parts["data"] for parts in totals)
+
+    def peak(self, name: str, ranks: int, limit: float | None, margin: float) -> Memory:
+        phase = max(self.phases, key=lambda phase: self.phases[phase].total(), default="forward")
+        parts = self.held + self.phases[phase]
+        gib = {part: round(parts[part] * ranks / GIB, 4) for part in PARTS if parts[part]}
+        return Memory(name, round(sum(gib.values()), 4), limit and round(limit, 4), margin, phase, gib)
 
 
 class Terms(ABC):
@@ -37,7 +78,7 @@ class Terms(ABC):
     library_config: dict[str, Any] | None = None  # what the engine will give its library
 
     def __init__(
-        self, settings: Settings, config: Config, profile: "Profile", machine: Machine, optimizer: Traits
+        self, settings: Settings, config: Config, profile: Profile, machine: Machine, optimizer: Traits
     ) -> None:
         self.settings, self.config, self.profile, self.machine = settings, config, profile, machine
         self.on_gpu, self.ranks = machine.card.is_gpu, machine.count
@@ -65,7 +106,7 @@ class Terms(ABC):
     # Memory
 
     @abstractmethod
-    def count_bytes(self, device: "Footprint", host: "Footprint", accumulates: bool) -> None:
+    def count_bytes(self, device: Footprint, host: Footprint, accumulates: bool) -> None:
         """Adds the weights, the gradients, the optimizer's state and the engine's buffers."""
 
     @abstractmethod
@@ -78,7 +119,7 @@ class Terms(ABC):
         width = state_width(dtype, self.optimizer.moments)
         return width * elements, paging.STAGING_BUFFERS * width * chunk_elements(elements)
 
-    def _count_state(self, sizes: list[int], home: "Footprint", host: "Footprint") -> None:
+    def _count_state(self, sizes: list[int], home: Footprint, host: Footprint) -> None:
         """The optimizer's, for tensors of `sizes`: at `home`, or paged."""
         dtype = self.optimized()[1]
         if not self.optimizer.pages:
@@ -101,13 +142,13 @@ class Terms(ABC):
             tensors = [paging.aligned(size) * slot.itemsize for size in paged for slot in slots]
             host.hold(pinned_rounding=sum(paging.pack_blocks(tensors)[0]) - width * sum(paged))
 
-    def _count_carry(self, host: "Footprint", elements: float) -> None:
+    def _count_carry(self, host: Footprint, elements: float) -> None:
         """The fp32 sums of a step with many micro-batches, for so many elements of 16-bit gradients."""
         rows_at_once = max(1, self.settings.micro_batch // self.profile.row_size)
         if count_carries(self.settings, math.ceil(self.config.train.batch_size / self.ranks / rows_at_once)):
             host.hold(**{"pinned" if host.pins else "gradients": 4 * elements})
 
-    def _count_saving(self, host: "Footprint", largest_width: int) -> None:
+    def _count_saving(self, host: Footprint, largest_width: int) -> None:
         """The first rank fills a file's worth of tensors before it writes them."""
         held = min(SHARD_BYTES, 4 * self.trainable) + largest_width * self.largest
         host.during("saving", buffers=held / self.machine.ranks_per_machine)
@@ -128,3 +169,39 @@ class Terms(ABC):
     @abstractmethod
     def exchange_seconds(self, micro_batches: int, per_element: float, exposed: Callable[[float], float]) -> float:
         """`per_element` is an all-gather's time, and `exposed` what is left of a time that a micro-batch overlaps."""
+
+
+class AccelerateTerms(Terms):
+    def count_bytes(self, device: Footprint, host: Footprint, accumulates: bool) -> None:
+        """Everything is whole. The gradients are DDP's buckets."""
+        half, gradients = self.settings.half_weights, weight_dtype(self.settings).itemsize * self.trainable
+        device.hold(weights=gradients + self.width * self.frozen, gradients=gradients)
+        self._count_state(self.profile.trainable, device, host)
+        self._count_carry(host, self.trainable)
+        if half:
+            device.during("optimizer", buffers=9 * chunk_elements(self.trainable) * self.optimizer.pages)
+            device.during("norm", buffers=4 * min(self.largest, NORM_PIECE) * (not self.on_gpu))
+        if self.on_gpu:
+            host.during("loading", weights=self.profile.built_bytes + 4 * self.largest)
+        elif half:  # the built weights live until their masters are written, which is before any gradient exists
+            host.during("loading", weights=max(0, self.profile.built_bytes - gradients))
+        if self.on_gpu or self.width == 2:  # otherwise the files are written straight from the weights
+            self._count_saving(host, 6 if half else 4 if self.on_gpu else 2)
+
+    def optimized(self) -> tuple[int, torch.dtype]:
+        return sum(self.profile.trainable), weight_dtype(self.settings)
+
+    def update_seconds(self, memory_speed: float) -> float:
+        elements, dtype = self.optimized()
+        python = (
+            len(self.profile.trainable)
+            * TENSOR_SECONDS
+            * (1 + self.settings.half_weights + 3 * (not self.optimizer.pages))
+        )
+        moved = UPDATE_BYTES[dtype] - SAVED_BY_8_BITS * (self.optimizer.moments == torch.uint8)
+        moved += EDIT_BYTES[dtype] * self.profile.task.may_edit_weights
+        return moved * elements / memory_speed + python
+
+    def exchange_seconds(self, micro_batches: int, per_element: float, exposed: Callable[[float], float]) -> float:
+        """One all-reduce, during the last backward pass."""
+        return exposed(2 * sum(self.profile.trainable) * per_element)

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trainer.objective import Objective
+from trainer.core.objective import Objective
+from trainer.core.torch_utils import map_tensors
 from trainer.planner import compat, kernels
 from trainer.planner.compat import FakeTensor, TorchDispatchMode, tree_leaves, tree_map
 from trainer.planner.kernels import Work
-from trainer.utils.tensors import map_tensors
 
 
 @dataclass(frozen=True)

@@ -13,20 +13,20 @@ import torch
 from PIL.Image import Image
 from torch import Tensor, nn
 
-from trainer.config import GIB, Settings
-from trainer.errors import TrainerError, first_line
-from trainer.modeling.placement import held_as, weight_dtype
-from trainer.objective import Objective
+from trainer.core.config import GIB, Settings
+from trainer.core.errors import TrainerError, first_line
+from trainer.core.objective import Objective
+from trainer.core.precision import held_as, weight_dtype
+from trainer.core.task import Task
+from trainer.core.torch_utils import map_tensors, seed_everything
+from trainer.core.utils import leaves
 from trainer.planner.compat import FakeTensorMode, tree_all, tree_leaves, tree_map
 from trainer.planner.kernels import Unfiltered
+from trainer.planner.leftovers import leaving_nothing
 from trainer.planner.skeleton import Skeleton, copy_model
 from trainer.planner.trace import Budget, ConstantLoss, Cost, Counter, TooLong, Trace, kind_of, trace
 from trainer.runtime import limits
-from trainer.tasks.base import Task
-from trainer.tasks.leftovers import leaving_nothing
-from trainer.utils.nested import leaves
-from trainer.utils.seeds import seed_everything
-from trainer.utils.tensors import map_tensors
+from trainer.runtime.fusing import fused_objective
 
 # The ladder, best first. Each name is what the plan calls its activations.
 TRACED = "traced"  # on fake tensors
@@ -273,7 +273,7 @@ class DryRun:
         task = copy.copy(self._skeleton.task if model is self._skeleton.model else self._task)
         copies = dict(zip(map(id, model.modules()), copied.modules(), strict=True))
         vars(task).update({name: copies[id(value)] for name, value in vars(task).items() if id(value) in copies})
-        return Objective(task, copied, settings, torch.device("cpu"))
+        return fused_objective(task, copied, settings, torch.device("cpu"))
 
 
 def batch_bytes(batch: Any) -> int:

@@ -3,19 +3,18 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from trainer.config import GIB, Config, Plan
+from trainer.config import Config
+from trainer.core.config import GIB
+from trainer.core.optimizer import split_into_groups
+from trainer.core.precision import weight_dtype
 from trainer.engines.paged_adamw import state_width
-from trainer.modeling.placement import weight_dtype
-from trainer.optimizer import split_into_groups
 from trainer.planner.layouts import deepspeed_key
-from trainer.planner.terms import TENSOR_SECONDS, Terms
-
-if TYPE_CHECKING:
-    from trainer.planner.memory import Footprint
+from trainer.planner.plan import Plan
+from trainer.planner.terms import TENSOR_SECONDS, Footprint, Terms
 
 IMPORT_GIB = 0.03  # of host RAM, measured on CPU
 # Counted from the code: the bytes that an update reads and writes for each parameter.
@@ -30,7 +29,7 @@ HOOK_PASSES = {1: 1, 2: 2, 3: 6}  # over the parameter tensors, in each micro-ba
 
 class ZeroTerms(Terms):
     def __init__(self, *arguments: Any) -> None:
-        from trainer.engines.deepspeed.config import generate  # a fork may delete the folder
+        from trainer.planner.deepspeed_json import generate  # a fork may delete the folder
 
         super().__init__(*arguments)
         settings, config, sizes = self.settings, self.config, self.profile.trainable
@@ -80,7 +79,7 @@ class ZeroTerms(Terms):
         """ZeRO holds the masters."""
         return math.ceil(sum(self.profile.trainable) / self.ranks), torch.float32
 
-    def count_bytes(self, device: "Footprint", host: "Footprint", accumulates: bool) -> None:
+    def count_bytes(self, device: Footprint, host: Footprint, accumulates: bool) -> None:
         # The optimizer flattens each group of parameters, and each rank takes its share of every group.
         groups = split_into_groups(self.profile.trainable, self._zero["sub_group_size"] * self.ranks)
         shares = [sum(group) / self.ranks for group in groups]
@@ -109,9 +108,7 @@ class ZeroTerms(Terms):
         elements = self._zero["reduce_bucket_size"]
         return self.width * (elements if self.on_gpu else min(elements, self.trainable))  # unwritten pages take no RAM
 
-    def _whole_weights(
-        self, device: "Footprint", host: "Footprint", groups: list[list[int]], accumulates: bool
-    ) -> None:
+    def _whole_weights(self, device: Footprint, host: Footprint, groups: list[list[int]], accumulates: bool) -> None:
         """Stages 1 and 2."""
         width, bucket, ranks = self.width, self._bucket_bytes(), self.ranks
         share_bytes = [width * sum(group) / ranks for group in groups]
@@ -138,7 +135,7 @@ class ZeroTerms(Terms):
             device.during("backward", "norm", "optimizer", gradients=width * own)
             device.during("forward", "backward", gradients=width * own * accumulates)
 
-    def _sharded_weights(self, device: "Footprint", host: "Footprint", shares: list[float]) -> None:
+    def _sharded_weights(self, device: Footprint, host: Footprint, shares: list[float]) -> None:
         """Stage 3."""
         zero, width, offloads_weights = self._zero, self.width, self.settings.offload == "all"
         store = host if offloads_weights else device

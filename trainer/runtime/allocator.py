@@ -1,15 +1,29 @@
-"""torch's allocators during a run on a GPU. What the user put in PYTORCH_ALLOC_CONF is kept."""
+"""The allocators during a run: torch's of GPU memory and of pinned memory, and malloc.
 
+What the user put in PYTORCH_ALLOC_CONF is kept.
+"""
+
+import ctypes
+import math
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
-from trainer.config import GIB, Memory
-from trainer.errors import first_line
+from trainer.core import terminal
+from trainer.core.config import GIB, Settings
+from trainer.core.errors import first_line
+from trainer.planner.plan import Memory
 from trainer.runtime import compat
-from trainer.utils import terminal
+from trainer.runtime.limits import resident
+
+ROUNDED_UP_TO_MIB = 64
+
+SHARE_OF_LIMIT = 0.85  # the launcher and wandb need some of the rest
+SLACK = 1.02
+TRIM_STEP_BYTES = 2**24
 
 
 def users_settings() -> str:
@@ -54,3 +68,57 @@ def capped(memory: Memory) -> Iterator[None]:
         yield
     finally:
         torch.cuda.set_per_process_memory_fraction(before)
+
+
+def pinned_bytes(size: float, settings: Settings) -> int:
+    """The host RAM that pinning a block of `size` bytes takes: torch rounds it up to a power of two."""
+    size = math.ceil(size)
+    if size <= 1 or (_pins_exactly(settings) and size > ROUNDED_UP_TO_MIB * 2**20):
+        return size
+    return 1 << (size - 1).bit_length()
+
+
+def stop_rounding_pinned(settings: Settings) -> None:
+    """Of large blocks, for the rest of the process, since some may be freed after the run.
+
+    They must not be cached either: torch 2.13 hands a cached block out for any size up to the next power of two.
+    """
+    if _pins_exactly(settings):
+        limits = ("pinned_max_round_threshold_mb", "pinned_max_cached_size_mb")
+        configure(",".join(f"{limit}:{ROUNDED_UP_TO_MIB}" for limit in limits))
+
+
+def _pins_exactly(settings: Settings) -> bool:
+    """Only offload pins large blocks of odd sizes. Activations, pinned anew in each step, need the cache."""
+    pays = settings.pin_memory and settings.offload != "none" and not settings.offload_activations
+    return pays and compat.CAN_PIN_EXACTLY and "pinned_max" not in users_settings()
+
+
+@contextmanager
+def malloc_held_below(limit_bytes: float) -> Iterator[None]:
+    """Freed memory is given back near the limit, and when it would add to the most that was ever in use.
+
+    The plan has no say here, so that a measurement can show a wrong prediction.
+    """
+    libc, stopped = ctypes.CDLL(None), threading.Event()
+    libc.malloc_trim(0)  # what planning and reading the data have left
+
+    def watch() -> None:
+        in_use = most_in_use = 0
+        while not stopped.wait(0.02):
+            now, budget = resident(), min(SHARE_OF_LIMIT * limit_bytes, SLACK * most_in_use)
+            # If the last trim left it above the budget, that much is in use, and another would gain nothing.
+            in_use = min(in_use, now)
+            if now > max(budget, in_use + TRIM_STEP_BYTES):
+                libc.malloc_trim(0)
+                in_use = resident()
+                most_in_use = max(most_in_use, in_use)
+
+    thread = threading.Thread(target=watch, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stopped.set()
+        thread.join()
+        libc.malloc_trim(0)

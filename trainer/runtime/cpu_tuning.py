@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import shutil
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -74,3 +75,7 @@ class _Linear(torch.autograd.Function):
             product(gradient.T, rows.T) if for_weight else None,
             gradient.sum(0) if for_bias else None,
         )
+
+
+def find_compiler() -> str | None:
+    return shutil.which(os.environ.get("CXX", "c++"))

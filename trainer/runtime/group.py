@@ -1,23 +1,22 @@
-"""This process's place among the ranks, under any launcher, and the little that they tell each other."""
+"""The group of ranks that `fit` uses: joined under any launcher, tested as it starts, and watched for a hang."""
 
 import itertools
 import os
 import pickle
 import re
-import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from typing import Any, TypeVar
 
 import psutil
 import torch
 import torch.distributed as dist
 
-from trainer.errors import TrainerError
+from trainer.core.errors import TrainerError
+from trainer.core.group import Group
 from trainer.runtime import compat, rendezvous, reports
-from trainer.runtime.watchdog import Watchdog
+from trainer.runtime.watchdog import StallWatchdog
 
 T = TypeVar("T")
 _keys = itertools.count()  # every rank draws the same keys in the same order, over all the runs of a process
@@ -36,49 +35,24 @@ def started_as_rank() -> bool:
     return "RANK" in env and "WORLD_SIZE" in env
 
 
-class Group:
-    """The ranks of a run. The process group outlives it, so that `fit` can be called again."""
+class WatchedGroup(Group):
+    """It also runs under Slurm, and waits for the first rank's work for as long as that makes progress."""
 
     def __init__(self, device_type: str, timeout_s: float) -> None:
-        launched = started_as_rank()
-        self.rank, self.size = (int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])) if launched else (0, 1)
-        if dist.is_initialized():
-            self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.device = torch.device("cpu")
-        if device_type == "cuda":
-            # Slurm may show each rank its own GPU alone. Two ranks on one GPU are refused as they connect.
-            self.device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
-            torch.cuda.set_device(self.device)
-        self.timeout_s = timeout_s
-        self.collective_timeout = timedelta(seconds=timeout_s + 60)  # the watchdog speaks first, and says more
+        started_as_rank()
+        super().__init__(device_type, timeout_s)
+        self._share_threads()
+
+    def _connect(self) -> None:
         if self.size > 1:
-            start_s = rendezvous.start_seconds(timeout_s, self.size)
+            start_s = rendezvous.start_seconds(self.timeout_s, self.size)
             if dist.is_initialized():
                 rendezvous.rejoin(self.collective_timeout)
             else:
                 rendezvous.connect(self.device, self._key(), self.collective_timeout, start_s)
             self._cpu_group = rendezvous.cpu_group(self._key(), self.collective_timeout, start_s)
         self.store: Any = compat.default_store() if self.size > 1 else dist.HashStore()
-        self.watchdog = Watchdog(dist.PrefixStore(self._key(), self.store), self.rank, self.size, timeout_s)
-        self.hosts = self.gather(socket.gethostname())
-        self.local_size = self.hosts.count(self.hosts[self.rank])
-        self.is_local_main = self.hosts.index(self.hosts[self.rank]) == self.rank
-        self._share_threads()
-
-    def gather(self, value: T) -> list[T]:
-        """Every rank's `value`. It is also a barrier."""
-        if self.size == 1:
-            return [value]
-        values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=self._cpu_group)
-        return values
-
-    def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The first rank's `tensor`."""
-        if self.size > 1:
-            tensor = tensor.to(self.device, copy=True, memory_format=torch.contiguous_format)
-            dist.broadcast(tensor, src=0)
-        return tensor
+        self.watchdog = StallWatchdog(dist.PrefixStore(self._key(), self.store), self.rank, self.size, self.timeout_s)
 
     def on_first_rank(self, work: Callable[[], T]) -> T:
         """Runs `work` once. Every rank gets its result or its error, however long it takes."""

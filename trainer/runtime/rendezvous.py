@@ -3,7 +3,6 @@
 import atexit
 import socket
 import threading
-import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -11,7 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from trainer.errors import BadInput, CommunicationError
+from trainer.core.errors import BadInput, CommunicationError
+from trainer.core.group import disconnect
 from trainer.runtime import compat
 
 PROBE_SECONDS = 20
@@ -56,12 +56,9 @@ def connect(device: torch.device, key: str, timeout: timedelta, start_s: float) 
 
 
 def _disconnect() -> None:
-    """A group's threads end with its last reference. One that is still at work as Python ends aborts the process."""
-    if dist.is_initialized():
-        dist.destroy_process_group()
     _own_groups.clear()
     _cpu_groups.clear()
-    time.sleep(0.1)  # DDP and DeepSpeed keep their references, so those threads can only be left to finish
+    disconnect()
 
 
 def rejoin(timeout: timedelta) -> None:

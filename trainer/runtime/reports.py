@@ -11,8 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trainer.errors import CommunicationError, GpuOutOfMemory, Stopped, TrainerError
-from trainer.utils import secrets, terminal
+from trainer.core import secrets, terminal
+from trainer.core.errors import CommunicationError, GpuOutOfMemory, Stopped, TrainerError
 
 FOLDER = "TRAINER_REPORTS"  # the variable in which the launcher names that folder
 FAILED = "TRAINER_FAILED_SETTINGS"  # and the one in which it lists the settings that ran out of memory

@@ -10,29 +10,30 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from trainer.config import GIB, Config, Hardware, Plan
-from trainer.runtime import allocator, compat, cpu_tuning, heap, hub_code, pinning
+from trainer.config import Config, Hardware
+from trainer.core.config import GIB
+from trainer.core.torch_utils import random_state_kept
+from trainer.core.utils import environment
+from trainer.planner.plan import Plan
+from trainer.runtime import allocator, compat, cpu_tuning, libraries
 from trainer.runtime.cards import Card, find_card, require_devices
-from trainer.runtime.group import Group
-from trainer.utils import terminal
-from trainer.utils.patching import environment
-from trainer.utils.seeds import random_state_kept
+from trainer.runtime.group import WatchedGroup
 
 
 @contextmanager
 def planning() -> Iterator[None]:
     """Surrounds `trainer.plan`."""
-    with _as_guest(), hub_code.turned_off():
+    with _as_guest(), libraries.without_hub_code():
         yield
 
 
 @contextmanager
-def joined(hardware: Hardware) -> Iterator[Group]:
+def joined(hardware: Hardware) -> Iterator[WatchedGroup]:
     """Surrounds `trainer.fit`: this process takes its GPU and joins the other ranks."""
-    with _as_guest(), hub_code.turned_off(), ExitStack() as undo:
+    with _as_guest(), libraries.without_hub_code(), ExitStack() as undo:
         card = prepare_environment(hardware)
         require_devices(card, 1)
-        group = Group("cuda" if card.is_gpu else "cpu", hardware.timeout_s)
+        group = WatchedGroup("cuda" if card.is_gpu else "cpu", hardware.timeout_s)
         if card.is_gpu:
             undo.callback(compat.empty_host_cache)  # torch would keep the pinned blocks
         undo.callback(gc.collect)  # an engine is full of cycles, and the next run needs its memory
@@ -41,7 +42,7 @@ def joined(hardware: Hardware) -> Iterator[Group]:
 
 
 @contextmanager
-def as_planned(config: Config, plan: Plan, group: Group) -> Iterator[None]:
+def as_planned(config: Config, plan: Plan, group: WatchedGroup) -> Iterator[None]:
     """Sets up the GPU's arithmetic and the allocators as the plan assumes."""
     with ExitStack() as undo:
         if group.device.type == "cuda":
@@ -49,8 +50,8 @@ def as_planned(config: Config, plan: Plan, group: Group) -> Iterator[None]:
             undo.enter_context(allocator.expandable_segments(group.device))
             if config.hardware.device_gib or config.hardware.card:
                 undo.enter_context(allocator.capped(plan.device))
-            pinning.stop_rounding(plan)
-        undo.enter_context(heap.held_below((plan.host.limit_gib or 0) * GIB / group.local_size))
+            allocator.stop_rounding_pinned(plan)
+        undo.enter_context(allocator.malloc_held_below((plan.host.limit_gib or 0) * GIB / group.local_size))
         yield
 
 
@@ -68,14 +69,14 @@ def prepare_environment(hardware: Hardware) -> Card:
 def _as_guest() -> Iterator[None]:
     """`fit` and `plan` run in their caller's process, and leave it as they found it."""
     with environment({}), warnings.catch_warnings(), ExitStack() as undo:
-        for logger in map(logging.getLogger, terminal.SILENCED_LOGGERS):
+        for logger in map(logging.getLogger, libraries.SILENCED_LOGGERS):
             undo.callback(setattr, logger, "disabled", logger.disabled)
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         undo.callback(sys.path.__setitem__, slice(None), list(sys.path))
         if not torch.cuda.is_initialized():  # the GPUs have no random state yet, only the seed that they will take
             undo.callback(torch.cuda.manual_seed_all, torch.initial_seed())
         undo.enter_context(random_state_kept())
-        terminal.quiet_libraries()
+        libraries.quiet_libraries()
         yield
 
 

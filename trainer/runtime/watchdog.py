@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import torch.distributed as dist
 
+from trainer.core.group import Watchdog
 from trainer.runtime import compat, reports
 
 GRACE_SECONDS = 4  # for the stalled rank to speak for itself, before another speaks for it
@@ -17,7 +18,7 @@ GRACE_SECONDS = 4  # for the stalled rank to speak for itself, before another sp
 BUSY_EFFORT, BUSY_BYTES = 0.1, 10**6  # the ranks' own messages take fewer bytes
 
 
-class Watchdog:
+class StallWatchdog(Watchdog):
     """Ranks do the same things in the same order, so when none moves, the one that has done least is stuck."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout_s: float) -> None:

@@ -7,8 +7,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, WrapValidator, model_validator
 
-from trainer.errors import BadInput
-from trainer.utils.schema import Count, CountOrShare, Section, Size, Word
+from trainer.core.config import Count, CountOrShare, Word
+from trainer.core.errors import BadInput
+from trainer.utils.schema import Section, Size
 
 SYNTHETIC = "synthetic"
 TEXT_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet"}

@@ -1,13 +1,19 @@
-"""The recipe's `task` -> a Task."""
+"""The recipe's `task` -> a Task, and its two splits of data."""
 
 import inspect
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 from trainer.config import Config
-from trainer.errors import BadInput, nearest
-from trainer.tasks.base import Task
-from trainer.tasks.settings import BUILT_IN, require_task
-from trainer.utils.importing import import_place
+from trainer.core.content import digest, is_in_memory
+from trainer.core.data import Split, default_workers, read_row
+from trainer.core.errors import BadInput, nearest
+from trainer.core.streams import SAMPLER_BLOCK, Stream
+from trainer.core.task import Rows, Task
+from trainer.core.torch_utils import seed_everything
+from trainer.core.utils import import_place
+from trainer.tasks.built_in import BUILT_IN, require_task
 
 
 def load_task(config: Config) -> Task:
@@ -44,3 +50,81 @@ def _arguments(task: type[Task], config: Config) -> dict[str, Any]:
     except TypeError as error:
         raise BadInput(f"The recipe's model and data do not suit {task.__name__}{signature}: {error}.") from None
     return arguments
+
+
+class _Numbered:
+    def __init__(self, rows: Rows) -> None:
+        self.rows = rows
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Any:
+        return read_row(self.rows, index)
+
+
+class Splits:
+    """A task's two splits, each opened when it is first needed. `on_open` sees it before any row has been read."""
+
+    def __init__(
+        self, task: Task, seed: int, workers: int | None = None, on_open: Callable[[Split], Any] | None = None
+    ) -> None:
+        self.task, self.seed, self._workers, self._on_open = task, seed, workers, on_open
+
+    @cached_property
+    def training(self) -> Split:
+        split = self._open("train")
+        if split is None:
+            raise BadInput('data.train: the task\'s dataset("train") has no rows.')
+        return split
+
+    @cached_property
+    def evaluation(self) -> Split | None:
+        return self._open("eval")
+
+    @property
+    def train(self) -> Rows | Stream:
+        return self.training.rows
+
+    @property
+    def eval(self) -> Rows | Stream | None:
+        return self.evaluation.rows if self.evaluation else None
+
+    @property
+    def collate(self) -> Callable[[list[Any]], Any]:
+        """For the plan: what makes a batch of training rows. A task with a `largest_row` is planned without data."""
+        return self.task.collate if self.task.largest_row() else self.training.collate
+
+    @property
+    def workers(self) -> int:
+        """For the plan: the worker processes of each rank, over both splits."""
+        if self.task.largest_row():
+            return 2 * (default_workers(self.task) if self._workers is None else self._workers)
+        return sum(split.workers for split in (self.training, self.evaluation) if split)
+
+    @cached_property
+    def fingerprints(self) -> dict[str, str | None]:
+        return self.read_fingerprints()
+
+    def read_fingerprints(self) -> dict[str, str | None]:
+        seed_everything(self.seed)  # a row may be drawn at random as it is read
+        splits = {"data.train": self.training, "data.eval": self.evaluation}
+        return {key: None if split is None else self._fingerprint(split) for key, split in splits.items()}
+
+    def _fingerprint(self, split: Split) -> str:
+        # A task's own method is handed its own dataset, of which it may use more than the rows.
+        rows = split.known_rows
+        is_default = getattr(self.task.data_fingerprint, "__func__", None) is Task.data_fingerprint
+        fingerprint = self.task.data_fingerprint(_Numbered(rows) if is_default and not is_in_memory(rows) else rows)
+        if split.sampler is None:
+            return fingerprint
+        first = next(split.draws(0, SAMPLER_BLOCK, shuffle=False))
+        return digest([fingerprint, split.epoch_rows, first.indices])
+
+    def _open(self, name: str) -> Split | None:
+        split = Split(self.task, name, self.seed, self._workers)
+        if split.is_empty:
+            return None
+        if self._on_open:
+            self._on_open(split)
+        return split

@@ -17,10 +17,10 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from trainer.errors import first_line
-from trainer.storage import shards
-from trainer.tasks.hub import raise_if_connection_failed
-from trainer.utils import content, terminal
+from trainer.core import content, terminal
+from trainer.core.checkpoint import spill, write_shards
+from trainer.core.errors import first_line
+from trainer.tasks.sources import raise_if_connection_failed
 
 SHARD_BYTES = 5 * 10**9  # a file that is larger than the host's RAM cannot be mapped
 WEIGHT_FILES = (  # in the order in which transformers looks for them
@@ -227,7 +227,7 @@ def _as_stored(
     written = set(map(spelled, renamed))
     yield from ((spelled(name), state[key]) for name, key in renamed.items())
     for layer in layers.values():  # one at a time, since splitting fused experts copies them
-        for name, tensor in shards.spill(revert_weight_conversion(original, layer).items(), scratch).items():
+        for name, tensor in spill(revert_weight_conversion(original, layer).items(), scratch).items():
             written.add(spelled(name))
             yield spelled(name), tensor
     for name, key in loaded_as.items():
@@ -255,7 +255,7 @@ def loaded_names(model: Any, stored: dict[str, Tensor], known: dict[str, Tensor]
 
 
 def _write_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
-    paths = shards.write_shards(tensors, folder, SHARD_BYTES)
+    paths = write_shards(tensors, folder, SHARD_BYTES)
     if len(paths) == 1:
         paths[0].rename(folder / WEIGHT_FILES[0])
         return

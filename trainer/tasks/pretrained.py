@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from trainer.errors import BadInput, first_line, nearest
-from trainer.tasks.hub import raise_if_connection_failed
+from trainer.core import terminal
+from trainer.core.errors import BadInput, first_line, nearest
 from trainer.tasks.keys import Pretrained
-from trainer.utils import nested, terminal
+from trainer.tasks.sources import raise_if_connection_failed
+from trainer.utils.schema import merge
 
 ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta")
 
@@ -57,14 +58,14 @@ def _edited(config: Any, file: dict[str, Any], overrides: dict[str, Any], prefix
         if key in ROPE_KEYS and "rope_parameters" in known:  # files hold them under older names too
             rope = {key: value} if key == "rope_theta" else dict(value or {"rope_type": "default"})
             rope |= {"rope_type": rope.pop("type")} if "type" in rope else {}
-            known["rope_parameters"] = values["rope_parameters"] = nested.merge(known["rope_parameters"], rope)
+            known["rope_parameters"] = values["rope_parameters"] = merge(known["rope_parameters"], rope)
             values = {name: kept for name, kept in values.items() if name not in ROPE_KEYS[1:]}
         elif key not in known:
             raise BadInput(f"{prefix}.{key} is not a key of {type(config).__name__}.{nearest(key, known)}")
         elif key in config.sub_configs and isinstance(value, dict):
             values[key] = _edited(getattr(config, key), file.get(key, {}), value, f"{prefix}.{key}")
         else:
-            values = nested.merge(values, {key: value})
+            values = merge(values, {key: value})
     return values
 
 

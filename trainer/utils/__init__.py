@@ -1,1 +1,1 @@
-"""Plumbing: settings files, nested values and the terminal."""
+"""Reading what users write: files of settings, and typed keys."""

@@ -1,8 +1,10 @@
-"""Reads the YAML and JSON that users write, within limits, and finds the files that ship with the package."""
+"""Users' files: YAML and JSON read within limits, digests of files, and those that ship with the package."""
 
-import hashlib
+import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from hashlib import file_digest
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +12,16 @@ import hjson
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+from xxhash import xxh3_128  # several times as fast as SHA-256, for data that is read at every start
 
-from trainer.errors import BadInput, first_line
+from trainer.core.errors import BadInput, first_line
 
 MAX_BYTES = 64 * 1024
 MAX_DEPTH = 20
 MAX_VALUES = 10_000  # counted with YAML's aliases expanded
+
+WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt"}
+MAX_WEIGHT_FILES = 100  # a folder with more holds a dataset
 
 
 def shipped(folder: str) -> dict[str, Path]:
@@ -77,11 +83,6 @@ def reading(path: Path) -> Iterator[None]:
         raise BadInput(f"{path} is not in the UTF-8 encoding. Save it as UTF-8.") from None
 
 
-def checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def _read(path: Path) -> str:
     with reading(path), path.open("rb") as file:
         raw = file.read(MAX_BYTES + 1)
@@ -109,3 +110,33 @@ def _count(node: Node, origin: str, depth: int = 0) -> int:
         if total > MAX_VALUES:
             raise BadInput(f"{origin} holds more than {MAX_VALUES:,} values, with its aliases expanded.")
     return total
+
+
+def is_folder(text: Any) -> bool:
+    """A plain word, such as "train", is not taken for the folder of that name."""
+    is_path = isinstance(text, os.PathLike) or (isinstance(text, str) and "/" in text[1:])
+    return is_path and os.path.isdir(text)  # noqa: PTH112  (Path.is_dir raises on a long text)
+
+
+def files_named(text: Any) -> list[Path]:
+    """The file that `text` names, or the weights in the folder that it names. Mostly it names neither."""
+    with suppress(OSError, ValueError, TypeError):
+        path = Path(text)
+        if path.is_file():
+            return [path.absolute()]
+        if is_folder(text):
+            weights = sorted(file.absolute() for file in path.iterdir() if file.suffix in WEIGHT_SUFFIXES)
+            return weights if len(weights) <= MAX_WEIGHT_FILES else []
+    return []
+
+
+def digest_of(path: Path) -> str:
+    """A file is read once in a process, unless it changes."""
+    status = path.stat()
+    return _digest_of(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+@lru_cache(4096)
+def _digest_of(path: Path, *_version: int) -> str:
+    with path.open("rb") as file:
+        return file_digest(file, xxh3_128).hexdigest()

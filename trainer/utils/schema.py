@@ -1,12 +1,14 @@
 """Typed recipe keys on pydantic, with messages that name the key and the cure."""
 
-from collections.abc import Collection, Mapping
-from typing import Annotated, Any, TypeVar, get_args
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
-from trainer.errors import BadInput, nearest
-from trainer.utils import secrets
+from trainer.core import secrets
+from trainer.core.config import CHECKED, Number, lowered
+from trainer.core.errors import BadInput, nearest
 
 # What HF Trainer's and TRL's arguments are called here.
 HF_NAMES = {
@@ -36,48 +38,14 @@ HF_NAMES = {
     **dict.fromkeys(("bf16", "fp16", "mixed_precision"), "plan.precision"),
     **dict.fromkeys(("adam_beta1", "adam_beta2", "adam_epsilon"), "train.optimizer_args"),
 }
-
-T = TypeVar("T")
+V = TypeVar("V")
 S = TypeVar("S", bound="Section")
-
-
-def _no_truth_value(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("it should be a number")
-    return value
-
-
-def _lower(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
-
-
-def _whole_or_share(value: float) -> float:
-    if value >= 1 and value % 1:
-        raise ValueError("it should be a whole number, or a share below 1")
-    return value if value % 1 else int(value)
-
-
-def one_of(choices: Collection[str]) -> AfterValidator:
-    def check(word: str) -> str:
-        if word not in choices:
-            raise ValueError(f"it should be one of {', '.join(map(repr, choices))}")
-        return word
-
-    return AfterValidator(check)
-
-
-Number = Annotated[T, BeforeValidator(_no_truth_value)]
-Count = Annotated[Number[int], Field(ge=0)]
-Positive = Annotated[Number[int], Field(gt=0)]
-Amount = Annotated[Number[float], Field(ge=0)]
-Size = Annotated[Number[float], Field(gt=0)]
-CountOrShare = Annotated[Amount, AfterValidator(_whole_or_share)]
-Word = Annotated[T, BeforeValidator(_lower)]
-Auto = Annotated[T | None, BeforeValidator(lambda value: None if _lower(value) == "auto" else value)]
+Size = Annotated[Number[float], Field(gt=0)]  # a float above 0
+Auto = Annotated[V | None, BeforeValidator(lambda value: None if lowered(value) == "auto" else value)]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = CHECKED
 
     @classmethod
     def parse(cls: type[S], values: Any, prefix: str = "") -> S:
@@ -89,13 +57,13 @@ class Section(BaseModel):
             raise BadInput("\n".join(faults.values())) from None
 
 
-def _describe(root: type[Section], fault: Mapping[str, Any], prefix: str) -> str:
+def _describe(root: type[BaseModel], fault: Mapping[str, Any], prefix: str) -> str:
     section, path = root, [prefix] if prefix else []
     for part in map(str, fault["loc"]):
         path.append(part)
         field = section.model_fields.get(part)
         inner = field and field.annotation
-        if not (isinstance(inner, type) and not get_args(inner) and issubclass(inner, Section)):
+        if not (isinstance(inner, type) and not get_args(inner) and issubclass(inner, BaseModel)):
             break
         section = inner
     key = ".".join(path)
@@ -116,6 +84,35 @@ def _describe(root: type[Section], fault: Mapping[str, Any], prefix: str) -> str
     return f"{key} is {secrets.mask({key: fault['input']})[key]!r:.80}, but {reason}."
 
 
-def _dotted_keys(root: type[Section]) -> list[str]:
+def _dotted_keys(root: type[BaseModel]) -> list[str]:
     sections = {name: field.default for name, field in root.model_fields.items()}
-    return [f"{name}.{key}" for name, value in sections.items() if isinstance(value, Section) for key, _ in value]
+    return [f"{name}.{key}" for name, value in sections.items() if isinstance(value, BaseModel) for key, _ in value]
+
+
+def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """{"a": {"b": 1}} as {"a.b": 1}."""
+    flat = {}
+    for key, value in tree.items():
+        is_section = isinstance(value, dict) and value
+        flat.update(flatten(value, f"{prefix}{key}.") if is_section else {f"{prefix}{key}": value})
+    return flat
+
+
+def merge(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    """`over` laid over `base`, section by section. An empty section clears the one below it."""
+    merged = dict(base)
+    for key, value in over.items():
+        both = value and isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = merge(base[key], value) if both else value
+    return merged
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: Literal["error", "warning", "note"]
+    key: str
+    message: str
+    fix: str = "Nothing to do."
+
+    def __str__(self) -> str:
+        return f"{self.key}: {self.message} {self.fix}"

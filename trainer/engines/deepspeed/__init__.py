@@ -2,7 +2,7 @@
 
 import importlib
 
-from trainer.errors import BadInput, first_line
+from trainer.core.errors import BadInput, first_line
 
 
 def require_deepspeed() -> None:

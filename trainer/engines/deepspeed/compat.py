@@ -14,24 +14,24 @@ from deepspeed.runtime.zero import parameter_offload
 from deepspeed.utils import groups
 from torch import Tensor, nn
 
-from trainer.config import Plan
+from trainer.core.config import Settings
+from trainer.core.engine import LossScale
+from trainer.core.group import Group
+from trainer.core.precision import held_as
+from trainer.core.torch_utils import pinned
+from trainer.core.utils import environment, patched, swap
 from trainer.engines.any_optimizer import Place
-from trainer.engines.gradients import LossScale
-from trainer.modeling.placement import held_as
-from trainer.runtime.group import Group
-from trainer.runtime.pinning import pinned
-from trainer.utils.patching import environment, patched
 
 
 @contextmanager
-def adapted(plan: Plan, group: Group) -> Iterator[None]:
+def adapted(settings: Settings, group: Group) -> Iterator[None]:
     """For the length of a run."""
     accelerator = deepspeed.get_accelerator()
     pin = accelerator.pin_memory
 
     def pin_as_planned(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         # It pins ZeRO-3's offloaded weights whatever its config says, and dies when it cannot.
-        return pinned(tensor, lambda t: pin(t, *args, **kwargs)) if plan.pin_memory else tensor
+        return pinned(tensor, lambda t: pin(t, *args, **kwargs)) if settings.pin_memory else tensor
 
     ranks = {"RANK": group.rank, "WORLD_SIZE": group.size, "LOCAL_RANK": group.device.index or 0}
     with ExitStack() as patches:
@@ -64,11 +64,11 @@ def process_group(group: Group) -> Iterator[None]:
         yield
 
 
-def shard_weights(objective: nn.Module, plan: Plan, config: dict[str, Any]) -> None:
+def shard_weights(objective: nn.Module, settings: Settings, config: dict[str, Any]) -> None:
     """ZeRO-3's first step, with each weight in the plan's own dtype for it."""
     for parameter in objective.parameters():
         parameter.data = parameter.data.contiguous()
-        parameter._ds_zero_init_dtype = held_as(parameter, plan)  # type: ignore[attr-defined]
+        parameter._ds_zero_init_dtype = held_as(parameter, settings)  # type: ignore[attr-defined]
     # The optimizer copies the shards into pinned buffers, and torch would keep pinned originals cached.
     with patched(deepspeed.get_accelerator(), "pin_memory", lambda tensor: tensor):
         deepspeed.zero.Init(module=objective, config_dict_or_path=config)
@@ -77,7 +77,7 @@ def shard_weights(objective: nn.Module, plan: Plan, config: dict[str, Any]) -> N
 def leave_overflow_to_the_loop(zero: Any, stage: int) -> None:
     zero.loss_scaler.raise_error_at_min_scale = False  # the loop gives up itself, with advice
     if stage == 3:  # its own test copies all the gradients, and their norm shows an overflow too
-        replace(zero, "check_overflow", lambda: None)
+        swap(zero, "check_overflow", lambda: None)
 
 
 def fp32_shards(zero: Any, stage: int) -> list[Tensor]:
@@ -150,7 +150,7 @@ def before_collectives(zero: Any, objective: nn.Module, reach: Callable[[str], N
             reach(describe(*args, **kwargs))
             return original(*args, **kwargs)
 
-        original = replace(owner, method, watched)
+        original = swap(owner, method, watched)
 
     def fetching(module: nn.Module, forward: bool) -> str:
         return f"the {'forward' if forward else 'backward'} pass of {modules.get(module) or 'the loss'}"
@@ -161,10 +161,3 @@ def before_collectives(zero: Any, objective: nn.Module, reach: Callable[[str], N
     for weight, name in weights.items():  # one that is read outside its module's forward
         watch(weight, "all_gather", lambda *_, name=name, **__: f"a read of {name}")
     objective.register_forward_hook(lambda *_: reach("the end of the loss"), prepend=True)
-
-
-def replace(owner: Any, name: str, value: Any) -> Any:
-    """On an object that lasts for one run. It returns the old value, and fails if there is none."""
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    return before

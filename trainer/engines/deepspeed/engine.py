@@ -9,55 +9,56 @@ import deepspeed
 from deepspeed import utils as fragments
 from torch import Tensor
 
-from trainer.config import Plan, Train
+from trainer.core.config import Train
+from trainer.core.engine import LossScale
+from trainer.core.group import Group
+from trainer.core.objective import Objective
+from trainer.core.optimizer import elements
+from trainer.core.precision import place_parameters, unrounded_weights
 from trainer.engines.any_optimizer import Place, follow_edits
-from trainer.engines.base import Engine
+from trainer.engines.base import BaseEngine
 from trainer.engines.deepspeed import compat
-from trainer.engines.deepspeed.guards import Lockstep, WeightGuard, takes_one_path
-from trainer.engines.deepspeed.reduction_order import ReductionOrder
-from trainer.engines.gradients import LossScale
-from trainer.modeling import placement
-from trainer.objective import Objective
-from trainer.optimizer import elements
-from trainer.runtime.group import Group
+from trainer.engines.deepspeed.config import base_config
+from trainer.engines.deepspeed.guards import Lockstep, ReductionOrder, WeightGuard, takes_one_path
 
 
-class DeepSpeedEngine(Engine):
+class DeepSpeedEngine(BaseEngine):
     module: Any
 
-    def __init__(self, objective: Objective, plan: Plan, train: Train, group: Group) -> None:
-        super().__init__(objective, plan, train, group)
+    def __init__(self, objective: Objective, train: Train, group: Group, config: dict[str, Any] | None = None) -> None:
+        super().__init__(objective, train, group)
+        if config is None:
+            config = base_config(self.settings, train, group.size, sum(map(elements, self.trainable.values())))
         with ExitStack() as undo:  # at once if DeepSpeed fails to start, and otherwise at `close`
-            undo.enter_context(compat.adapted(plan, group))
+            undo.enter_context(compat.adapted(self.settings, group))
             undo.enter_context(compat.process_group(group))
-            self._initialize(objective, plan, group)
+            self._initialize(copy.deepcopy(config))
             undo.callback(self.module.destroy)
             self._undo = undo.pop_all()
 
-    def _initialize(self, objective: Objective, plan: Plan, group: Group) -> None:
-        assert plan.deepspeed is not None
-        config = copy.deepcopy(plan.deepspeed)
+    def _initialize(self, config: dict[str, Any]) -> None:
+        objective, settings, group = self.objective, self.settings, self.group
         # Its timer would wait for the device before every micro-batch.
         config.setdefault("timers", {"throughput": {"enabled": False}})
         self._empty = {name for name, p in self.trainable.items() if not elements(p)}
         held = {name: p for name, p in self.trainable.items() if name not in self._empty}  # ZeRO would drop the others
-        loaded = placement.unrounded_weights(self.trainable, plan)
-        if plan.zero_stage == 3:
-            compat.shard_weights(objective, plan, config)
+        loaded = unrounded_weights(self.trainable, settings)
+        if settings.zero_stage == 3:
+            compat.shard_weights(objective, settings, config)
         else:
-            placement.place_parameters(self.model, plan, group.device)
+            place_parameters(self.model, settings, group.device)
         self.optimizer = self._make_optimizer(config["zero_optimization"]["sub_group_size"] * group.size)
         self.module, self.zero, _, _ = deepspeed.initialize(model=objective, optimizer=self.optimizer, config=config)
-        compat.leave_overflow_to_the_loop(self.zero, plan.zero_stage)
+        compat.leave_overflow_to_the_loop(self.zero, settings.zero_stage)
         while loaded:
             name, weight = loaded.popitem()
             self.write(name, "weight", weight)
-        self._allocate_state(compat.fp32_shards(self.zero, plan.zero_stage), sharded=True)
-        compat.link_state(self.zero, plan.zero_stage)
-        self._order = ReductionOrder(self.zero, held, group) if plan.zero_stage < 3 else None
-        self._guard = WeightGuard(self.model, plan.compile) if plan.zero_stage == 3 else None
+        self._allocate_state(compat.fp32_shards(self.zero, settings.zero_stage), sharded=True)
+        compat.link_state(self.zero, settings.zero_stage)
+        self._order = ReductionOrder(self.zero, held, group) if settings.zero_stage < 3 else None
+        self._guard = WeightGuard(self.model, settings.compile) if settings.zero_stage == 3 else None
         self._lockstep: Lockstep | None = None
-        if plan.zero_stage == 3 and group.size > 1:
+        if settings.zero_stage == 3 and group.size > 1:
             self._lockstep = Lockstep(group, eager=not takes_one_path(objective.task, self.model))
             compat.before_collectives(self.zero, objective, self._lockstep.reach)
 
@@ -73,9 +74,9 @@ class DeepSpeedEngine(Engine):
         self.module.backward(loss, scale_wrt_gas=False)
 
     def _running_sums(self) -> dict[Any, Tensor]:
-        if self.plan.zero_stage == 1:
+        if self.settings.zero_stage == 1:
             return super()._running_sums()
-        return compat.running_sums(self.zero, self.plan.zero_stage)
+        return compat.running_sums(self.zero, self.settings.zero_stage)
 
     def _step(self) -> float:
         if self._order:
@@ -107,7 +108,7 @@ class DeepSpeedEngine(Engine):
             return
         parameter: Any = self.model.get_parameter(name)
         self.optimizer.finish_copies()
-        sharded = self.plan.zero_stage == 3
+        sharded = self.settings.zero_stage == 3
         if sharded:
             value = compat.own_shard(parameter, value, self.group.rank)
         if slot != "weight":
@@ -121,7 +122,7 @@ class DeepSpeedEngine(Engine):
             parameter.data.copy_(value)
 
     def loss_scale(self) -> LossScale | None:
-        return compat.loss_scale(self.zero) if self.plan.precision == "fp16" else None
+        return compat.loss_scale(self.zero) if self.settings.precision == "fp16" else None
 
     def set_loss_scale(self, scale: LossScale) -> None:
         compat.set_loss_scale(self.zero, scale)
@@ -133,9 +134,9 @@ class DeepSpeedEngine(Engine):
     def _follow_edits(self, parameter: Tensor) -> None:
         """ZeRO's masters would overwrite what a task has done to a weight. At stage 3, the guard refuses an edit."""
         task = self.objective.task
-        if task.may_edit_weights and self.plan.zero_stage < 3 and (place := self._locate(parameter)):
+        if task.may_edit_weights and self.settings.zero_stage < 3 and (place := self._locate(parameter)):
             master = place.tensor.detach()[place.span]
             follow_edits(master, parameter.detach().view(-1)[place.offset :][: len(master)].to(master.device))
 
     def _locate(self, parameter: Tensor) -> Place | None:
-        return compat.locate(self.zero, self.plan.zero_stage, parameter, self.group.rank)
+        return compat.locate(self.zero, self.settings.zero_stage, parameter, self.group.rank)

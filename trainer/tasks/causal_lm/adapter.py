@@ -11,12 +11,13 @@ from huggingface_hub import snapshot_download
 from torch import Tensor
 from transformers.utils import find_adapter_config_file
 
-from trainer.errors import BadInput, first_line
+from trainer.core.errors import BadInput, first_line
 from trainer.tasks import model_folder
-from trainer.tasks.causal_lm.model_keys import LanguageModel
-from trainer.tasks.hub import raise_if_connection_failed
+from trainer.tasks.causal_lm.keys import LanguageModel
 from trainer.tasks.keys import is_hub_id
-from trainer.utils import files, nested
+from trainer.tasks.sources import raise_if_connection_failed
+from trainer.utils import files
+from trainer.utils.schema import merge
 
 CONFIG = "adapter_config.json"
 BASE_KEYS = "base_model.json"  # what peft has no place for: the `model` keys that shaped the base, and its digest
@@ -58,7 +59,7 @@ def resolve(settings: LanguageModel) -> LanguageModel:
         "adapter": str(folder),
         "revision": revision if named else settings.revision or revision,
         "tokenizer": settings.tokenizer or tokenizer_of(str(folder)),
-        "config": nested.merge(keys.get("config", {}), settings.config),
+        "config": merge(keys.get("config", {}), settings.config),
         "quantize": settings.quantize or (keys.get("quantize") if named else None),
         "lora_rank": saved["r"],
     }

@@ -1,7 +1,6 @@
 """Attention over packed rows: none sees another, no pack-sized mask is built, and nothing waits for the device."""
 
 import inspect
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,8 +12,6 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations import sdpa_attention
 from transformers.masking_utils import sdpa_mask
 
-from trainer.tasks.causal_lm.compat import repeat_heads_in_transformers  # noqa: F401  (released from here)
-
 NAME = "packed_rows"
 TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen_attn).parameters
 
@@ -24,13 +21,6 @@ class RowLengths:
 
     def __init__(self, lengths: Sequence[int]) -> None:
         self.values = list(lengths)
-
-
-def can_pack(model: Any) -> bool:
-    """Whether packed rows get the logits that each has alone."""
-    from trainer.tasks.causal_lm.proof import fastest_method  # which imports this module
-
-    return fastest_method(model, sys.maxsize).packs
 
 
 def pack_inputs(lengths: Sequence[int]) -> dict[str, Any]:

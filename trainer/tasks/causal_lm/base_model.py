@@ -14,11 +14,12 @@ from transformers.core_model_loading import WeightConverter
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 from transformers.quantizers import AutoHfQuantizer, HfQuantizer
 
-from trainer.errors import BadInput
-from trainer.modeling import quantized
-from trainer.tasks import pretrained
+from trainer.core.compat import require_bitsandbytes
+from trainer.core.errors import BadInput
+from trainer.core.precision import quantized_layers
+from trainer.tasks import pretrained, quantized
 from trainer.tasks.causal_lm import adapter, lora
-from trainer.tasks.causal_lm.model_keys import LanguageModel
+from trainer.tasks.causal_lm.keys import LanguageModel
 
 ROUTERS = {"gate", "router"}  # they are tiny, and rounding would send tokens to other experts
 READ_BY_MAMBA = {"x_proj", "dt_proj", "out_proj"}  # its kernels take these layers' weights as plain matrices
@@ -149,7 +150,7 @@ def _check_quantization(config: Any, settings: LanguageModel) -> str | None:
         if not settings.lora_rank:
             cause = f"model.name: {settings.name} is" if is_stored else "model.quantize puts the weights"
             raise BadInput(f"{cause} in 4 bits, where they can only be frozen. Set model.lora_rank, such as to 16.")
-        quantized.require_bitsandbytes("A base in 4 bits")
+        require_bitsandbytes("A base in 4 bits")
     if is_stored and settings.quantize and (kind := stored.get("bnb_4bit_quant_type")) != settings.quantize:
         raise BadInput(f"model.quantize is nf4, but {settings.name} is already in {kind}. Leave model.quantize out.")
     return method
@@ -181,7 +182,7 @@ def _quantize_linear_layers(model: Any, quantization: Any) -> Any:
 
 def _fill_randomly(model: Any, packs_experts: bool) -> Any:
     """Gives values to a meta model with 4-bit layers."""
-    layers, experts = quantized.layers(model), quantized.fused_weights(model) if packs_experts else []
+    layers, experts = quantized_layers(model), quantized.fused_weights(model) if packs_experts else []
     for module in set(model.modules()) - set(layers):
         module.to_empty(device="cpu", recurse=False)
         module._is_hf_initialized = False

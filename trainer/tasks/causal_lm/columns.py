@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from trainer.utils.compat import tree_map_only
+from trainer.core.compat import tree_map_only
 
 
 class BadRow(ValueError):

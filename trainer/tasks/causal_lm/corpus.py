@@ -15,10 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from trainer.errors import BadInput
+from trainer.core.errors import BadInput
 from trainer.tasks.causal_lm.reader import Reader, Record, Report, as_row, measured
 from trainer.tasks.sources import cached_table, hold_out, weighted
-from trainer.utils import content
+from trainer.utils import files
 
 # An edit to any of these files has the data read anew.
 _CODE = ("corpus", "reader", "rows", "encode", "columns", "messages", "template")
@@ -75,8 +75,8 @@ def _tokenized(reader: Reader) -> tuple[Any, Report]:
         yield from (record | {"report": ""} for record in reader.records(report))
         yield measured([], []) | {"report": json.dumps(asdict(report))}
 
-    encoder, code = reader.encoder, [content.of_file(Path(__file__).with_stem(name)) for name in _CODE]
-    code += [content.of_file(Path(inspect.getfile(type(encoder)))), type(encoder).__name__]
+    encoder, code = reader.encoder, [files.digest_of(Path(__file__).with_stem(name)) for name in _CODE]
+    code += [files.digest_of(Path(inspect.getfile(type(encoder)))), type(encoder).__name__]
     settings = reader.source.columns, reader.vocabulary, encoder.max_length, encoder.as_chat, encoder.splits_text
     inputs = [reader.version(), code, _describe(encoder.tokenizer), settings]
     table = cached_table(generate, inputs, _TYPES | {"report": "string"})

@@ -11,7 +11,7 @@ from typing import Any
 
 from trainer.tasks.causal_lm import messages
 from trainer.tasks.causal_lm.columns import BadRow, Columns
-from trainer.tasks.causal_lm.data_keys import ANSWERS
+from trainer.tasks.causal_lm.keys import ANSWERS
 from trainer.tasks.causal_lm.messages import CHAT_COLUMNS, Turn
 from trainer.tasks.causal_lm.template import Template, render_chat
 

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from trainer.core.compat import FakeTensor
 from trainer.runtime.cpu_tuning import product
 from trainer.tasks.causal_lm import compat
-from trainer.tasks.causal_lm.logits import as_computed, fp32_logits, full_logits
 
 CHUNK_TOKENS = 512
 CHUNK_BYTES = 2**29
+
+TILE_ELEMENTS = 2**20  # of the head's weight, that a CPU holds in fp32 at a time
 
 
 @dataclass(frozen=True)
@@ -195,3 +197,55 @@ def _cross_entropy_(
         scores = torch.exp(scores, out=scores if dtype == scores.dtype else torch.empty_like(scores, dtype=dtype))
         scores.scatter_(1, picks, picked.expm1().to(dtype))
     return -picked[:, 0], scores if slope is None else scores.mul_(slope)
+
+
+def as_computed(hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Both in the dtype that a linear layer would multiply them in."""
+    device = hidden.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    return hidden.to(dtype), weight.to(dtype)
+
+
+def fp32_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """F.linear of two matrices of one dtype, for where no gradient is recorded."""
+    with torch.autocast(hidden.device.type, enabled=False):
+        if weight.dtype.itemsize > 2:
+            return product(hidden, weight, bias)
+        # The CPU has no such kernel. The planner's fake tensors do, and it takes the same memory as the tiles.
+        if hidden.is_cuda or isinstance(hidden, FakeTensor):
+            logits = torch.mm(hidden, weight.T, out_dtype=torch.float32)
+        else:
+            logits = _in_tiles(hidden.float(), weight)
+    return logits if bias is None else logits.add_(bias)
+
+
+def full_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """F.linear, with gradients."""
+    logits = _FullLogits.apply(*as_computed(hidden.reshape(-1, hidden.shape[-1]), weight), bias)
+    return logits.view(*hidden.shape[:-1], -1)
+
+
+def _in_tiles(hidden: Tensor, weight: Tensor) -> Tensor:
+    logits = hidden.new_empty(len(hidden), len(weight))
+    rows = max(1, TILE_ELEMENTS // weight.shape[1])
+    for columns, tile in zip(logits.split(rows, dim=1), weight.split(rows), strict=True):
+        columns.copy_(product(hidden, tile.float()))
+    return logits
+
+
+class _FullLogits(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(hidden, weight)
+        return fp32_logits(hidden, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight = ctx.saved_tensors
+        for_hidden, for_weight, for_bias = ctx.needs_input_grad
+        rounded = gradient.to(weight.dtype)
+        return (
+            product(rounded, weight.T) if for_hidden else None,
+            product(rounded.T, hidden.T) if for_weight else None,
+            gradient.sum(0) if for_bias else None,
+        )

@@ -8,10 +8,11 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from trainer.errors import BadInput, first_line, nearest
-from trainer.modeling import quantized
+from trainer.core.errors import BadInput, first_line, nearest
+from trainer.core.precision import quantized_layers
+from trainer.tasks import quantized
 from trainer.tasks.causal_lm import adapter
-from trainer.tasks.causal_lm.model_keys import ALL_LINEAR, LanguageModel
+from trainer.tasks.causal_lm.keys import ALL_LINEAR, LanguageModel
 
 MAMBAS = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}  # on whose out_proj peft refuses an adapter
 
@@ -36,7 +37,7 @@ def with_lora(model: Any, config: Any, settings: LanguageModel) -> Any:
     from peft import get_peft_model
 
     whole = trained_whole(model, config.modules_to_save or ())
-    if any(quantized.layers(model.get_submodule(name)) for name in whole):
+    if any(quantized_layers(model.get_submodule(name)) for name in whole):
         raise BadInput("model.lora_train names a layer that this checkpoint holds in 4 bits. Use a 16-bit checkpoint.")
     if lost := {name for name in getattr(model, "missing_weights", ()) if not _inside(name, whole)}:
         raise BadInput(
@@ -107,7 +108,7 @@ def leaves_experts_alone(shapes: Any, settings: LanguageModel) -> bool:
 def expert_warnings(model: Any, settings: LanguageModel, experts: list[str]) -> list[str]:
     """`model` has its adapter on, and `experts` are its base's `fused_experts`."""
     notes = []
-    if quantized.layers(model) and fused_experts(model):
+    if quantized_layers(model) and fused_experts(model):
         notes += [
             "The experts stay in 16 bits. They go into 4 only if no adapter is on them, from a 16-bit checkpoint."
         ]

@@ -12,15 +12,14 @@ from torch import Tensor, nn
 from transformers import AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
-from trainer.modeling import quantized
-from trainer.storage import shards
-from trainer.tasks import model_folder
+from trainer.core.checkpoint import atomic_folder, spill
+from trainer.core.compat import deepspeed_hidden
+from trainer.tasks import model_folder, quantized
+from trainer.tasks.built_in import Options
 from trainer.tasks.causal_lm import vocabulary
 from trainer.tasks.causal_lm.adapter import BASE_KEYS
 from trainer.tasks.causal_lm.base_model import BaseModel, converting_experts
 from trainer.tasks.causal_lm.predict import base_of, is_adapter, with_adapter
-from trainer.tasks.exported import Options
-from trainer.utils.compat import deepspeed_hidden
 
 handles = is_adapter
 
@@ -32,14 +31,14 @@ def merge(adapter: Path, folder: Path, options: Options) -> None:
 
     dtype = next(iter(load_file(adapter / "adapter_model.safetensors").values())).dtype
     base = base_of(adapter, options)
-    with shards.atomic_folder(folder) as draft, TemporaryDirectory(dir=draft, ignore_cleanup_errors=True) as scratch:
+    with atomic_folder(folder) as draft, TemporaryDirectory(dir=draft, ignore_cleanup_errors=True) as scratch:
 
         def set_aside(tensor: Tensor) -> Tensor:
-            return shards.spill([("weight", tensor.to(dtype))], scratch)["weight"]
+            return spill([("weight", tensor.to(dtype))], scratch)["weight"]
 
         def experts_aside(weight: Tensor) -> nn.Parameter:
             values = quantized.values(weight).to(dtype) if base.packs_experts else weight
-            return nn.Parameter(shards.spill([("weight", values)], scratch)["weight"])
+            return nn.Parameter(spill([("weight", values)], scratch)["weight"])
 
         with converting_experts(experts_aside):
             model = base.as_stored()

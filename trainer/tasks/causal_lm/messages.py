@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trainer.tasks.causal_lm.columns import BadRow, Columns, as_text, parsed, with_numbers
-from trainer.tasks.causal_lm.data_keys import ANSWERS
+from trainer.tasks.causal_lm.keys import ANSWERS
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 ROLES = {

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
-from trainer.errors import BadInput
+from trainer.core.errors import BadInput
 from trainer.tasks.causal_lm import attention, compat, head
 from trainer.tasks.causal_lm.encode import IGNORED
 

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, logging
 
-from trainer.errors import BadInput, first_line
-from trainer.modeling import quantized
+from trainer.core import terminal
+from trainer.core.errors import BadInput, first_line
+from trainer.core.precision import compute_4_bit_in
+from trainer.tasks.built_in import Options
 from trainer.tasks.causal_lm import adapter, lora, vocabulary
 from trainer.tasks.causal_lm.base_model import BaseModel, auto_class_of
+from trainer.tasks.causal_lm.keys import LanguageModel
 from trainer.tasks.causal_lm.method import transformer_in
-from trainer.tasks.causal_lm.model_keys import LanguageModel
 from trainer.tasks.causal_lm.text import prompt_ids
-from trainer.tasks.exported import Options
-from trainer.utils import terminal
 
 EXAMPLE = "Your prompt"
 
@@ -82,7 +82,7 @@ def load(folder: Path, options: Options) -> Any:
     base = base_of(folder, options)
     with redirect_stdout(None):  # which is for the answers
         model = with_adapter(base.load(), base)
-    quantized.compute_in(model, dtype)
+    compute_4_bit_in(model, dtype)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(options.device, dtype if parameter.is_floating_point() else None)
     return model.to(options.device)

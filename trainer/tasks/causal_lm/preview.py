@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from rich.text import Text
 
-from trainer.errors import BadInput
+from trainer.core import terminal
+from trainer.core.errors import BadInput
+from trainer.core.streams import Stream, peek
 from trainer.tasks.causal_lm.encode import IGNORED
 from trainer.tasks.causal_lm.reader import column, has_tokens
-from trainer.tasks.splits import Splits
-from trainer.tasks.stream import Stream, peek
-from trainer.utils import terminal
+from trainer.tasks.loading import Splits
 
 BAR_WIDTH = 40
 STREAMED_ROWS = 1000  # that are read for the histogram

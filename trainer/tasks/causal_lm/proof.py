@@ -1,6 +1,7 @@
 """Tries each shortcut on a miniature of the model, and keeps those that give what its plain forward pass gives."""
 
 import re
+import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from transformers import logging
 from transformers.initialization import no_init_weights
 
-from trainer.errors import first_line
+from trainer.core.errors import first_line
 from trainer.tasks.causal_lm import attention, compat, head
 from trainer.tasks.causal_lm.method import Balance, Method, collate, needs_positions, set_attention
 
@@ -190,3 +191,9 @@ def _kind(layer: nn.Module) -> list[Any]:
         (type(part), [value for value in vars(part).values() if isinstance(value, bool | str | None)])
         for part in layer.modules()
     ]
+
+
+def can_pack(model: Any) -> bool:
+    """Whether packed rows get the logits that each has alone."""
+
+    return fastest_method(model, sys.maxsize).packs

@@ -8,16 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from trainer.errors import BadInput
+from trainer.core import terminal
+from trainer.core.errors import BadInput
 from trainer.tasks.causal_lm import rows
 from trainer.tasks.causal_lm.columns import BadRow
-from trainer.tasks.causal_lm.data_keys import ANSWERS, QUESTIONS, WHOLE_ROWS, LanguageData
 from trainer.tasks.causal_lm.encode import FORMAT_COLUMNS, IGNORED, PREFERENCES, Encoded, Encoder
-from trainer.tasks.hub import DataSet
+from trainer.tasks.causal_lm.keys import ANSWERS, QUESTIONS, WHOLE_ROWS, LanguageData
 from trainer.tasks.keys import Source
-from trainer.tasks.sources import without_eval
-from trainer.utils import content, terminal
-from trainer.utils.files import reading
+from trainer.tasks.sources import DataSet, without_eval
+from trainer.utils.files import digest_of, reading
 
 MAX_NAMED = 50  # of the unused columns, and of the kinds of loss
 Record = dict[str, Any]  # a row's ids and labels as bytes, with its length, its count of loss terms and its checksum
@@ -112,7 +111,7 @@ class Reader:
         digests = []
         for file in files:
             with reading(file):
-                digests.append(content.of_file(file))
+                digests.append(digest_of(file))
         return digests
 
     def records(self, report: Report) -> Iterator[Record]:

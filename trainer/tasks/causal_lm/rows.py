@@ -15,13 +15,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from trainer.errors import BadInput, first_line
+from trainer.core import terminal
+from trainer.core.errors import BadInput, first_line
 from trainer.tasks.causal_lm.columns import AS_TYPED
 from trainer.tasks.causal_lm.encode import FORMAT_COLUMNS
-from trainer.tasks.hub import BLOCK_BYTES, DataSet, Part
 from trainer.tasks.keys import COMPRESSIONS, TEXT_SUFFIXES, find_source, text_suffix
-from trainer.tasks.sources import files_in, warn_of_strays
-from trainer.utils import terminal
+from trainer.tasks.sources import BLOCK_BYTES, DataSet, Part, files_in, warn_of_strays
 from trainer.utils.files import RepeatedKey, reading, unique_keys
 
 MAX_ROW_CHARACTERS = 16 * 2**20

@@ -8,14 +8,13 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
-from trainer.errors import BadInput
+from trainer.core.errors import BadInput
+from trainer.core.task import Task
 from trainer.tasks import model_folder
-from trainer.tasks.base import Task
 from trainer.tasks.causal_lm import adapter, lora, proof, vocabulary
 from trainer.tasks.causal_lm.base_model import BaseModel
-from trainer.tasks.causal_lm.data_keys import LanguageData
+from trainer.tasks.causal_lm.keys import ALL_LINEAR, LanguageData, LanguageModel
 from trainer.tasks.causal_lm.method import Method, collate, transformer_in
-from trainer.tasks.causal_lm.model_keys import ALL_LINEAR, LanguageModel
 from trainer.tasks.causal_lm.text import TextData
 
 

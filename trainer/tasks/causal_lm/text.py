@@ -12,19 +12,18 @@ from typing import Any
 import numpy as np
 from transformers import AutoTokenizer
 
-from trainer.errors import BadInput, first_line
-from trainer.tasks import hub, sources
+from trainer.core import content, terminal
+from trainer.core.errors import BadInput, first_line
+from trainer.tasks import sources
 from trainer.tasks.causal_lm import preview
 from trainer.tasks.causal_lm.columns import BadRow
 from trainer.tasks.causal_lm.corpus import CachedSources, StreamedSources
-from trainer.tasks.causal_lm.data_keys import LanguageData
 from trainer.tasks.causal_lm.encode import IGNORED, Encoder
-from trainer.tasks.causal_lm.model_keys import LanguageModel
+from trainer.tasks.causal_lm.keys import LanguageData, LanguageModel
 from trainer.tasks.causal_lm.reader import Reader, column, has_tokens
 from trainer.tasks.causal_lm.rows import MAX_ROW_CHARACTERS
 from trainer.tasks.keys import COMPRESSIONS, matches
-from trainer.tasks.splits import Splits
-from trainer.utils import content, terminal
+from trainer.tasks.loading import Splits
 from trainer.utils.files import read_json, reading
 
 RECORD = "training_format.json"  # in an export: the format that `predict` lays a prompt out in
@@ -134,7 +133,7 @@ class TextData:
         try:
             tokenizer = self._from_pretrained(AutoTokenizer, name)
         except Exception as error:
-            hub.raise_if_connection_failed("model.tokenizer", name, error)
+            sources.raise_if_connection_failed("model.tokenizer", name, error)
             tokenizer, cause = None, first_line(error)
         if tokenizer is None or len(tokenizer) <= len(tokenizer.get_added_vocab()) + 2:
             if self.settings.tokenizer or self.settings.chat_template:

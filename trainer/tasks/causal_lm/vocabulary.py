@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import AutoTokenizer, GenerationConfig
 
-from trainer.errors import BadInput
+from trainer.core.errors import BadInput
 from trainer.tasks import model_folder
 from trainer.tasks.causal_lm import adapter
 from trainer.tasks.causal_lm.base_model import BaseModel
-from trainer.tasks.causal_lm.model_keys import LanguageModel
+from trainer.tasks.causal_lm.keys import LanguageModel
 from trainer.tasks.causal_lm.text import TextData
 
 TOKENIZER_FILES = (

@@ -16,13 +16,12 @@ import numpy as np
 from PIL import Image
 from xxhash import xxh3_64_intdigest
 
-from trainer.errors import BadInput
-from trainer.tasks.hub import DataSet
+from trainer.core import terminal
+from trainer.core.errors import BadInput
 from trainer.tasks.image_classification.keys import ImageData
 from trainer.tasks.image_classification.pixels import Pixels, decode, decoding_bytes, open_image
 from trainer.tasks.keys import SYNTHETIC, Source, find_source, matches
-from trainer.tasks.sources import cached_table, files_below, stamps, warn_of_strays, without_eval
-from trainer.utils import terminal
+from trainer.tasks.sources import DataSet, cached_table, files_below, stamps, warn_of_strays, without_eval
 
 PHOTO_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif", ".tif", ".tiff", ".ppm", ".pgm"}
 LABEL_COLUMNS = ("label", "labels", "class", "category")

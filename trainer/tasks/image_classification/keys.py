@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationError, WrapValidator, model_validator
 
+from trainer.core.config import Amount, Positive, Word, one_of
 from trainer.tasks.keys import SYNTHETIC, Data, ModelName, Pretrained, Source
-from trainer.utils.schema import Amount, Positive, Word, one_of
 
 
 @dataclass(frozen=True)

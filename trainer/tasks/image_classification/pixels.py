@@ -13,8 +13,8 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from trainer.errors import BadInput, first_line
-from trainer.tasks.hub import raise_if_connection_failed
+from trainer.core.errors import BadInput, first_line
+from trainer.tasks.sources import raise_if_connection_failed
 
 IMAGENET: dict[str, Any] = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
 Side = int | tuple[int, int]  # of a square, or (height, width)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from trainer.tasks.exported import Options
+from trainer.tasks.built_in import Options
 from trainer.tasks.image_classification import pixels
 from trainer.tasks.image_classification.model import CNNTransformer, is_cnn_transformer, read_config
 from trainer.utils import files

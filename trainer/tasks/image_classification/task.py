@@ -13,9 +13,9 @@ from PIL import Image, ImageOps
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from trainer.errors import BadInput, first_line
+from trainer.core.errors import BadInput, first_line
+from trainer.core.task import Task
 from trainer.tasks import model_folder, pretrained, sources
-from trainer.tasks.base import Task
 from trainer.tasks.image_classification import pixels
 from trainer.tasks.image_classification.images import Images, joined, list_classes, load_images, most_decoding_bytes
 from trainer.tasks.image_classification.keys import ImageData, ImageModel, Shape

@@ -1,0 +1,59 @@
+"""A whole trainer from `trainer.core` and `trainer.engines` alone: no planner, no recipe, no run folder.
+
+python recipes/minimal.py ENGINE [STEPS]    # accelerate or deepspeed; run again with more steps, it resumes
+torchrun --nproc-per-node 2 recipes/minimal.py ENGINE
+"""
+
+import sys
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from trainer.core import checkpoint, loop, terminal
+from trainer.core.batching import BatchLoader
+from trainer.core.config import Settings, Train
+from trainer.core.data import Split
+from trainer.core.group import Group
+from trainer.core.objective import Objective
+from trainer.core.task import Task
+from trainer.engines import start_engine
+
+
+class Sine(Task):
+    def build_model(self):
+        return nn.Sequential(nn.Linear(1, 64), nn.Tanh(), nn.Linear(64, 1))
+
+    def dataset(self, split):
+        return [(x, x.sin()) for x in torch.linspace(-3, 3, 512 if split == "train" else 100).unsqueeze(1)]
+
+    def loss(self, model, batch):
+        x, y = batch
+        return (model(x) - y).square().sum()  # a sum: the loop divides it by the rows of the whole step
+
+
+name, steps = sys.argv[1], int(sys.argv[2]) if sys.argv[2:] else 100
+task, folder = Sine(), Path("runs/minimal")
+train = Train(batch_size=32, lr=0.02, schedule="constant", max_steps=steps, eval_every=20, save_every=50)
+settings = Settings(engine=name, zero_stage=2 if name == "deepspeed" else 0, precision="fp32", micro_batch=8)
+group = Group("cuda" if torch.cuda.is_available() else "cpu")
+
+loader = BatchLoader(Split(task, "train", train.seed), train, group, settings)
+eval_loader = BatchLoader(Split(task, "eval", train.seed), train, group, settings)
+torch.manual_seed(train.seed)  # every rank builds the same model
+engine = start_engine(Objective(task, task.build_model(), settings, group.device), train, group)
+latest = group.on_first_rank(lambda: checkpoint.latest_valid(folder))
+done = checkpoint.load(engine, latest) if latest else 0
+
+
+def log(metrics):
+    if "eval/loss" in metrics:
+        terminal.say(f"step {metrics['step']}: loss {metrics['train/loss']:.5f}, eval {metrics['eval/loss']:.5f}")
+
+
+def save(metrics, is_last):
+    checkpoint.save(engine, folder, metrics, loader.position(metrics["step"]))
+
+
+loop.train(engine, loader, eval_loader, loop.Callbacks(log=log, save=save), done)
+engine.close()

@@ -1,0 +1,277 @@
+"""What ends a run that could only go wrong: checks before the first step, and after each."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch.utils.data import Subset, TensorDataset
+
+from trainer.config import Config
+from trainer.core import content, terminal
+from trainer.core.batching import BatchLoader
+from trainer.core.config import Train
+from trainer.core.data import Split, read_row
+from trainer.core.engine import Engine
+from trainer.core.errors import BadInput, TrainerError
+from trainer.core.loop import Phase
+from trainer.core.objective import evaluating
+from trainer.core.optimizer import learning_rates
+from trainer.core.streams import STREAM_BLOCK, shuffles, unused_options
+from trainer.core.task import Task
+from trainer.core.torch_utils import seed_everything
+from trainer.engines.any_optimizer import traits
+from trainer.tasks.loading import Splits
+
+MAX_SKIPPED = 20  # fp16 steps in a row; by then the loss scale is as low as it usefully goes
+PENALTY = "Multiply a penalty on the weights by the batch's count of terms, or use train.weight_decay."
+
+PARTS = 4
+NOISY_TRIALS = (16, 32, 64, 128, 256)  # a loss with noise in it is judged after each of these counts
+
+Verdict = Literal["sum", "mean", "interacts"]
+LossOf = Callable[[list[Any]], float]
+
+ROWS_IN_MEMORY, LAZY_ROWS = 20_000, 16  # of each split, that are read to be compared
+SAMPLED_ROWS = 2**22  # that are drawn from a sampler, which may be endless
+
+
+def require_usable_data(train: Train, splits: Splits) -> None:
+    steps = splits.training.count_steps(train)
+    traits(train)
+    if splits.evaluation is None and (train.patience or train.export == "best"):
+        key = "train.patience" if train.patience else "train.export=best"
+        raise BadInput(f"{key} needs rows to evaluate on, and there are none. Set data.eval.")
+    warnings = learning_rates(splits.task, train, steps).warnings
+    if splits.training.is_streamed and train.shuffle:
+        warnings.append("train.shuffle is not used: a stream is read in its own order. Set it to false.")
+    sampler = splits.training.sampler
+    if sampler is not None and "shuffle" in train.model_fields_set and train.shuffle != shuffles(sampler):
+        warnings.append("train.shuffle is not used: the DataLoader's sampler sets the order.")
+    if splits.evaluation is None and train.monitor != Train().monitor:
+        warnings.append("train.monitor is not used: there are no rows to evaluate on.")
+    for split in filter(None, (splits.training, splits.evaluation)):
+        warnings += _loader_warnings(split, train)
+    for warning in dict.fromkeys(warnings):
+        terminal.warn(warning)
+
+
+def _loader_warnings(split: Split, train: Train) -> list[str]:
+    if split.loader is None:
+        return []
+    task, warnings = split.task, []
+    if unused := unused_options(split.loader, train):
+        warnings.append(f"Of the task's DataLoader, these are not used: {'; '.join(unused)}.")
+    own_collate = split.collate != task.collate
+    if own_collate and type(task).collate is not Task.collate:
+        warnings.append("Task.collate is not used, since the DataLoader has a collate_fn.")
+    if task.largest_row() and (own_collate or split.loader.num_workers > task.loader_workers):
+        warnings.append(
+            "A task with a largest_row is planned without its data, so the plan has not seen the DataLoader's "
+            "collate_fn and workers. Set them on the task, as collate and loader_workers."
+        )
+    return warnings
+
+
+def try_loss(
+    config: Config, engine: Engine, loader: BatchLoader, eval_loader: BatchLoader | None, phase: Phase
+) -> None:
+    """Takes the loss of a few rows of each split, so that a fault in either shows before the run folder is touched."""
+    task = loader.task
+    width = 2 if task.rows_interact and config.train.batch_size >= 4 else 1  # such a loss may be undefined for one row
+
+    def forward(split: Split, rows: list[Any]) -> dict[str, Any]:
+        with evaluating(engine.model), phase("evaluation"), torch.compiler.set_stance("force_eager"):
+            return engine.forward(split.collate(rows))
+
+    def loss_of(rows: list[Any]) -> float:
+        # The first rank's, so that all ranks come to one verdict, by the same calls.
+        return engine.group.gather(float(forward(loader.split, rows)["loss"]))[0]
+
+    if eval_loader:
+        sums = forward(eval_loader.split, _smallest_rows(eval_loader, width))
+        if task.has_score and "outputs" not in sums:
+            terminal.warn('Task.score is not used, since Task.loss returns no "outputs".')
+
+    rows = _smallest_rows(loader, PARTS * width)
+    parts = [rows[start : start + width] for start in range(0, len(rows), width)]
+    in_fp32 = engine.settings.precision == "fp32"
+    floor = (1e-5 if in_fp32 else 1e-2) * float(loader.terms.min(where=loader.terms > 0, initial=loader.terms.max()))
+    verdict = judge_additivity(loss_of, parts, 1e-3 if in_fp32 else 0.05, floor)
+    if verdict == "mean":
+        raise BadInput(
+            "Task.loss is a mean, where a sum is due: two rows together have no more loss than one. Sum it over the "
+            'batch, as with reduction="sum"; the loop divides by the whole step\'s count. A term that counts once a '
+            f"micro-batch looks the same. {PENALTY}"
+        )
+    if verdict == "interacts" or task.rows_interact:
+        _check_interacting_rows(config, loader)
+
+
+def _check_interacting_rows(config: Config, loader: BatchLoader) -> None:
+    """Such rows see only those of their own micro-batch, so its size changes the result."""
+    ranks, micro_batch = loader.group.size, loader.settings.micro_batch
+    step_rows = min(config.train.batch_size, loader.split.epoch_rows or config.train.batch_size)
+    rank_rows = math.ceil(step_rows / ranks)
+    is_split = rank_rows > 1 and rank_rows * int(loader.sizes.max()) > micro_batch
+    if not loader.task.rows_interact:
+        found = (
+            "The rows of Task.loss interact: the loss of two rows is not the sum of theirs. If that is meant, as in a "
+            "contrastive or batch Dice loss, set rows_interact = True on the task, and the plan keeps each GPU's rows "
+            f"in one micro-batch. If not, sum every term over the batch, and mask any padding. {PENALTY}"
+        )
+        if is_split and config.plan.micro_batch is None:
+            raise BadInput(f"The plan splits a step into micro-batches, which would change the result. {found}")
+        terminal.warn(found)
+    if is_split:
+        terminal.warn(
+            f"plan.micro_batch={micro_batch} changes the result: a row interacts with those of its micro-batch, and "
+            f"not with all {step_rows:,} of its step."
+        )
+    elif ranks > 1:
+        terminal.warn(
+            f"A row interacts with the {rank_rows:,} on its own GPU, and not with all {step_rows:,} of its step."
+        )
+
+
+def require_finite(engine: Engine, metrics: dict[str, Any], first_epoch_steps: int) -> None:
+    _require_gradients(engine, metrics["step"], first_epoch_steps)
+    fp16, skipped_in_a_row = engine.settings.precision == "fp16", engine.skipped_in_a_row
+    if fp16 and not engine.updates and not math.isfinite(metrics["train/loss"]):
+        device = engine.group.device
+        has_bf16 = device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
+        cure = "bf16" if has_bf16 else "fp32, since this GPU has no bf16. If that does not fit, the plan says what does"
+        raise TrainerError(
+            "The loss is not finite before any update, so this model overflows fp16, whose largest number is 65,504. "
+            f"Set plan.precision={cure}."
+        )
+    if not math.isfinite(metrics["train/loss"]):
+        fault = f"The loss is not finite ({metrics['train/loss']})"
+    elif skipped_in_a_row >= MAX_SKIPPED:
+        fault = f"The gradients are not finite, and {skipped_in_a_row} fp16 steps in a row were skipped"
+    elif skipped_in_a_row and not fp16:
+        fault = "The gradients are not finite"
+    else:
+        return
+    advice = ", or set plan.precision to bf16 or fp32, which have more range" if fp16 else ""
+    raise TrainerError(
+        f"{fault} at step {metrics['step']}. The run stops, and its checkpoints stay as they were. Look for a "
+        f"bad row, or start a new run with a lower train.lr or more train.warmup_steps{advice}."
+    )
+
+
+def _require_gradients(engine: Engine, step: int, first_epoch_steps: int) -> None:
+    """A step with no targets has a constant loss, but a whole epoch of them is a fault of the task."""
+    if not engine.updates or any(engine.missed[name] < engine.updates for name in engine.trainable):
+        return
+    cause = "Its rows have no targets, or Task.loss cuts the graph, as .item(), .detach() and torch.no_grad() do."
+    if step == first_epoch_steps:
+        raise BadInput(f"The loss has depended on no trained parameter in {terminal.counted(step, 'steps')}. {cause}")
+    if step == 1:
+        terminal.warn(f"The first step's loss depends on no trained parameter. {cause}")
+
+
+def _smallest_rows(loader: BatchLoader, count: int) -> list[Any]:
+    """Those with targets come first."""
+    order = np.lexsort((loader.sizes, loader.terms == 0))
+    return [read_row(loader.split.known_rows, int(index)) for index in order[:count]]
+
+
+def judge_additivity(loss_of: LossOf, parts: Sequence[list[Any]], tolerance: float, floor: float = 0.0) -> Verdict:
+    """Each part is a list of rows. Rounding may account for `tolerance` of a loss, and for `floor` of any loss."""
+
+    def trial(number: int) -> list[float]:
+        first, second = parts[number % len(parts)], parts[(number + 1) % len(parts)]
+        return [loss_of(first), loss_of(second), loss_of(first + second)]
+
+    seed_everything(0)
+    repeats = [loss_of(parts[0] + parts[-1]) for _ in range(3)]
+    if max(repeats) - min(repeats) > tolerance / 10 * abs(repeats[0]):
+        return _judge_noisy(trial)
+
+    verdicts: list[Verdict] = []
+    for number in range(len(parts)):
+        one, other, both = trial(number)
+        if not math.isfinite(both) or one == other == both == 0:
+            continue
+        rounding = tolerance * (abs(one) + abs(other))
+        if abs(both - one - other) <= rounding:
+            verdicts.append("sum")
+        elif min(one, other) - rounding <= both <= max(one, other) + rounding:
+            verdicts.append("mean")
+        else:
+            verdicts.append("sum" if abs(both - one - other) <= floor else "interacts")
+    if 2 * verdicts.count("sum") >= len(verdicts):  # one pair may agree by chance, or differ by rounding
+        return "sum"
+    return "interacts" if "interacts" in verdicts else "mean"
+
+
+def _judge_noisy(trial: Callable[[int], list[float]]) -> Verdict:
+    """For a sum, the loss of both parts has the distribution of the sum of theirs. For a mean, that of half of it."""
+    trials: list[list[float]] = []
+    for count in NOISY_TRIALS:
+        trials += [trial(number) for number in range(len(trials), count)]
+        one, other, both = np.array(trials).T
+        from_sum, from_mean = _distance(both, one + other), _distance(both, (one + other) / 2)
+        if from_sum > 4.5:  # by chance, once in 100,000 times
+            return "mean" if from_mean < 3 else "interacts"
+        if from_sum < 1 and from_mean > 2.5:
+            break
+    return "sum"
+
+
+def _distance(first: np.ndarray, second: np.ndarray) -> float:
+    """The Mann-Whitney test of two samples of one size: how far apart they lie, in standard deviations."""
+    count = len(first)
+    wins = np.sign(first[:, None] - second[None, :]).sum() / 2
+    return abs(wins) / math.sqrt(count * count * (2 * count + 1) / 12)
+
+
+def warn_of_shared_rows(train: Split, evaluation: Split) -> None:
+    train_indices, eval_indices = _indices(train), _indices(evaluation)
+    train_keys, all_train = _keys(train, np.unique(train_indices))
+    eval_keys, all_eval = _keys(evaluation, np.sort(eval_indices))
+    shared, is_exact = int(np.isin(eval_keys, train_keys).sum()), all_train and all_eval
+
+    train_source, train_places = _under_subsets(train.known_rows, train_indices)
+    eval_source, eval_places = _under_subsets(evaluation.known_rows, eval_indices)
+    if train_source is eval_source:
+        shared = max(shared, int(np.isin(eval_places, train_places).sum()))
+
+    if shared:
+        total = f"the {evaluation.epoch_rows:,}" if evaluation.epoch_rows else "the"
+        terminal.warn(
+            f"{'' if is_exact else 'At least '}{shared:,} of {total} eval rows {'is' if shared == 1 else 'are'} also "
+            "among the training rows, so the evaluation looks better than it would on new data."
+        )
+
+
+def _indices(split: Split) -> np.ndarray:
+    """Of the rows that the split uses. Both splits may be samplers over one dataset."""
+    if split.sampler is None:
+        return np.arange(len(split.known_rows))
+    return next(split.draws(0, SAMPLED_ROWS, shuffle=False)).indices
+
+
+def _keys(split: Split, indices: np.ndarray) -> tuple[np.ndarray, bool]:
+    """Numbers that are equal for equal rows, and whether every row has one."""
+    rows = split.known_rows
+    is_whole = not split.is_streamed or len(rows) < STREAM_BLOCK
+    if (keys := split.task.row_keys(rows)) is not None:
+        return np.fromiter((hash(keys[index]) for index in indices), np.int64), is_whole
+    source, _ = _under_subsets(rows, indices)
+    in_memory = content.is_in_memory(source) or type(source) is TensorDataset
+    limit, hashes = ROWS_IN_MEMORY if in_memory else LAZY_ROWS, []
+    for index in indices[:limit].tolist():
+        if not in_memory:
+            split.seed_row(0, index)
+        hashes.append(hash(content.digest(read_row(rows, index))))
+    return np.array(hashes), is_whole and len(indices) <= limit
+
+
+def _under_subsets(rows: Any, indices: np.ndarray) -> tuple[object, np.ndarray]:
+    """The dataset that holds the rows, and their places in it."""
+    while isinstance(rows, Subset):
+        rows, indices = rows.dataset, np.asarray(rows.indices)[indices]
+    return rows, indices

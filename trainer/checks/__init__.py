@@ -1,1 +1,0 @@
-"""What stops a run that could only go wrong."""

@@ -1,0 +1,125 @@
+"""Activation checkpointing: a model's repeated blocks keep only their inputs, and run again in the backward pass.
+
+With activation offload, those inputs wait in host RAM.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.checkpoint import checkpoint
+
+from trainer.core.config import Settings
+from trainer.core.torch_utils import pinned
+
+# Pinned blocks are cached by size, rounded up to a power of two. With one size, any micro-batch reuses them all.
+PIECE_BYTES = 2**23
+
+
+def find_blocks(module: nn.Module) -> list[nn.Module]:
+    """The outermost children that have parts and weights, and a sibling of their own class."""
+    children = [child for child in module.children() if any(True for _ in child.parameters())]
+    kinds = Counter(type(child) for child in children)
+    blocks = []
+    for child in children:
+        inside = find_blocks(child)
+        # Two containers are alike by accident, as an encoder and a head can be.
+        holds_blocks = isinstance(child, nn.ModuleList | nn.ModuleDict) or (type(child) is nn.Sequential and inside)
+        repeated = kinds[type(child)] > 1 and any(True for _ in child.children())
+        blocks += [child] if repeated and not holds_blocks else inside
+    return blocks
+
+
+def recompute(block: nn.Module, settings: Settings) -> None:
+    """Makes `block` keep only its inputs. It is not wrapped, so that its parameters keep their names."""
+    forward = block.forward
+
+    def checkpointed(*args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        count, names = len(args), list(kwargs)
+
+        def run(*inputs: Any) -> Any:
+            return forward(*inputs[:count], **dict(zip(names, inputs[count:], strict=True)))
+
+        with offloading(settings.pin_memory) if settings.offload_activations else nullcontext():
+            return checkpoint(
+                run,
+                *args,
+                *kwargs.values(),  # only among these does torch offload, and look for the devices of dropout
+                use_reentrant=False,
+                context_fn=lambda: (nullcontext(), frozen_statistics(block)),
+                determinism_check="none",  # it compares shapes, and ZeRO-3 empties a weight between its uses
+            )
+
+    block.forward = checkpointed
+
+
+class frozen_statistics:
+    """BatchNorm's running statistics are the same after this block as before it.
+
+    It can be entered again, since a loss that calls autograd has a block recomputed more than once.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self._norms = [norm for norm in module.modules() if getattr(norm, "track_running_stats", False)]
+
+    def __enter__(self) -> None:
+        self._saved = [(norm, *named) for norm in self._norms for named in norm.named_buffers(recurse=False)]
+        for norm, name, buffer in self._saved:
+            setattr(norm, name, buffer.clone())
+
+    def __exit__(self, *_: object) -> None:
+        for norm, name, buffer in self._saved:
+            setattr(norm, name, buffer)
+
+
+def offloading(pin: bool) -> saved_tensors_hooks:
+    """Around `checkpoint`, whose own hooks take what the block saves, these see only its positional tensors."""
+    return saved_tensors_hooks(partial(_pack, pin), lambda restore: restore())
+
+
+def _pack(pin: bool, tensor: Tensor) -> Callable[[], Tensor]:
+    """A mask or a weight stays, since others hold it too. A whole storage goes, so that the strides come back."""
+    if tensor.is_leaf or tensor.layout != torch.strided or not tensor.numel():
+        return tensor.detach().detach
+    place, device = (tensor.shape, tensor.stride(), tensor.storage_offset()), tensor.device
+    elements = tensor.untyped_storage().nbytes() // tensor.itemsize
+    pieces = to_host(tensor.detach().as_strided((elements,), (1,), 0), pin and tensor.is_cuda)
+    return lambda: from_host(pieces, device).as_strided(*place)
+
+
+# These two are operations of their own, so that the planner's trace can tell host RAM from the device's memory.
+# Copies run on the current stream, which orders them with the kernels, and the host waits for none that is pinned.
+
+
+@torch.library.custom_op("lean_trainer::to_host", mutates_args=())
+def to_host(flat: Tensor, pin: bool) -> list[Tensor]:
+    pieces, elements = [], PIECE_BYTES // flat.itemsize
+    for part in flat.split(elements):
+        piece = torch.empty_like(part, device="cpu")
+        if pin:
+            piece = pinned(piece, lambda piece: piece.new_empty(elements, pin_memory=True)[: len(piece)])
+        pieces.append(piece.copy_(part, non_blocking=True))
+    return pieces
+
+
+@torch.library.custom_op("lean_trainer::from_host", mutates_args=())
+def from_host(pieces: list[Tensor], device: torch.device) -> Tensor:
+    flat = _room_for(pieces, device)
+    for part, piece in zip(flat.split(len(pieces[0])), pieces, strict=True):
+        part.copy_(piece, non_blocking=True)
+    return flat
+
+
+def _room_for(pieces: list[Tensor], device: Any) -> Tensor:
+    return pieces[0].new_empty(sum(map(len, pieces)), device=device)
+
+
+to_host.register_fake(lambda flat, pin: [torch.empty_like(flat, device="cpu")])
+from_host.register_fake(_room_for)

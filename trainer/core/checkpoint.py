@@ -1,0 +1,292 @@
+"""Checkpoints that any engine, on any number of ranks, can write and read. docs/checkpoints.md has the format."""
+
+import hashlib
+import json
+import math
+import os
+import re
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from shutil import rmtree
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from trainer.core import terminal
+from trainer.core.compat import whole_shape
+from trainer.core.engine import Engine, LossScale
+from trainer.core.errors import BadInput, TrainerError, first_line
+
+FORMAT = 2  # format 1, with the state of an optimizer other than the built-in AdamW
+STATE = "state.json"
+
+SHARD_BYTES = 2**27
+
+
+def save(engine: Engine, folder: Path, metrics: dict[str, Any], position: dict[str, Any]) -> None:
+    """All ranks call it; the first one writes. `metrics` are the step's, in case they never reach the log."""
+    step = metrics["step"]
+    engine.share_buffers()
+    outlines: dict[str, Any] = {}
+    if engine.group.rank > 0:
+        for _ in _tensors(engine, outlines):
+            pass  # each is gathered from every rank
+        return
+    scale = engine.loss_scale()
+    with engine.group.watchdog.long_task(), atomic_folder(folder / f"step-{step}") as draft:
+        paths = write_shards(_tensors(engine, outlines), draft)
+        state = {
+            "format": FORMAT if outlines else 1,
+            "step": step,
+            "updates": engine.updates,
+            "missed": engine.missed,
+            "position": position,
+            "loss_scale": scale and asdict(scale),
+            "random": {"seed": engine.train.seed},  # each step's random state follows from this and the step
+            "metrics": {key: value if math.isfinite(value) else None for key, value in metrics.items()},
+            "files": {path.name: checksum(path) for path in paths},
+            **({"optimizer": outlines} if outlines else {}),
+        }
+        (draft / STATE).write_text(json.dumps(state | {"checksum": _state_checksum(state)}, indent=1))
+        for file in list(folder.glob(f"step-{step}/*")):  # a user's, beside an earlier checkpoint of this step
+            if file not in _own_files(file.parent):
+                file.rename(draft / file.name)
+
+
+def prune(folder: Path, keep: int, spared: int | None) -> None:
+    for old in stored(folder)[keep:]:
+        if step_of(old) != spared:
+            remove(old)
+
+
+def remove(path: Path) -> None:
+    """Deletes a checkpoint's own files. Any that a user has put beside them stay."""
+    draft = path.rename(path.with_name(f"{path.name}.partial"))  # half a checkpoint must not have a whole one's name
+    for file in _own_files(draft):
+        file.unlink()
+    draft.rename(path) if any(draft.iterdir()) else draft.rmdir()
+
+
+def _own_files(path: Path) -> list[Path]:
+    return [*path.glob(STATE), *path.glob("part-[0-9]*.safetensors")]
+
+
+def read_checkpoint(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Its state.json, and its tensors, which are mapped."""
+    state = json.loads((path / STATE).read_text())
+    return state, map_shards(path / name for name in state["files"])
+
+
+def load(engine: Engine, path: Path) -> int:
+    """Puts a checkpoint into the engine, and returns the number of its step."""
+    state, tensors = read_checkpoint(path)
+    shapes = {name: whole_shape(p) for name, p in engine.model.named_parameters()}
+    buffers = _buffers(engine)
+    expected = {f"{slot}/{name}": shapes[name] for slot, name in _entries(engine)} | dict.fromkeys(buffers)
+    found = {key: None if key in buffers else tensor.shape for key, tensor in tensors.items()}
+    found = {key: shape for key, shape in found.items() if not key.startswith("optimizer/")}
+    if differences := expected.items() ^ found.items():
+        key = min(key for key, _ in differences)
+        raise BadInput(f"model: it is not the model of {path}; {key} differs. Restore it, or set another output.")
+    for slot, name in _entries(engine):
+        engine.write(name, slot, tensors[f"{slot}/{name}"])
+    for key, buffer in buffers.items():
+        buffer.resize_(tensors[key].shape).copy_(tensors[key])
+    for name, outline in state.get("optimizer", {}).items():
+        engine.load_other_state(name, _join(outline, tensors))
+    engine.updates, engine.missed = state["updates"], Counter(state.get("missed", {}))
+    if state["loss_scale"] and engine.loss_scale():
+        engine.set_loss_scale(LossScale(**state["loss_scale"]))
+    return state["step"]
+
+
+def metrics_of(path: Path) -> dict[str, Any] | None:
+    metrics = json.loads((path / STATE).read_text()).get("metrics")
+    return metrics and {key: math.inf if value is None else value for key, value in metrics.items()}
+
+
+def stored(folder: Path) -> list[Path]:
+    """The checkpoints in `folder`, newest first."""
+    found = (path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name) and _own_files(path))
+    return sorted(found, key=step_of, reverse=True)
+
+
+def step_of(path: Path) -> int:
+    return int(path.name.removeprefix("step-"))
+
+
+def latest_valid(folder: Path) -> Path | None:
+    """The newest checkpoint that passes its checksums. Damaged ones are set aside, not deleted."""
+    for draft in folder.glob("step-*.partial"):
+        rmtree(draft)
+    for path in stored(folder):
+        if not (damage := damage_of(path)):
+            return path
+        aside = path.rename(path.with_name(f"damaged-{path.name}-{int(time.time())}"))
+        terminal.warn(f"Checkpoint {path.name} is damaged ({damage}), so it is skipped. It is kept as {aside}.")
+    return None
+
+
+def damage_of(path: Path) -> str | None:
+    try:
+        state = json.loads((path / STATE).read_text())
+        if state["format"] <= FORMAT:
+            written = state.pop("checksum")
+            if written != _state_checksum(state):
+                return f"{STATE} has changed"
+            changed = (name for name, written in state["files"].items() if written != checksum(path / name))
+            return next((f"{name} has changed" for name in changed), None)
+    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+        return first_line(error)
+    raise BadInput(f"{path} has format {state['format']}, from a newer release. Upgrade lean-trainer.")
+
+
+def _state_checksum(state: dict) -> str:
+    return hashlib.sha256(json.dumps(state, sort_keys=True).encode()).hexdigest()
+
+
+def _entries(engine: Engine) -> Iterator[tuple[str, str]]:
+    for name, parameter in engine.saved_parameters().items():
+        slots = ("weight", *engine.slots) if parameter.requires_grad else ("weight",)
+        yield from ((slot, name) for slot in slots)
+
+
+def _buffers(engine: Engine) -> dict[str, Tensor]:
+    persistent = engine.model.state_dict(keep_vars=True)
+    return {f"buffer/{name}": buffer for name, buffer in engine.model.named_buffers() if name in persistent}
+
+
+def _tensors(engine: Engine, outlines: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
+    """`outlines` gets the part of the optimizer's state that is no tensor."""
+    for slot, name in _entries(engine):
+        engine.group.watchdog.heartbeat()
+        yield f"{slot}/{name}", read_finite(engine, name, slot)
+    yield from ((key, buffer.clone()) for key, buffer in _buffers(engine).items())
+    for name, state in engine.other_state():
+        engine.group.watchdog.heartbeat()
+        outlines[name], tensors = _split(state, f"optimizer/{name}")
+        yield from ((key, tensor.to("cpu", copy=True)) for key, tensor in tensors.items())
+
+
+def read_finite(engine: Engine, name: str, slot: str) -> Tensor:
+    """Reads a tensor, unless saving it would put a ruined weight in the place of a good one."""
+    tensor = engine.read(name, slot)
+    numbers = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    if name in engine.trainable and tensor.numel() and not all(map(math.isfinite, numbers.aminmax())):
+        raise TrainerError(f"{name} is not finite, so nothing was saved. Lower train.lr, and start a new run.")
+    return tensor
+
+
+def _split(state: Any, prefix: str) -> tuple[Any, dict[str, Tensor]]:
+    """A `state_dict` as JSON and named tensors, so that it is stored with no pickle."""
+    tensors: dict[str, Tensor] = {}
+
+    def outline(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            tensors[key := f"{prefix}/{len(tensors)}"] = value
+            return {"tensor": key}
+        if isinstance(value, Mapping):  # whose keys may be numbers
+            return {"dict": [[key, outline(item)] for key, item in value.items()]}
+        if isinstance(value, list | tuple):
+            return {"list" if isinstance(value, list) else "tuple": list(map(outline, value))}
+        return value
+
+    return outline(state), tensors
+
+
+def _join(outline: Any, tensors: Mapping[str, Tensor]) -> Any:
+    if not isinstance(outline, dict):
+        return outline
+    ((kind, content),) = outline.items()
+    if kind == "tensor":
+        return tensors[content]
+    if kind == "dict":
+        return {key: _join(item, tensors) for key, item in content}
+    return (list if kind == "list" else tuple)(_join(item, tensors) for item in content)
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_bytes: int | None = None) -> list[Path]:
+    paths: list[Path] = []
+    shard: dict[str, Tensor] = {}
+    addresses: set[int] = set()
+
+    def flush() -> None:
+        paths.append(folder / f"part-{len(paths):05}.safetensors")
+        save_file(shard, paths[-1], {"format": "pt"})
+        shard.clear()
+        addresses.clear()
+
+    size = 0
+    for key, tensor in tensors:
+        shard[key] = tensor.cpu().contiguous()
+        if shard[key].data_ptr() in addresses:  # safetensors refuses tied weights
+            shard[key] = shard[key].clone()
+        addresses.add(shard[key].data_ptr())
+        size += tensor.nbytes
+        del tensor  # or it would live on while the next is gathered
+        if size >= (shard_bytes or SHARD_BYTES):
+            flush()
+            size = 0
+    if shard:
+        flush()
+    return paths
+
+
+def map_shards(paths: Iterable[Path]) -> dict[str, Tensor]:
+    """The tensors, mapped from their files: they take no memory that the kernel cannot take back."""
+    return {key: tensor for path in paths for key, tensor in load_file(path).items()}
+
+
+def spill(tensors: Iterable[tuple[str, Tensor]], scratch: str | Path) -> dict[str, Tensor]:
+    """The tensors, passed through files in `scratch`, so that they are never all in RAM.
+
+    The files are deleted at once, so each one's space is free as soon as its mapped tensors are gone.
+    """
+    with TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as own:
+        return map_shards(write_shards(tensors, Path(own)))
+
+
+@contextmanager
+def atomic_folder(folder: Path) -> Iterator[Path]:
+    """Yields a draft folder, which takes the name of `folder` once all of it is on disk."""
+    draft = folder.with_name(f"{folder.name}.partial")
+    try:
+        rmtree(draft, ignore_errors=True)
+        draft.mkdir(parents=True)
+        yield draft
+        for path in draft.rglob("*.safetensors"):  # the library makes them private, whatever the umask
+            with suppress(OSError):  # not every file system has modes
+                path.chmod(draft.stat().st_mode & 0o666)
+        for path in (*draft.iterdir(), draft):
+            _sync(path)
+        rmtree(folder, ignore_errors=True)
+        draft.rename(folder)
+        _sync(folder.parent)
+    except (OSError, SafetensorError) as error:
+        raise TrainerError(
+            f"{folder} could not be written: {first_line(error)}. Earlier checkpoints are intact. "
+            "If the disk is full, free some space, then run the same command again."
+        ) from None
+    finally:
+        rmtree(draft, ignore_errors=True)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,106 @@
+"""Digests of data, by its content and wherever it lies."""
+
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from xxhash import xxh3_128  # several times as fast as SHA-256, for data that is read at every start
+
+SAMPLED_ROWS = 8  # of each split of a lazy dataset
+PIECE = 2**22  # elements of an array that are copied at once
+MAX_DEPTH = 12
+MAX_PATH = 500  # characters; a longer text is not looked up as a path
+_NUMBERS = {int, float, bool, complex, type(None)}
+
+
+def is_in_memory(rows: Any) -> bool:
+    """A subclass may read its rows from anywhere."""
+    return type(rows) in (list, tuple, Tensor, np.ndarray)
+
+
+def is_data(value: Any) -> bool:
+    """Whether `digest` reads it by its content, and not by its attributes."""
+    containers = Mapping | list | tuple | set | frozenset | range | bytes | bytearray | np.generic
+    return type(value) in _NUMBERS or isinstance(value, containers) or is_array(value)
+
+
+def fingerprint(rows: Any) -> str:
+    """Of all the rows if they are in memory, and else of their number and a few that are evenly spaced."""
+    if is_in_memory(rows):
+        return digest(rows)
+    indices = np.unique(np.linspace(0, len(rows) - 1, SAMPLED_ROWS, dtype=int))
+    return digest([len(rows), [digest(rows[int(index)]) for index in indices]])
+
+
+def digest(value: Any) -> str:
+    """Of numbers, texts, arrays and tables, in any containers. A path counts by its last name."""
+    hasher, seen, exists = xxh3_128(), {}, cache(os.path.isdir)
+
+    def add(item: Any, depth: int) -> None:
+        if type(item) in _NUMBERS or isinstance(item, np.generic | range):
+            hasher.update(f"{item},".encode())
+        elif isinstance(item, str | os.PathLike):
+            folder, _, name = str(item).rpartition("/")
+            hasher.update(repr(name if 0 < len(folder) < MAX_PATH and exists(folder) else str(item)).encode())
+        elif isinstance(item, bytes | bytearray):
+            hasher.update(xxh3_128(item).digest())
+        elif isinstance(item, list | tuple) and _NUMBERS.issuperset(map(type, item)):
+            hasher.update(repr(list(item)).encode())
+        elif isinstance(item, Tensor | np.ndarray) and item.dtype != object:
+            _add_array(item, hasher.update)
+        elif depth < MAX_DEPTH and (is_data(item) or id(item) not in seen):
+            if not is_data(item):
+                seen[id(item)] = item  # objects may point at each other
+            hasher.update(b"[")
+            for part in _parts(item):
+                add(part, depth + 1)
+            hasher.update(b"]")
+
+    add(value, 0)
+    return hasher.hexdigest()
+
+
+def is_array(value: Any) -> bool:
+    """Or a table or an image. A memory map is as lazy as its file."""
+    is_array = isinstance(value, Tensor) or any(
+        hasattr(type(value), name) for name in ("to_numpy", "__array_interface__")
+    )
+    return is_array and not isinstance(value, np.memmap | np.generic)
+
+
+def _parts(item: Any) -> Iterable[Any]:
+    if isinstance(item, list | tuple):
+        return item
+    if isinstance(item, Mapping):
+        return (part for pair in item.items() for part in pair)
+    if isinstance(item, set | frozenset):
+        return sorted(map(digest, item))
+    if isinstance(item, np.ndarray):  # of objects
+        return item.flat
+    if is_array(item):
+        return [np.asarray(item)]
+    return [] if callable(item) else [getattr(item, "__dict__", None)]
+
+
+def _add_array(array: Tensor | np.ndarray, update: Callable[[Any], None]) -> None:
+    update(f"{array.dtype}{tuple(array.shape)}".encode())
+    if isinstance(array, Tensor) and array.layout != torch.strided:
+        sparse = array.to_sparse_coo().coalesce()
+        return update(digest([sparse.indices(), sparse.values()]).encode())
+    size = math.prod(array.shape)
+    pieces = [array]
+    if size > PIECE:
+        rows = max(1, PIECE * len(array) // size)
+        pieces = [array[start : start + rows] for start in range(0, len(array), rows)]
+    for piece in pieces:
+        if isinstance(piece, np.ndarray):
+            update(piece.tobytes())
+        elif not piece.is_meta:  # NumPy has no bf16 or fp8, so they are read as integers
+            is_narrow = piece.is_floating_point() and piece.itemsize < 4
+            piece = piece.view(torch.int16 if piece.itemsize == 2 else torch.uint8) if is_narrow else piece
+            update(piece.numpy(force=True).tobytes())

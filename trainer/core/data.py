@@ -1,0 +1,193 @@
+"""A task's data: which rows each step takes, and how rows become a batch."""
+
+import math
+import os
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, count, islice
+from typing import Any
+
+import numpy as np
+from torch.utils.data import DataLoader, Dataset, default_collate
+
+from trainer.core.config import Train
+from trainer.core.errors import BadInput, TrainerError, first_line
+from trainer.core.group import Group
+from trainer.core.streams import Stream, as_one_rank, count_sampled_rows, one_pass, peek, sampler_of
+from trainer.core.task import Rows, Task
+from trainer.core.torch_utils import cpu_random_state_kept, seed_cpu, seed_everything
+from trainer.core.workers import Workers
+
+
+@contextmanager
+def at_row(rows: Rows | Stream, index: int) -> Iterator[None]:
+    """Says which row it was, if the user's code raises while it reads or augments one."""
+    try:
+        yield
+    except (TrainerError, MemoryError):
+        raise
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        among = "stream" if isinstance(rows, Stream) else f"{len(rows):,} in a {type(rows).__name__}"
+        raise BadInput(
+            f"data: row {index} (counted from 0) of the {among} raised "
+            f"{type(error).__name__}: {first_line(error)} ({place.filename}, line {place.lineno})."
+        ) from error
+
+
+def read_row(rows: Rows, index: int) -> Any:
+    with at_row(rows, index):
+        return rows[index]
+
+
+@dataclass(frozen=True)
+class Draw:
+    """The rows of a step or of a micro-batch, before they are fetched."""
+
+    epoch: int
+    indices: np.ndarray  # in the dataset or the stream
+    seeds: np.ndarray  # one a row: its index or, since a sampler may draw a row twice, its place in the epoch
+    rows: list[Any] | None = None  # those of a stream, which are read already
+
+    def part(self, places: list[int]) -> "Draw":
+        rows = None if self.rows is None else [self.rows[place] for place in places]
+        return Draw(self.epoch, self.indices[places], self.seeds[places], rows)
+
+
+class Split:
+    """What `Task.dataset(name)` gives. It is made under the run's seed, so that every rank gets the same rows."""
+
+    def __init__(self, task: Task, name: str, seed: int, workers: int | None = None) -> None:
+        self.task, self.name, self.seed = task, name, seed
+        source = self._open()
+        self.loader = source if isinstance(source, DataLoader) else None
+        self.rows: Any = _rows_of(source)
+        self.is_streamed = self.rows is not None and not _is_indexed(self.rows)
+        if self.is_streamed:
+            if not isinstance(self.rows, Iterable):
+                raise BadInput(f'Task.dataset("{name}") returned a {type(source).__name__}, which is not iterable.')
+            self.rows = Stream(self.rows, lambda: _rows_of(self._open()), seed)
+        self.known_rows = peek(self.rows)  # of a stream, its first
+
+        self.collate: Callable[[list[Any]], Any] = task.collate
+        self.sampler, self.workers = None, default_workers(task)
+        if self.loader is not None:
+            self.sampler = None if self.is_streamed else sampler_of(self.loader, seed)
+            self.workers = self.loader.num_workers or self.workers
+            if self.loader.collate_fn is not default_collate:
+                self.collate = self.loader.collate_fn
+        if workers is not None:
+            self.workers = workers
+        self._workers: Workers | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return self.rows is None or not len(self.known_rows) or self.epoch_rows == 0
+
+    @cached_property
+    def epoch_rows(self) -> int | None:
+        """None if they cannot be counted."""
+        if self.sampler is not None:
+            return count_sampled_rows(self.sampler, self.seed)
+        return None if self.is_streamed else len(self.rows)
+
+    def count_steps(self, train: Train) -> int:
+        if train.max_steps:
+            return train.max_steps
+        if self.epoch_rows is None:
+            cause = "The data is streamed" if self.is_streamed else "The sampler has no length"
+            raise BadInput(f"{cause}, so its epochs cannot be counted. Set train.max_steps.")
+        # Rounded, since 1.1 * 50 is a little over 55.
+        return max(1, math.ceil(round(train.epochs * math.ceil(self.epoch_rows / train.batch_size), 6)))
+
+    def measure(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's size, and its count of loss terms."""
+        return np.asarray(self.task.row_sizes(rows)), np.asarray(self.task.loss_terms(rows))
+
+    def training_draws(self, train: Train, done: int) -> Iterator[Draw]:
+        """Those of the steps after the first `done`."""
+        first_epoch, skipped = 0, done  # a stream or a sampler is replayed from its start, since it may keep state
+        if self.epoch_rows and self.sampler is None:
+            first_epoch, skipped = divmod(done, math.ceil(self.epoch_rows / train.batch_size))
+        draws = self._epochs(first_epoch, train)
+        return islice(draws, skipped, skipped + self.count_steps(train) - done)
+
+    def draws(self, epoch: int, size: int, shuffle: bool) -> Iterator[Draw]:
+        """One epoch, `size` rows at a time."""
+        if self.is_streamed or self.sampler is not None:
+            items = iter(self.rows) if self.is_streamed else one_pass(self.sampler, self.seed, epoch)
+            for start in count(0, size):
+                taken = list(islice(items, size))
+                if not taken:
+                    return
+                places = np.arange(start, start + len(taken))
+                yield Draw(epoch, places, places, taken) if self.is_streamed else Draw(epoch, np.array(taken), places)
+        order = np.arange(len(self.rows))
+        if shuffle:
+            np.random.default_rng([self.seed, epoch]).shuffle(order)
+        for start in range(0, len(order), size):
+            indices = order[start : start + size]
+            yield Draw(epoch, indices, indices)
+
+    def seed_row(self, epoch: int, row_seed: int) -> None:
+        """Seeds the global generators, so that a row is the same whichever process reads it."""
+        seed_cpu(self.seed, epoch, row_seed, 2 if self.name == "train" else 3)  # apart from the seeds of steps
+
+    def fetch(self, draw: Draw) -> list[Any]:
+        rows = []
+        for place, (index, row_seed) in enumerate(zip(draw.indices.tolist(), draw.seeds.tolist(), strict=True)):
+            self.seed_row(draw.epoch, row_seed)
+            with at_row(self.rows, index):
+                row = self.rows[index] if draw.rows is None else draw.rows[place]
+                if self.name == "train":
+                    row = self.task.augment(row, np.random.default_rng([self.seed, draw.epoch, row_seed]))
+            rows.append(row)
+        return rows
+
+    def make_batch(self, draw: Draw) -> Any:
+        with cpu_random_state_kept():  # the step's dropout must not depend on where its rows were fetched
+            return self.collate(self.fetch(draw))
+
+    def start_workers(self, group: Group) -> Workers:
+        """Unless they run already."""
+        if self._workers is None:
+            init = None if self.loader is None else self.loader.worker_init_fn
+            self._workers = Workers(self.make_batch, self.workers, group, init)
+        return self._workers
+
+    def _epochs(self, first: int, train: Train) -> Iterator[Draw]:
+        for epoch in count(first):
+            draws = self.draws(epoch, train.batch_size, train.shuffle)
+            opening = list(islice(draws, 1))
+            yield from chain(opening, draws)
+            if self.is_streamed or not opening:  # a stream has one pass, as has a sampler that is an iterator
+                return
+
+    def _open(self) -> Any:
+        seed_everything(self.seed)
+        with as_one_rank():
+            return self.task.dataset(self.name)
+
+
+def default_workers(task: Task) -> int:
+    return min(task.loader_workers, len(os.sched_getaffinity(0)))
+
+
+def _rows_of(source: Any) -> Any:
+    if not isinstance(source, DataLoader):
+        return source
+    if source.batch_sampler is None:
+        raise BadInput(
+            "Task.dataset returned a DataLoader with batch_size=None, whose items are whole batches. Give it single "
+            "rows: the run makes the batches, of train.batch_size rows."
+        )
+    return source.dataset
+
+
+def _is_indexed(rows: Any) -> bool:
+    """torch's IterableDataset inherits a [] that only raises."""
+    indexes = getattr(type(rows), "__getitem__", Dataset.__getitem__) is not Dataset.__getitem__
+    return indexes and hasattr(rows, "__len__")

@@ -1,0 +1,62 @@
+"""Failures that are explained in a message, with no traceback."""
+
+import difflib
+import signal
+from collections.abc import Iterable
+
+from trainer.core import secrets
+
+
+class TrainerError(Exception):
+    """The message names the cause and the cure; `status` is the command's exit status."""
+
+    status = 1
+    relayed = False  # true on the copies that other ranks raise, so that it is printed once
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(secrets.scrub(str(message)))
+
+
+class BadInput(TrainerError, ValueError):
+    """A bad recipe, file or setting."""
+
+    status = 2
+
+
+class DoesNotFit(TrainerError):
+    """The run needs more memory or disk than there is."""
+
+    status = 3
+
+
+class GpuOutOfMemory(DoesNotFit):
+    """A card ran out of memory (OOM) under `settings`. The launcher tries a leaner plan after it."""
+
+    def __init__(self, message: str, settings: dict[str, object]) -> None:
+        super().__init__(message)
+        self.settings = settings
+
+
+class CommunicationError(TrainerError):
+    """The first all-reduce failed. The launcher knows it by its status, and tries again."""
+
+    status = 4
+
+
+class Stopped(TrainerError):
+    """A signal ended the run early."""
+
+    def __init__(self, message: str, signal_number: int = signal.SIGTERM) -> None:
+        super().__init__(message)
+        self.status = 128 + signal_number
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the closest choice, or nothing when none is close."""
+    matches = difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean {matches[0]}?" if matches else ""
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's error."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

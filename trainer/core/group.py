@@ -1,0 +1,158 @@
+"""The ranks of a run: the little that they tell each other, and how an error on one becomes an error on all."""
+
+import atexit
+import copy
+import os
+import socket
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from trainer.core.errors import TrainerError
+
+T = TypeVar("T")
+
+
+class Watchdog:
+    """Is told of this rank's progress. This one does nothing; `fit` has one that ends a run that hangs."""
+
+    training = False
+
+    def heartbeat(self, count: int = 1) -> None:
+        """This rank has moved on."""
+
+    def long_task(self) -> AbstractContextManager[None]:
+        """Surrounds work that may take any time, such as writing a checkpoint."""
+        return nullcontext()
+
+    def stop(self) -> None:
+        """The run is over."""
+
+
+class Group:
+    """This process's place among the ranks that torchrun started, or a group of one. `device_type` is cuda or cpu."""
+
+    def __init__(self, device_type: str, timeout_s: float = 600) -> None:
+        self.rank, self.size = 0, 1
+        if dist.is_initialized():
+            self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        elif "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+            self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        self.device = torch.device("cpu")
+        if device_type == "cuda":
+            # Slurm may show each rank its own GPU alone. Two ranks on one GPU are refused as they connect.
+            self.device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+            torch.cuda.set_device(self.device)
+        self.timeout_s = timeout_s
+        self.collective_timeout = timedelta(seconds=timeout_s + 60)  # a watchdog speaks first, and says more
+        self.watchdog = Watchdog()
+        self._connect()
+        self.hosts = self.gather(socket.gethostname())
+        self.local_size = self.hosts.count(self.hosts[self.rank])
+        self.is_local_main = self.hosts.index(self.hosts[self.rank]) == self.rank
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's `value`. It is also a barrier."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self._cpu_group)
+        return values
+
+    def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The first rank's `tensor`."""
+        if self.size > 1:
+            tensor = tensor.to(self.device, copy=True, memory_format=torch.contiguous_format)
+            dist.broadcast(tensor, src=0)
+        return tensor
+
+    def on_first_rank(self, work: Callable[[], T]) -> T:
+        """Runs `work` once. Every rank gets its result."""
+        results: list[Any] = self.gather(work() if self.rank == 0 else None)
+        return results[0]
+
+    def _connect(self) -> None:
+        """The process group outlives this object, so that another run can follow."""
+        if self.size == 1:
+            return
+        if not dist.is_initialized():
+            dist.init_process_group(dist.get_default_backend_for_device(self.device), timeout=self.collective_timeout)
+            atexit.register(disconnect)
+        # Small messages go by gloo, so that they take no GPU memory.
+        self._cpu_group: Any = dist.new_group(backend="gloo", timeout=self.collective_timeout)
+
+
+def disconnect() -> None:
+    """A group's threads end with its last reference. One that is still at work as Python ends aborts the process."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    time.sleep(0.1)  # DDP and DeepSpeed keep their references, so those threads can only be left to finish
+
+
+class HeldError:
+    """Holds this rank's first error, while it keeps pace with the other ranks. A lone rank raises at once."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self.error: Exception | None = None
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if self.group.size == 1:
+                raise
+            self.error = self.error or error
+
+    def raise_on_all_ranks(self) -> None:
+        """All ranks call it together. It does nothing if none holds an error."""
+        relayed = [error for error in self.group.gather(self._copy_for_others()) if error]
+        if relayed:
+            error = self.error or relayed[0]
+            vars(error)["on_all_ranks"] = True
+            raise error
+
+    def _copy_for_others(self) -> TrainerError | None:
+        """A user's own exception may not survive pickling, so it travels as text."""
+        if self.error is None:
+            return None
+        if isinstance(self.error, TrainerError):
+            error = copy.copy(self.error)
+        else:
+            error = TrainerError(f"rank {self.group.rank} failed:\n{''.join(traceback.format_exception(self.error))}")
+        error.relayed = True
+        return error
+
+
+@contextmanager
+def failing_together(group: Group) -> Iterator[None]:
+    """If the block fails on any rank, it fails on all."""
+    held = HeldError(group)
+    with held.holding():
+        yield
+    held.raise_on_all_ranks()
+
+
+def ask_first_rank(group: Group, work: Callable[[], Any]) -> Any:
+    """Runs a user's code once. Every rank gets its result, or fails with it."""
+    held = HeldError(group)
+
+    def attempt() -> Any:
+        with held.holding():
+            return work()
+
+    result = group.on_first_rank(attempt)
+    held.raise_on_all_ranks()
+    return result
+
+
+def is_on_all_ranks(error: object, group: Group) -> bool:
+    """Otherwise the other ranks may be waiting in a collective, and nothing more can be done together."""
+    return group.size == 1 or "on_all_ranks" in vars(error)

@@ -1,0 +1,131 @@
+"""A task's model and loss as one module, in a plan's precision. Engines run it; the planner traces it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.core import terminal
+from trainer.core.activations import recompute
+from trainer.core.compat import compile_graph, steers_compiler
+from trainer.core.config import Settings
+from trainer.core.errors import BadInput, first_line
+from trainer.core.precision import DTYPES, adapt_layers, narrowed
+from trainer.core.task import Task
+from trainer.core.torch_utils import map_tensors
+
+
+class Objective(nn.Module):
+    """The loss runs inside `forward`, so that DDP and ZeRO see all of it, whatever parts of the model it calls."""
+
+    def __init__(self, task: Task, model: nn.Module, settings: Settings, device: torch.device) -> None:
+        super().__init__()
+        self.task, self.model, self.settings, self.device = task, model, settings, device
+        self.compute_dtype = DTYPES[settings.precision]
+        self._takes_gradients = False  # the loss calls autograd, as a gradient penalty does
+        adapt_layers(model, settings)
+        compiler = Compiler()
+        for block in task.checkpoint_blocks(model):
+            if settings.compile:
+                block.forward = compiler.compile(block.forward)
+            if settings.checkpointing:
+                recompute(block, settings)
+
+    def forward(self, batch: Any) -> dict[str, Any]:
+        """The batch's sums, by name. In an evaluation, "outputs" has what `Task.score` is to see of each row."""
+        if torch.is_grad_enabled():
+            return self._sums(batch)
+        # An evaluation needs no gradients, unless the loss itself calls autograd. So a first failure is tried again.
+        if not self._takes_gradients:
+            try:
+                return self._sums(batch)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError:
+                pass
+        with torch.enable_grad():
+            sums = self._sums(batch)
+        self._takes_gradients = True
+        return map_tensors(sums, Tensor.detach)
+
+    def autocast(self) -> torch.autocast:
+        half = self.compute_dtype != torch.float32
+        # Autocast's cache would hold a second copy of every weight, checkpointed or not.
+        return torch.autocast(self.device.type, self.compute_dtype if half else None, half, cache_enabled=False)
+
+    def _sums(self, batch: Any) -> dict[str, Any]:
+        batch = map_tensors(batch, self._place)
+        with self.autocast():
+            result = self.task.loss(self.model, batch)
+        sums = dict(result) if isinstance(result, Mapping) else {"loss": result}
+        outputs = sums.pop("outputs", None) if self.task.has_score else None
+        if outputs is None or self.model.training:
+            return _as_scalars(sums)
+        return _as_scalars(sums) | {"outputs": map_tensors(outputs, Tensor.detach)}
+
+    def _place(self, tensor: Tensor) -> Tensor:
+        # Floats stay in fp32 beside half weights too: a target, such as a price, must not be rounded.
+        dtype = torch.float32 if tensor.is_floating_point() else narrowed(tensor.dtype)
+        return tensor.to(self.device, tensor.dtype if _needs_float64(tensor) else dtype, non_blocking=True)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    model.eval()
+    with torch.no_grad():
+        yield
+    model.train()
+
+
+def _needs_float64(tensor: Tensor) -> bool:
+    """Above 2**24, fp32 loses whole units, such as the seconds of a timestamp."""
+    has_values = type(tensor) is Tensor and not tensor.is_meta  # the planner's tensors have none
+    if tensor.dtype != torch.float64 or tensor.layout != torch.strided or not has_values:
+        return False
+    return bool(((tensor.abs() > 2**24) & (tensor.float() != tensor)).any())
+
+
+def _as_scalars(sums: dict[str, Any]) -> dict[str, Tensor]:
+    nothing = isinstance(sums.get("loss"), int | float) and sums["loss"] == 0  # the sum of no terms
+    if not (nothing or isinstance(sums.get("loss"), Tensor)):
+        found = f"a dict of {list(sums)}" if "loss" not in sums else f"a {type(sums['loss']).__name__}"
+        raise BadInput(f'Task.loss returned {found}. Return a scalar tensor, or a dict with one under "loss".')
+    outputs = sums.get("outputs", 0)
+    if not (isinstance(outputs, int | float) or (isinstance(outputs, Tensor) and outputs.numel() == 1)):
+        raise BadInput('Task.loss returned "outputs", but the task has no `score` method to read them.')
+    tensors = {name: torch.as_tensor(value) for name, value in sums.items()}
+    for name, value in tensors.items():
+        if value.numel() != 1:
+            raise BadInput(
+                f"Task.loss returned a {name} of shape {tuple(value.shape)}, which is not a scalar. "
+                "Sum it over the batch, with .sum()."
+            )
+    return {name: (v if name == "loss" else v.detach()).float().reshape(()) for name, v in tensors.items()}
+
+
+class Compiler:
+    """One serves all the blocks of a model, so that equal blocks share their compiled code."""
+
+    def __init__(self) -> None:
+        self._failed = False
+
+    def compile(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        # Micro-batches differ in size from the start, so a first compilation for one size would be wasted.
+        return torch.compile(forward, backend=self, dynamic=True)
+
+    def __call__(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        """Each graph falls back by itself, since a checkpointed block must run again just as it ran before."""
+        if not self._failed:
+            try:
+                return compile_graph(graph, inputs)
+            except Exception as error:
+                if steers_compiler(error):
+                    raise
+                self._failed = True
+                terminal.warn(
+                    f"torch.compile failed ({first_line(error):.300}). The run goes on without it. It needs a C++ "
+                    "compiler, and Triton on a GPU. plan.compile=false skips the attempt."
+                )
+        return graph.forward

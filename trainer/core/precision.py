@@ -1,0 +1,143 @@
+"""Mixed precision: the dtype of each of a model's tensors, and what its layers need in order to run in it."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.core import terminal
+from trainer.core.compat import tree_map_only
+from trainer.core.config import Settings
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm)
+# On some device, autocast leaves these an fp32 input beside 16-bit weights, which their kernels refuse.
+UNCAST = (nn.RNNBase, nn.Bilinear, nn.EmbeddingBag, nn.AdaptiveLogSoftmaxWithLoss)
+
+
+def weight_dtype(settings: Settings) -> torch.dtype:
+    """Without half weights, the weights are the fp32 masters."""
+    return DTYPES[settings.precision] if settings.half_weights else torch.float32
+
+
+def narrowed(dtype: torch.dtype) -> torch.dtype:
+    return {torch.float64: torch.float32, torch.complex128: torch.complex64}.get(dtype, dtype)
+
+
+def held_as(parameter: Tensor, settings: Settings) -> torch.dtype:
+    """A frozen matrix needs no master, and autocast would round it anyway."""
+    if not parameter.is_floating_point():
+        return narrowed(parameter.dtype)
+    return weight_dtype(settings) if parameter.requires_grad or parameter.ndim < 2 else DTYPES[settings.precision]
+
+
+def place_parameters(model: nn.Module, settings: Settings, device: torch.device) -> None:
+    """One by one, so that no second whole copy ever exists."""
+    for parameter in model.parameters():
+        dtype, layout = held_as(parameter, settings), torch.contiguous_format
+        # One on the CPU may be mapped from its file, or kept by `unrounded_weights`.
+        parameter.data = parameter.data.to(device, dtype, copy=parameter.is_cpu, memory_format=layout)
+    for layer in quantized_layers(model):
+        layer.quant_state.to(device)
+
+
+def place_buffers(model: nn.Module, settings: Settings, device: torch.device) -> None:
+    """A model in 64 bits is narrowed as a whole. Beside other weights, a buffer keeps its dtype."""
+    wide = any(p.dtype in (torch.float64, torch.complex128) for p in model.parameters())
+    if wide:
+        terminal.warn(f"The model has 64-bit weights, but it trains in {settings.precision}, with fp32 masters.")
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(device, narrowed(buffer.dtype) if wide else None))
+
+
+def unrounded_weights(parameters: dict[str, nn.Parameter], settings: Settings) -> dict[str, Tensor]:
+    """The loaded weights that the plan's dtype would round. Their masters are written from these."""
+    return {name: p.data for name, p in parameters.items() if p.dtype != held_as(p, settings) != torch.float32}
+
+
+def adapt_layers(model: nn.Module, settings: Settings) -> None:
+    for module in model.modules():
+        _adapt(module, weight_dtype(settings))
+    compute_4_bit_in(model, DTYPES[settings.precision])
+
+
+def _adapt(module: nn.Module, dtype: torch.dtype) -> None:
+    if dtype != torch.float32 and isinstance(module, NORMS):
+        _accept_any_width(module)
+    if dtype != torch.float32 and isinstance(module, UNCAST):
+        _narrow_inputs(module, dtype)
+    if isinstance(module, nn.modules.batchnorm._BatchNorm):
+        _accept_one_value(module)
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+        module.sparse = False  # AdamW's update is dense, and DDP would expect a sparse gradient
+
+
+def _narrow_inputs(module: nn.Module, dtype: torch.dtype) -> None:
+    def narrow(_: nn.Module, args: Any, kwargs: Any) -> Any:
+        return tree_map_only(Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, (args, kwargs))
+
+    module.register_forward_pre_hook(narrow, with_kwargs=True)
+
+
+def _accept_one_value(norm: nn.Module) -> None:
+    """A micro-batch of one row can leave one value a channel, which has no variance. The running one serves."""
+    forward = norm.forward
+
+    def accepting(inputs: Tensor) -> Tensor:
+        training = norm.training
+        norm.training = training and inputs.numel() > inputs.shape[1]
+        try:
+            return forward(inputs)
+        finally:
+            norm.training = training
+
+    norm.forward = accepting
+
+
+def _accept_any_width(norm: nn.Module) -> None:
+    """A norm's kernel refuses 16-bit weights beside fp32 statistics or inputs, and takes fp32 ones with any."""
+    forward = norm.forward
+    plain = type(norm).forward in (nn.LayerNorm.forward, nn.GroupNorm.forward)
+
+    def accepting(*args: Any, **kwargs: Any) -> Any:
+        if plain and args and getattr(norm.weight, "dtype", None) == args[0].dtype:
+            # The kernel sums in fp32 by itself. A GPU's autocast would widen the weights, the input and the output.
+            with torch.autocast(args[0].device.type, enabled=False):
+                return forward(*args, **kwargs)
+        weights = {name: weight.float() for name, weight in norm.named_parameters(recurse=False)}
+        vars(norm).update(weights)  # an instance attribute hides the parameter of the same name
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            for name in weights:
+                del vars(norm)[name]
+
+    norm.forward = accepting
+
+
+def quantized_layers(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if getattr(module, "quant_state", None) is not None]
+
+
+def compute_4_bit_in(model: nn.Module, dtype: torch.dtype) -> None:
+    for layer in quantized_layers(model):
+        if layer.weight.dtype != torch.uint8:  # a checkpoint may store the bits as floats, which a cast would ruin
+            layer.weight.data = layer.weight.data.view(torch.uint8).view(-1, 1)
+        layer.quant_state.dtype = dtype
+        layer.forward = partial(_forward_4_bit, layer)
+
+
+def _forward_4_bit(layer: Any, inputs: Tensor) -> Tensor:
+    """As nn.Linear under autocast.
+
+    The layer's own forward casts its bias in place. On a CPU with bf16 arithmetic, it also repacks its weight at the
+    first evaluation, for a kernel that has no backward pass.
+    """
+    from bitsandbytes import matmul_4bit
+
+    dtype = layer.quant_state.dtype
+    bias = None if layer.bias is None else layer.bias.to(dtype)
+    return matmul_4bit(inputs.to(dtype), layer.weight, layer.quant_state, bias=bias)

@@ -1,0 +1,155 @@
+"""Data that comes in an order of its own: a stream, which has no length, or the sampler of a task's DataLoader."""
+
+import copy
+import operator
+import random
+from collections.abc import Callable, Iterable, Iterator, Sized
+from contextlib import AbstractContextManager
+from itertools import chain, count, islice
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Sampler, SequentialSampler, distributed
+
+from trainer.core.config import Train
+from trainer.core.errors import BadInput
+from trainer.core.torch_utils import cpu_random_state_kept, random_state_kept, seed_cpu, seed_everything
+from trainer.core.utils import patched
+
+STREAM_BLOCK = 64  # rows that are read at once
+
+SAMPLER_BLOCK = 2**16  # indices that are drawn at once; a sampler may be endless
+
+
+class Stream:
+    """`head` is its first rows, which stand for all of them in the plan and in the run folder's record."""
+
+    def __init__(self, source: Iterable[Any], reopen: Callable[[], Any], seed: int) -> None:
+        self._source, self._reopen, self._seed = source, reopen, seed
+        self._unread: Iterator[Any] | None = iter(source)
+        self.head = self._read(self._unread, 0)
+
+    def __iter__(self) -> Iterator[Any]:
+        rows = self._restart() if self._unread is None else self._unread
+        block = self._read(rows, 0) if self._unread is None else self.head
+        self._unread = None
+        for number in count(1):
+            yield from block
+            if len(block) < STREAM_BLOCK:
+                return
+            block = self._read(rows, number)
+
+    def _restart(self) -> Iterator[Any]:
+        """For each evaluation after the first."""
+        if isinstance(self._source, Iterator):
+            with random_state_kept():
+                used, self._source = self._source, self._reopen()
+            if self._source is used:
+                raise BadInput("Task.dataset returned an iterator that is used up. Make a new one at each call.")
+        return iter(self._source)
+
+    def _read(self, rows: Iterator[Any], number: int) -> list[Any]:
+        with random_state_kept():  # so that rows drawn at random are the same on each rank, and after a resume
+            seed_everything(self._seed, number)
+            try:
+                return list(islice(rows, STREAM_BLOCK))
+            except Exception as error:
+                vars(error)["in_data"] = True  # so the run may go on once the data is mended
+                raise
+
+
+def peek(dataset: Any) -> Any:
+    """The rows that can be looked at without reading on."""
+    return dataset.head if isinstance(dataset, Stream) else dataset
+
+
+class Flattened:
+    """The rows of a batch sampler, in its order."""
+
+    def __init__(self, sampler: Any) -> None:
+        self.sampler = sampler
+
+    def __iter__(self) -> Iterator[int]:
+        return chain.from_iterable(self.sampler)
+
+
+def as_one_rank() -> AbstractContextManager[None]:
+    """Inside it, a DistributedSampler takes all the rows, and needs no process group. The loop deals the rows out."""
+    alone = SimpleNamespace(is_available=lambda: True, get_world_size=lambda: 1, get_rank=lambda: 0)
+    return patched(distributed, "dist", alone)
+
+
+def sampler_of(loader: DataLoader[Any], seed: int) -> Any:
+    batches = loader.batch_sampler
+    if type(batches) is not BatchSampler:
+        return Flattened(batches)
+    sampler = batches.sampler
+    if isinstance(sampler, DistributedSampler):  # it may have been told its rank
+        sampler = copy.copy(sampler)
+        sampler.num_replicas, sampler.rank, sampler.seed = 1, 0, sampler.seed + seed
+        sampler.num_samples = sampler.total_size = len(sampler.dataset)  # type: ignore[arg-type]
+    return sampler
+
+
+def count_sampled_rows(sampler: Any, seed: int) -> int | None:
+    """Of an epoch. None if the sampler has no length."""
+    if isinstance(sampler, Flattened) and isinstance(sampler.sampler, Sized):
+        return sum(1 for _ in one_pass(sampler, seed, 0))
+    return len(sampler) if isinstance(sampler, Sized) else None
+
+
+def one_pass(sampler: Any, seed: int, epoch: int) -> Iterator[int]:
+    for number in count():
+        with cpu_random_state_kept():
+            block_seed = seed_cpu(seed, epoch, number)
+            if number == 0:
+                _start_epoch(sampler, epoch, block_seed)
+                indices = iter(sampler)
+            block = list(islice(indices, SAMPLER_BLOCK))
+        try:
+            block = list(map(operator.index, block))
+        except TypeError:
+            raise BadInput(f"The DataLoader's sampler gives {block[0]!r:.80}, but it must give row numbers.") from None
+        yield from block
+        if len(block) < SAMPLER_BLOCK:
+            return
+
+
+def unused_options(loader: DataLoader[Any], train: Train) -> list[str]:
+    """What the loader asks for, and the run does otherwise."""
+    batches: Any = loader.batch_sampler
+    own_batches = type(batches) is not BatchSampler
+    found = {
+        "its batch_sampler's batches (their rows are taken in order)": own_batches,
+        f"its batch_size (train.batch_size is {train.batch_size})": (
+            not own_batches and batches.batch_size not in (1, train.batch_size)
+        ),
+        "drop_last (an epoch's last step may be short)": not own_batches and batches.drop_last,
+        "its class's own __iter__": type(loader).__iter__ is not DataLoader.__iter__,
+        "pin_memory (see plan.pin_memory)": loader.pin_memory,
+        "timeout (see hardware.timeout_s)": loader.timeout,
+        "prefetch_factor": loader.prefetch_factor not in (None, 2),
+        "multiprocessing_context (workers are forked)": loader.multiprocessing_context,
+    }
+    return [name for name, is_set in found.items() if is_set]
+
+
+def shuffles(sampler: Any) -> bool:
+    return not isinstance(sampler, SequentialSampler) and getattr(sampler, "shuffle", True)
+
+
+def _start_epoch(sampler: Any, epoch: int, seed: int) -> None:
+    """Also seeds the generators that it holds, and the samplers that it wraps."""
+    if hasattr(sampler, "set_epoch"):
+        sampler.set_epoch(epoch)
+    for name, part in getattr(sampler, "__dict__", {}).items():
+        if isinstance(part, torch.Generator):
+            part.manual_seed(seed)
+        elif isinstance(part, random.Random | np.random.RandomState):
+            part.seed(seed)
+        elif isinstance(part, np.random.Generator):
+            part.bit_generator.state = type(part.bit_generator)(seed).state
+        elif isinstance(part, Sampler) or name == "sampler":
+            _start_epoch(part, epoch, seed)

@@ -1,0 +1,41 @@
+"""All output goes through here, so that users' text is shown and never interpreted."""
+
+import os
+import re
+
+from rich.console import Console
+from rich.text import Text
+
+from trainer.core import secrets
+
+console = Console(markup=False, highlight=False, emoji=False)
+_errors = Console(markup=False, highlight=False, emoji=False, stderr=True)
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def plain(text: str, style: str = "") -> Text:
+    """`text` with its control characters spelt out, and the recipe's secrets masked."""
+    return Text(_CONTROL.sub(lambda match: repr(match[0])[1:-1], secrets.hide_known(text)), style)
+
+
+def counted(count: int, plural: str) -> str:
+    return f"{count:,} {plural.removesuffix('s') if count == 1 else plural}"
+
+
+def say(text: str | Text) -> None:
+    """Prints on the first rank alone."""
+    if _first_rank():
+        console.print(plain(text) if isinstance(text, str) else text, soft_wrap=True)
+
+
+def warn(text: str, every_rank: bool = False) -> None:
+    if every_rank or _first_rank():
+        _errors.print(plain("warning: ", "yellow") + plain(secrets.scrub(text)), soft_wrap=True)
+
+
+def fail(text: str) -> None:
+    _errors.print(plain("error: ", "bold red") + plain(secrets.scrub(text)), soft_wrap=True)
+
+
+def _first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"

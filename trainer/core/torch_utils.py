@@ -1,0 +1,86 @@
+"""Small helpers on torch: the tensors in a nested batch, pinned memory, and random state."""
+
+import copy
+import dataclasses
+import random
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainer.core import terminal
+from trainer.core.errors import first_line
+
+pinning_failures: list[str] = []  # the first one of a run, which is the one to warn of
+
+
+def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
+    """`value` with `change` applied to each tensor in it, however it is nested."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, MutableMapping):
+        changed = copy.copy(value)
+        changed.update({key: map_tensors(item, change) for key, item in value.items()})
+        return changed
+    if isinstance(value, list | tuple):
+        return getattr(value, "_make", type(value))(map_tensors(item, change) for item in value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return dataclasses.replace(value, **map_tensors(vars(value), change))
+    return value
+
+
+def pinned(tensor: Tensor, pin: Callable[[Tensor], Tensor] = Tensor.pin_memory) -> Tensor:
+    """`tensor` in pinned memory or, when that is refused, as it is."""
+    try:
+        return pin(tensor)
+    except (RuntimeError, MemoryError) as error:
+        if not pinning_failures:
+            pinning_failures.append(first_line(error))
+            terminal.warn(
+                f"Pinning host memory failed ({pinning_failures[0]}). The run goes on unpinned, with slower copies. "
+                "plan.pin_memory=false skips the attempt.",
+                every_rank=True,
+            )
+        return tensor
+
+
+def seed_everything(*numbers: int) -> None:
+    torch.manual_seed(seed_cpu(*numbers))
+
+
+def seed_cpu(*numbers: int) -> int:
+    """Leaves the GPU's generator alone. It returns the seed that it made of `numbers`."""
+    seed = int(np.random.SeedSequence(numbers).generate_state(1)[0]) if numbers[1:] else numbers[0]
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    return seed
+
+
+@contextmanager
+def cpu_random_state_kept() -> Iterator[None]:
+    with ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        yield
+
+
+@contextmanager
+def random_state_kept(others: Iterable[Any] = ()) -> Iterator[None]:
+    """That of Python, numpy and torch, and of any generators among `others`."""
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    with ExitStack() as undo, torch.random.fork_rng(devices):
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        for other in others:
+            if type(other) is random.Random:
+                undo.callback(other.setstate, other.getstate())
+            elif type(other) is np.random.Generator:
+                undo.callback(setattr, other.bit_generator, "state", other.bit_generator.state)
+            elif type(other) in (np.random.RandomState, torch.Generator):
+                undo.callback(other.set_state, other.get_state())
+        yield

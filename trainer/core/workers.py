@@ -1,0 +1,162 @@
+"""Batches from torch's DataLoader: made in forked worker processes, or with no workers, as they are asked for."""
+
+import ctypes
+import gc
+import multiprocessing
+import pickle
+import signal
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+from torch import Generator, Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from trainer.core.errors import TrainerError
+from trainer.core.group import Group
+from trainer.core.torch_utils import map_tensors
+
+BATCHES_AHEAD = 2  # that each worker holds ready
+PR_SET_PDEATHSIG = 1
+
+Pin = Callable[[Tensor], Tensor]
+
+
+class Workers:
+    """`count` processes that call `make_batch(job)`. They are forked here, and serve until the end of its `with`."""
+
+    def __init__(
+        self, make_batch: Callable[[Any], Any], count: int, group: Group, init: Callable[[int], None] | None = None
+    ) -> None:
+        if multiprocessing.current_process().daemon:  # one of a Pool may have no children; the batches are the same
+            count = 0
+        self._init, self._jobs = init, _Jobs()
+        self._timeout = 0.8 * group.timeout_s if count else 0  # before the watchdog, which cannot name the cause
+        pack: Callable[[Any], Any] = _pickled if count else lambda result: result
+        self._loader = DataLoader(
+            _Batches(make_batch),
+            batch_size=None,
+            sampler=self._jobs,
+            collate_fn=pack,
+            num_workers=count,
+            pin_memory=group.device.type == "cuda",
+            timeout=self._timeout,
+            worker_init_fn=self._start_worker,
+            generator=Generator(),  # or it draws from the global one
+            multiprocessing_context="fork" if count else None,
+            prefetch_factor=BATCHES_AHEAD if count else None,
+            persistent_workers=count > 0,
+        )
+        others = set(multiprocessing.active_children())
+        self._results: Any = iter(self._loader)
+        self._processes = set(multiprocessing.active_children()) - others
+
+    def submit(self, jobs: Iterator[Any], pin: Pin | None) -> None:
+        """Replaces any earlier jobs. `take` gives their batches in order."""
+        self._jobs.current = ((job, pin) for job in jobs)
+        self._results = iter(self._loader)
+
+    def take(self) -> Any:
+        self.require_alive()
+        started = time.monotonic()
+        try:
+            result = next(self._results)
+        except (RuntimeError, OSError, EOFError):
+            waited = time.monotonic() - started
+            for process in self._processes:
+                process.join(0.2)  # the error may have come from one that is dying
+            self.require_alive()
+            if 0 < self._timeout <= waited:
+                raise TrainerError(
+                    f"A data worker hangs: it gave no batch for {self._timeout:g} seconds. Raise hardware.timeout_s "
+                    "if it was only slow, or set hardware.workers=0 to see where it waits."
+                ) from None
+            raise
+        if result.error:
+            raise result.error
+        return result.batch
+
+    def require_alive(self) -> None:
+        if codes := [process.exitcode for process in self._processes if process.exitcode is not None]:
+            code = codes[0]
+            fate = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+            cure = "Host RAM may have run out: lower hardware.workers."
+            if code != -signal.SIGKILL:
+                cure = "Set hardware.workers=0 to see where it fails."
+            raise TrainerError(f"A data worker {fate}. {cure}") from None
+
+    def __enter__(self) -> "Workers":
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        try:
+            if isinstance(error, RuntimeError):  # torch raises one wherever the run is when a worker dies
+                self.require_alive()
+        finally:
+            if self._processes:
+                self._results._shutdown_workers()  # torch has no public way, short of dropping the last reference
+            for process in self._processes:
+                process.kill()  # one that hangs ignores torch's SIGTERM
+                process.join()
+
+    def _start_worker(self, number: int) -> None:
+        # Ctrl-C and Slurm signal every process. The run needs its workers until it has saved.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        # The kernel kills this process when the run dies, or it would go on holding the run folder's lock.
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+        gc.freeze()  # a collection would touch, and so copy, every page that it shares with the run
+        if self._init:
+            self._init(number)
+
+
+@dataclass
+class _Result:
+    batch: Any = None
+    pin: Pin | None = None
+    error: TrainerError | None = None  # torch would put a traceback into its message
+
+    def pin_memory(self) -> "_Result":
+        """torch's pinning thread calls it. A copy from pinned memory overlaps the GPU's work."""
+        return _Result(map_tensors(self.batch, self.pin)) if self.pin else self
+
+
+class _Jobs:
+    """The loader's sampler. torch reads it afresh at each `iter`."""
+
+    current: Iterator[Any] = iter(())
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.current
+
+
+@dataclass
+class _Batches(Dataset[_Result]):
+    make_batch: Callable[[Any], Any]
+
+    def __getitem__(self, request: tuple[Any, Pin | None]) -> _Result:
+        job, pin = request
+        try:
+            return _Result(self.make_batch(job), pin)
+        except TrainerError as error:
+            return _Result(error=error)
+
+
+@dataclass
+class _Pickled:
+    """Arrives in the other process as the object that `data` holds."""
+
+    data: bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self.data,)
+
+
+def _pickled(result: _Result) -> _Pickled:
+    """Left to the queue's own thread, a batch that cannot be pickled would be lost, and the run would wait for it."""
+    try:
+        return _Pickled(bytes(ForkingPickler.dumps(result)))  # its tensors go by shared memory
+    except RuntimeError:  # /dev/shm is full, as a container's 64 MB soon is
+        return _Pickled(pickle.dumps(result))

@@ -1,1 +1,0 @@
-"""What is done to any model: layers in mixed precision, activation checkpointing and compilation."""

@@ -1,0 +1,166 @@
+"""A plan: the settings that were chosen, what they will cost, and the table in which a person reads that."""
+
+import io
+import re
+import shlex
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from trainer.core import terminal
+from trainer.core.config import Settings
+from trainer.planner.layouts import layout_of
+
+BAR_WIDTH = 30
+REMARKS = {
+    "data.max_length": "the longest that fits",
+    "plan.micro_batch": "the largest that fits; it changes the result, since rows interact",
+}
+
+
+@dataclass(frozen=True)
+class Memory:
+    """The fullest device, a machine's RAM or the disk, at its peak."""
+
+    name: str
+    peak_gib: float
+    limit_gib: float | None  # None for the disk of another machine
+    margin: float  # the share of the limit that is left free, for the prediction's error
+    phase: str
+    parts: dict[str, float]
+
+    @property
+    def short_gib(self) -> float:
+        """How much larger the limit would have to be."""
+        return 0.0 if self.limit_gib is None else max(0.0, self.peak_gib / (1 - self.margin) - self.limit_gib)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan(Settings):
+    fits: bool
+    card: str
+    count: int
+    parameters: int
+    trainable: int
+    size_unit: str  # of `micro_batch`
+    device: Memory
+    host: Memory
+    disk: Memory
+    deepspeed: dict[str, Any] | None
+    reasons: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    suggestions: list[list[str]] = field(default_factory=list)
+    on_full_rows: bool = True  # the data is not read: the times assume full rows, and only max_steps gives the steps
+    step_seconds: float | None = None
+    tokens_per_second: float | None = None
+    steps: int | None = None
+    seconds: float | None = None
+    peak_tokens_per_second: float | None = None  # at an MFU of 1; None on a CPU
+
+    @property
+    def in_memory(self) -> bool:
+        """Whether it fits, the disk aside."""
+        return not (self.device.short_gib or self.host.short_gib)
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def _repr_html_(self) -> str:
+        """Jupyter shows the table."""
+
+        return as_html(self)
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> "Plan":
+        memories: dict[str, Any] = {name: Memory(**values[name]) for name in ("device", "host", "disk")}
+        half = {"half_weights": values["zero_stage"] > 0 and values["precision"] != "fp32"}  # before it was a key
+        return cls(**half | values | memories)
+
+
+def show_plan(plan: Plan) -> None:
+    for part in _parts(plan):
+        terminal.console.print(part, soft_wrap=isinstance(part, Text))
+    for warning in plan.warnings:
+        terminal.warn(warning)
+
+
+def as_html(plan: Plan) -> str:
+    """For a notebook, where no error follows to say why a plan does not fit."""
+    console = Console(file=io.StringIO(), width=120, record=True, force_jupyter=False)
+    notes = [f"warning: {warning}" for warning in plan.warnings] + ([] if plan.fits else [refusal(plan)])
+    for part in (*_parts(plan), *map(terminal.plain, notes)):
+        console.print(part)
+    return console.export_html(code_format="<pre>{code}</pre>", inline_styles=True)
+
+
+def _parts(plan: Plan) -> Iterator[Text | Table]:
+    in_host = plan.offload != "none" or plan.paged_share or plan.offload_activations
+    settings = [
+        layout_of(plan).name,
+        plan.precision,
+        *["half weights"] * plan.half_weights,
+        *[f"{plan.paged_share:.0%} paged"] * bool(plan.paged_share),
+        *["pinned" if plan.pin_memory else "unpinned"] * bool(in_host),
+        *["compiled"] * plan.compile,
+        "checkpointing" if plan.checkpointing else "no checkpointing",
+        *["activation offload"] * plan.offload_activations,
+        f"micro-batch {terminal.counted(plan.micro_batch, plan.size_unit)}",
+    ]
+    verdict = Text("Fits", "bold green") if plan.fits else Text("Does not fit", "bold red")
+    trained = f" ({plan.trainable:,} trained)" if plan.trainable < plan.parameters else ""
+    yield verdict + terminal.plain(f": {plan.parameters:,} parameters{trained} on {plan.count} x {plan.card}")
+    yield Text(", ".join(settings) + "\n", "bold")
+    rows = Table.grid(padding=(0, 2))
+    for memory in (plan.device, plan.host, plan.disk):
+        if memory.peak_gib or memory is plan.disk:
+            rows.add_row(memory.name, _bar(memory))
+            large = {name: gib for name, gib in memory.parts.items() if gib >= 0.005}
+            parts = (f"{name} {gib:.2f}".replace(" ", "\N{NO-BREAK SPACE}") for name, gib in large.items())
+            rows.add_row("", Text(f"{memory.phase} phase: {', '.join(parts)}", "dim"))
+    if plan.step_seconds:
+        speed = f"{plan.tokens_per_second:,.{0 if (plan.tokens_per_second or 0) > 10 else 2}f} {plan.size_unit}/s"
+        full = ", on full rows" * (plan.on_full_rows and plan.size_unit != "rows")
+        rows.add_row("time", Text(f"{_duration(plan.step_seconds)} a step, {speed} predicted{full}"))
+    if plan.steps and plan.seconds:
+        whole = f"{terminal.counted(plan.steps, 'steps')} in {_duration(plan.seconds)}"
+        rows.add_row("", Text(f"{whole}, without loading, evaluation and saving", "dim"))
+    yield rows
+    yield from map(terminal.plain, ["", *(f"- {reason}" for reason in plan.reasons), ""])
+
+
+def refusal(plan: Plan) -> str:
+    lines = [
+        f"The run does not fit: {memory.name} is short by {memory.short_gib:.2f} GiB. It needs "
+        f"{memory.peak_gib:.2f} GiB and a margin of {memory.margin:.0%}, and has {memory.limit_gib:.2f}."
+        for memory in (plan.device, plan.host, plan.disk)
+        if memory.short_gib
+    ]
+    if plan.suggestions:
+        lines.append("It fits with any of these:")
+        for overrides in map(shlex.join, plan.suggestions):
+            remarks = [remark for key, remark in REMARKS.items() if re.search(rf"{key}=\d", overrides)]
+            lines.append("  # ".join([f"  {overrides}", *remarks]))
+    else:
+        lines.append("No override that was tried fits; it needs a larger machine.")
+    return "\n".join([*lines, "To run it anyway, add plan.force=true."])
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.3g} s"
+    return f"{seconds / 60:.1f} minutes" if seconds < 3600 else f"{seconds / 3600:,.1f} hours"
+
+
+def _bar(memory: Memory) -> Text:
+    if not memory.limit_gib:
+        return Text(f"{memory.peak_gib:.2f} GiB predicted")
+    filled = min(BAR_WIDTH, round(BAR_WIDTH * memory.peak_gib / memory.limit_gib))
+    return Text.assemble(
+        ("█" * filled, "red" if memory.short_gib else "green"),
+        ("░" * (BAR_WIDTH - filled), "dim"),
+        f" {memory.peak_gib:.2f} of {memory.limit_gib:.2f} GiB predicted",
+    )

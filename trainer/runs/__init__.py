@@ -1,0 +1,1 @@
+"""The run folder: its checkpoints, what may change on a resume, why a run stops early, and the export."""

@@ -1,0 +1,404 @@
+"""The run folder: who may write in it, where its run stands, and what it records."""
+
+import fcntl
+import json
+import math
+from collections.abc import Collection, Iterable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, replace
+from io import StringIO
+from pathlib import Path
+from secrets import token_hex
+from shutil import rmtree
+from typing import Any, NoReturn
+
+from ruamel.yaml import YAML
+from torch import nn
+
+from trainer import recipe
+from trainer.config import Config
+from trainer.core import checkpoint, secrets, terminal
+from trainer.core.config import Train
+from trainer.core.errors import BadInput, Stopped, TrainerError
+from trainer.core.group import Group
+from trainer.core.utils import leaves
+from trainer.planner.plan import Plan
+from trainer.runs import export
+from trainer.runs.identity import EXPORT_KEYS, MAY_BRANCH, Identity
+from trainer.tasks.loading import Splits
+from trainer.utils import files
+from trainer.utils.schema import flatten
+
+FORMAT = 1
+# What a run writes over. Any other file in its folder stays.
+WRITTEN = ["recipe.yaml", "plan.json", "metrics.jsonl", "memory.png", "checkpoints/step-*"]
+WRITTEN += [f"model/{name}" for name in export.USUAL_FILES]
+
+
+@dataclass(frozen=True)
+class Result:
+    steps: int
+    metrics: dict[str, Any]  # the last value of each key
+    output: Path
+    plan: Plan
+
+
+@dataclass(frozen=True)
+class ResumePoint:
+    """Where a run stands when it starts."""
+
+    done: int = 0  # steps
+    finished: bool = False  # nothing is left to do
+    checkpoint: Path | None = None  # to go on from
+    unlogged: dict[str, Any] | None = None  # the metrics of a step that was saved, but not yet evaluated and logged
+    ends_here: bool = False  # no further step is due
+    eval_losses: dict[int, float] = field(default_factory=dict)  # so far, by step
+    resumes: bool = False  # the checkpoint is this run's own, and not that of `resume_from`
+    extends: bool = False  # the run had finished, and now has further steps
+    replaces: str = ""  # why `overwrite` replaces the run that the folder holds
+    notes: dict[str, Any] | None = None  # for `Task.recall`
+
+
+class RunFolder:
+    """Every rank holds one, and the first one reads and writes. It is locked until it is closed, or that rank dies."""
+
+    resume_point: ResumePoint
+
+    def __init__(self, config: Config, splits: Splits, group: Group) -> None:
+        self.config, self.splits, self.group, self.path = config, splits, group, Path(config.output)
+        self._cleanup, self._has_begun = ExitStack(), False
+
+    def __enter__(self) -> "RunFolder":
+        with self._cleanup:  # if the folder is refused
+            self.resume_point = self.group.on_first_rank(self._open)
+            self.splits.task.recall(self.resume_point.notes)
+            opened = self._cleanup.pop_all()
+        self._cleanup = opened
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, *_: object) -> None:
+        with self._cleanup, suppress(TrainerError):  # a full disk is reported by what matters more
+            if self._has_begun:
+                self._note_state()
+                if isinstance(error, Exception) and not isinstance(error, Stopped):
+                    in_data = getattr(error, "status", None) == BadInput.status or "in_data" in vars(error)
+                    self.note(error="input" if in_data else "other")
+        if kind is None:
+            self.group.gather(None)  # the first rank has let go of the folder
+
+    def require_same_layers(self, model: nn.Module) -> None:
+        self.group.on_first_rank(lambda: self._require_same_layers(model))
+
+    def begin(self, plan: Plan) -> None:
+        """The run is sure to start: only now does it write, and take the place of one that it overwrites."""
+        self.group.on_first_rank(lambda: self._begin(plan, self.resume_point))
+
+    def mark_last_step(self, step: int) -> None:
+        """So that a run whose last evaluation or export fails trains no further when it resumes."""
+        self.group.on_first_rank(lambda: self.note(ends=[step, *self.goal()]))
+
+    def note_state(self) -> None:
+        """Records what the task itself changes as it runs, so that a resume does not take it for an edit."""
+        self.group.on_first_rank(self._note_state)
+
+    def finish(self, last: int, exported: int) -> None:
+        self.group.on_first_rank(lambda: self.note(finished=last, exported=exported, goal=self.goal()))
+
+    def result(self) -> Result:
+        return self.group.on_first_rank(self._result)
+
+    def goal(self) -> list[Any]:
+        """A run that ended early goes on only if one of these changes."""
+        return [self.splits.training.count_steps(self.config.train), self.config.train.patience]
+
+    def _open(self) -> ResumePoint:
+        self.identity, path = Identity(self.config, self.splits), self.path
+        self._record_path, self._lock_path = path / "run.json", path / ".lock"
+        try:
+            self._made = not path.exists()
+            path.mkdir(parents=True, exist_ok=True)
+            if not self._record_path.exists():
+                _refuse_to_write_over(file for pattern in WRITTEN for file in path.glob(pattern))
+                _refuse_to_write_over(file for file in (path / "model", path / "checkpoints") if file.is_file())
+            lock = self._cleanup.enter_context(self._lock_path.open("a"))
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise BadInput(f"output: {path} is in use by another run. Wait for it, or set another output.") from None
+        except OSError as error:
+            raise BadInput(f"output: {path} cannot be used as a folder: {error.strerror}.") from None
+        self._cleanup.callback(self._close)
+        self.record = read_record(path, "output") if self._record_path.exists() else _new_record()
+        self._expected: dict[str, str] = {}  # the digests that the model must have, once it is built
+
+        if not (self.record["finished"] or checkpoint.stored(path / "checkpoints")):
+            return self._start()
+        if self.config.overwrite and (reason := self._reason_to_replace()):
+            self._require_no_input_inside()
+            return replace(self._start(), replaces=reason)
+        return self._resume()
+
+    def _start(self) -> ResumePoint:
+        """A new run starts from nothing, or from the checkpoint that `resume_from` names."""
+        if not self.config.resume_from:
+            return ResumePoint()
+        run, path = _find_origin(Path(self.config.resume_from).expanduser(), self.path)
+        record, done = read_record(run, "resume_from"), checkpoint.step_of(path)
+        if change := self._difference(record, {*MAY_BRANCH, "task", "resume_from"}):
+            raise BadInput(
+                f"resume_from: {change}. A run that starts from {path} may change only the rate, the schedule, the "
+                "clipping and the length. To start from its weights alone, export them and name that model."
+            )
+        if done >= (steps := self.goal()[0]):
+            raise BadInput(f"resume_from: {path} is at step {done}, but this run ends at step {steps}. Lengthen it.")
+        self._note_edits(record, refuse=False)
+        return ResumePoint(done, checkpoint=path, notes=record.get("notes", {}))
+
+    def _reason_to_replace(self) -> str | None:
+        """None for an unfinished run of the same settings, which resumes: the command may have been restarted."""
+        record = self.record
+        if record["finished"]:
+            return "it is finished"
+        if checkpoint.step_of(checkpoint.stored(self.path / "checkpoints")[0]) > self.goal()[0]:
+            return "it is past this run's last step"
+        change = self.identity.difference(record)
+        if change and not self._may_be_mended(record):
+            return change
+        if not change and record.get("error"):  # an edit of the task mends the error
+            return None
+        if not change and (edits := self.identity.edits(record, "source")):
+            return f"its task's code has changed ({', '.join(edits):.300})"
+        values = self.identity.edits(record, "values")  # such as a start time, which is no setting
+        if change or values:
+            raise BadInput(
+                f"overwrite: the run in {self.path} is unfinished, and differs only in "
+                f"{'its data' if change else ', '.join(values):.300}. To go on with it, drop overwrite. To start "
+                f"afresh, set another output or delete {self.path / 'checkpoints'}."
+            )
+        return None
+
+    def _resume(self) -> ResumePoint:
+        """It refuses a recipe or a task that does not continue the folder's run."""
+        record, train, steps = self.record, self.config.train, self.goal()[0]
+        finished = record["finished"] or 0
+        if finished and record.get("goal") == self.goal():  # it may have ended early, and would again
+            steps = finished
+        if change := self._difference(record):
+            self._refuse(change)
+        self._note_edits(record, refuse=finished >= steps)
+        export_keys = {key: record["identity"].get(f"train.{key}", getattr(Train(), key)) for key in EXPORT_KEYS}
+        is_exported = any(self.path.glob("model/*")) and export_keys == train.model_dump(include=EXPORT_KEYS)
+        if finished >= steps and is_exported:
+            return ResumePoint(finished, finished=True, notes=record.get("notes", {}))
+
+        path = checkpoint.latest_valid(self.path / "checkpoints")
+        if finished and not path:
+            raise BadInput(
+                f"output: the run in {self.path} is finished, and has no checkpoint to go on from or to export again. "
+                "Set another, or overwrite=true."
+            )
+        if not path:
+            return self._start()
+        if (done := checkpoint.step_of(path)) > steps:
+            raise BadInput(f"train.max_steps or train.epochs ends the run at step {steps}, but it is at step {done}.")
+        history = [line for line in self.history() if line["step"] <= done]
+        ends_here = done == steps or record.get("ends") == [done, *self.goal()]
+        return ResumePoint(
+            done,
+            checkpoint=path,
+            resumes=True,
+            extends=bool(finished) and not ends_here,
+            unlogged=None if any(line["step"] == done for line in history) else checkpoint.metrics_of(path),
+            ends_here=ends_here,
+            eval_losses=monitored(history, train.monitor),
+            notes=record.get("notes", {}),
+        )
+
+    def _difference(self, record: dict[str, Any], free: Collection[str] = ()) -> str | None:
+        """What keeps this run from going on from `record`. After a bad row, the data may have been mended."""
+        change = self.identity.difference(record, free)
+        if change and self._may_be_mended(record, free):
+            terminal.warn(f"{change}. Bad input ended the run, so it goes on at the same position in the new data.")
+            return None
+        return change
+
+    def _may_be_mended(self, record: dict[str, Any], free: Collection[str] = ()) -> bool:
+        return record.get("error") == "input" and not self.identity.difference(record, free, other_data=True)
+
+    def _note_edits(self, record: dict[str, Any], refuse: bool) -> None:
+        """An edited task may mend a run that has steps left. It never gets a finished run's result."""
+        if "source" not in record and self.identity.code.source:
+            terminal.warn("The run was started by an earlier release, so an edit to the task's code cannot be seen.")
+        edits = ", ".join([*self.identity.edits(record, "source"), *self.identity.edits(record, "values")])
+        if edits and refuse:
+            self._refuse(f"task: its code has changed ({edits:.300})")
+        self._expected = {key: record[key] for key in (["frozen", "layers"] if edits else ["frozen"]) if key in record}
+        if edits:
+            terminal.warn(f"The task's code has changed ({edits:.300}). The run goes on with the new code.")
+
+    def _require_same_layers(self, model: nn.Module) -> None:
+        """A checkpoint would load into a model with other layers between its weights, or with another frozen base."""
+        self.identity.note_model(model)
+        for key, digest in self._expected.items():
+            if self.identity.built.get(key) != digest:
+                self._refuse(f"model: it has other {'layers' if key == 'layers' else 'frozen weights'} than before")
+
+    def _refuse(self, change: str) -> NoReturn:
+        afresh = f"delete {self.path / 'checkpoints'}" if self.config.overwrite else "add overwrite=true"
+        raise BadInput(
+            f"{change}, so the run in {self.path} cannot go on. Restore it; or, for a new run, set another output or "
+            f"{afresh}."
+        )
+
+    def _require_no_input_inside(self) -> None:
+        doomed = [(self.path / name).resolve() for name in ("model", "checkpoints")]
+        keys = flatten({"model": self.config.model, "data": self.config.data})
+        for key, value in (keys | self.identity.files).items():
+            for file in (file for leaf in leaves(value) for file in files.files_named(leaf)):
+                if any(file.resolve().is_relative_to(path) for path in doomed):
+                    raise BadInput(
+                        f"overwrite would delete {file}, which the new run reads as {key}. Set another output."
+                    )
+
+    def _clear(self) -> None:
+        """Deletes what the folder's run wrote and the new one does not write anew."""
+        try:
+            folder = self.path / "checkpoints"
+            for path in [*checkpoint.stored(folder), *folder.glob("damaged-step-*")]:
+                checkpoint.remove(path)
+            for path in self.path.glob(f"wandb/*run-*-{self.record['wandb_id']}*"):
+                rmtree(path)
+            (self.path / "memory.png").unlink(missing_ok=True)
+            export.remove(self.path / "model")
+        except OSError as error:
+            raise TrainerError(f"overwrite: {error.filename} could not be deleted: {error.strerror}.") from None
+
+    def _begin(self, plan: Plan, start: ResumePoint) -> None:
+        """Records the run's settings, and drops the metrics of steps that will be taken again."""
+        facts, history, old = self.identity.facts(), self.history(warn=True), self.record
+        deepspeed = self.path / "deepspeed.json"
+        wrote_deepspeed = (self.path / "plan.json").exists() and self._stored_plan().deepspeed
+        if plan.deepspeed and not wrote_deepspeed and deepspeed.exists():
+            _refuse_to_write_over([deepspeed])
+        if start.replaces:
+            terminal.say(f"overwrite=true replaces the run in {self.path}: {start.replaces}.")
+            self._clear()
+
+        self.record = _new_record() | facts
+        if start.resumes or (facts["identity"] == old.get("identity") and not self.config.overwrite):
+            # wandb already has the steps up to `logged`.
+            logged = max([old["logged"], *(line["step"] for line in history)])
+            self.record |= {"wandb_id": old["wandb_id"], "logged": logged}
+        if start.resumes and "contents" in old:  # a file that was not there at the first start is the task's own work
+            inputs = {name: digest for name, digest in facts["contents"].items() if name in old["contents"]}
+            self.record |= {"contents": inputs, "state": old.get("state", [])}
+        self.note(notes=self.splits.task.notes(), ends=old.get("ends") if start.ends_here else None)
+        self._has_begun = True
+        if "identity" not in old:
+            export.remove(self.path / "model")  # there is none yet: this records that any file there is the user's
+
+        kept = (line for line in history if start.resumes and line["step"] <= start.done)
+        self._write("metrics.jsonl", "".join(json.dumps(line) + "\n" for line in kept))
+        self._write("plan.json", json.dumps(secrets.mask(plan.to_dict()), indent=1))
+        if plan.deepspeed:
+            self._write(deepspeed.name, json.dumps(secrets.mask(plan.deepspeed), indent=1))
+        elif wrote_deepspeed:
+            deepspeed.unlink(missing_ok=True)
+        stored = recipe.resolved(self.config) | {"overwrite": False}  # or running it would replace a finished run
+        YAML().dump(stored, text := StringIO())
+        self._write("recipe.yaml", text.getvalue())
+
+    def _note_state(self) -> None:
+        state = set(self.record.get("state", ()))
+        if changed := self.identity.changed_by_run() - state:
+            for name in sorted(changed & self.identity.files.keys()):
+                terminal.warn(f"The file of {name} changed during the run, so a resume will not compare it.")
+            self.note(state=sorted(state | changed))
+
+    def _stored_plan(self) -> Plan:
+        return Plan.from_dict(json.loads((self.path / "plan.json").read_text()))
+
+    def _result(self) -> Result:
+        metrics = {key: value for line in self.history() for key, value in line.items()}
+        return Result(self.record["finished"], metrics, self.path, self._stored_plan())
+
+    def history(self, warn: bool = False) -> list[dict[str, Any]]:
+        """The lines of metrics.jsonl, but for garbled ones, and a last one that a kill cut short."""
+        path = self.path / "metrics.jsonl"
+        lines = [_parse(line) for line in path.read_bytes().split(b"\n")[:-1] if line] if path.exists() else []
+        if warn and (garbled := lines.count(None)):
+            terminal.warn(f"{path}: {terminal.counted(garbled, 'lines')} cannot be read, and will be left out.")
+        return [line for line in lines if line]
+
+    def note(self, **facts: Any) -> None:
+        self.record |= facts
+        self._write(self._record_path.name, json.dumps(self.record, indent=1))
+
+    def _close(self) -> None:
+        if not self._record_path.exists():  # the run was refused: leave nothing behind
+            self._lock_path.unlink()
+            if self._made and not any(self.path.iterdir()):
+                self.path.rmdir()
+
+    def _write(self, name: str, text: str) -> None:
+        draft = self.path / f"{name}.partial"
+        try:
+            draft.write_text(text, encoding="utf-8")
+            draft.replace(self.path / name)
+        except OSError as error:
+            draft.unlink(missing_ok=True)
+            raise TrainerError(
+                f"{self.path / name} could not be written: {error.strerror}. "
+                "If the disk is full, free some space, then run the same command again."
+            ) from None
+
+
+def read_record(run: Path, key: str) -> dict[str, Any]:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        record = json.loads((run / "run.json").read_text())
+        if record["format"] <= FORMAT and "identity" in record:
+            return record
+    raise BadInput(f"{key}: {run / 'run.json'} is missing, damaged, another program's, or from a newer release.")
+
+
+def _find_origin(named: Path, output: Path) -> tuple[Path, Path]:
+    """The run folder and the checkpoint that `resume_from` names. That folder is only read."""
+    run = named.parents[1] if named.parent.name == "checkpoints" and named.name.startswith("step-") else named
+    if run.resolve() == output.resolve():
+        raise BadInput(f"resume_from starts a new run, so output must be another folder than {run}.")
+    if not (kept := checkpoint.stored(run / "checkpoints")):
+        raise BadInput(f"resume_from: {run} has no checkpoint. Name a run's output, or its checkpoints/step-N.")
+    path, names = kept[0] if named == run else named, ", ".join(path.name for path in kept)
+    if path not in kept:
+        raise BadInput(f"resume_from: {run} has not kept {path.name}. It has {names}; train.keep says how many.")
+    if damage := checkpoint.damage_of(path):
+        raise BadInput(f"resume_from: {path} is damaged ({damage}). Name another of {names} in {path.parent}.")
+    return run, path
+
+
+def _refuse_to_write_over(files: Iterable[Path]) -> None:
+    if file := min(files, default=None):
+        raise BadInput(
+            f"output: the run would write over {file}, which it did not make. Move it, or set another output."
+        )
+
+
+def series(history: list[dict[str, Any]], key: str) -> dict[int, float]:
+    """A metric by step. JSON has null for one that is not finite."""
+    return {line["step"]: math.inf if line[key] is None else line[key] for line in history if key in line}
+
+
+def monitored(history: list[dict[str, Any]], key: str) -> dict[int, float]:
+    """A metric at the steps that were evaluated."""
+    return series([line for line in history if "eval/loss" in line], key)
+
+
+def _new_record() -> dict[str, Any]:
+    return {"format": FORMAT, "wandb_id": token_hex(4), "logged": 0, "finished": None}
+
+
+def _parse(text: bytes) -> dict[str, Any] | None:
+    with suppress(ValueError):
+        line = json.loads(text)
+        if isinstance(line, dict) and isinstance(line.get("step"), int):
+            return line
+    return None

@@ -1,0 +1,93 @@
+"""Faster forms of RMSNorm and of LoRA, with fewer passes over a GPU's memory than the libraries' code makes."""
+
+import copy
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from trainer.core.compat import whole_shape
+from trainer.core.config import Settings
+from trainer.core.objective import Objective
+from trainer.core.task import Task
+from trainer.runtime import cpu_tuning
+
+_is_plain: dict[Any, bool] = {}  # by a norm's class and settings
+
+
+def fused_objective(task: Task, model: nn.Module, settings: Settings, device: torch.device) -> Objective:
+    """The objective as `fit` runs it and as the planner traces it: with these faster layers."""
+    for module in model.modules():
+        fuse_rms_norm(module)
+        if settings.zero_stage < 3:  # ZeRO-3 gathers a weight only when its own module is called
+            fuse_lora(module)
+    if device.type == "cpu" and settings.precision == "fp32":
+        cpu_tuning.speed_up(model)
+    return Objective(task, model, settings, device)
+
+
+def fuse_rms_norm(module: Any) -> None:
+    """transformers writes RMSNorm as eight operations in fp32. torch has it as one kernel."""
+    if "RMSNorm" not in type(module).__name__ or "forward" in vars(module):
+        return
+    eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    if eps is None or module.state_dict().keys() != {"weight"}:
+        return
+    settings = [(name, value) for name, value in vars(module).items() if isinstance(value, int | float | str)]
+    key = type(module), whole_shape(module.weight), repr(settings)
+    if key not in _is_plain:
+        with ThreadPoolExecutor(1) as thread:  # a new thread is outside the planner's fake tensors
+            _is_plain[key] = thread.submit(_equals_torchs, module, eps).result()
+    if _is_plain[key]:
+        module.forward = partial(_rms_norm, module, eps)
+
+
+def _equals_torchs(norm: Any, eps: float) -> bool:
+    """Some classes add 1 to the weight, or normalize in groups. The rows' scales show where eps is added."""
+    shape, generator = whole_shape(norm.weight), torch.Generator().manual_seed(0)
+    weight = torch.randn(shape, generator=generator)
+    rows = torch.stack([scale * torch.randn(shape, generator=generator) for scale in (eps**0.5, 1, 1000)])[None]
+    trial = copy.copy(norm)
+    vars(trial)["weight"] = weight  # an instance attribute hides the parameter of the same name
+    try:
+        return torch.allclose(trial.forward(rows), F.rms_norm(rows, shape, weight, eps), atol=1e-6)
+    except Exception:  # it takes other arguments, or another layout
+        return False
+
+
+def _rms_norm(norm: Any, eps: float, *args: Any, **kwargs: Any) -> Any:
+    if len(args) != 1 or kwargs or args[0].dtype != norm.weight.dtype:
+        return type(norm).forward(norm, *args, **kwargs)
+    with torch.autocast(args[0].device.type, enabled=False):  # the kernel sums in fp32 by itself
+        return F.rms_norm(args[0], norm.weight.shape, norm.weight, eps)
+
+
+def fuse_lora(module: nn.Module) -> None:
+    """peft makes the adapter's whole output, scales it and adds it. Here its product adds into the base's output."""
+    kinds = [("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear4bit")]
+    is_lora = any(type(module) is getattr(sys.modules.get(place), name, None) for place, name in kinds)
+    if is_lora and "forward" not in vars(module):
+        module.forward = partial(_lora, module)
+
+
+def _lora(layer: Any, inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    name = _only_plain_adapter(layer)
+    if name is None or args or kwargs:
+        return type(layer).forward(layer, inputs, *args, **kwargs)
+    rows = inputs.reshape(-1, inputs.shape[-1])  # adding in place to a view would cost a copy in the backward pass
+    narrow = layer.lora_A[name](layer.lora_dropout[name](rows)) * layer.scaling[name]
+    outputs = layer.base_layer(rows)
+    outputs.addmm_(narrow.to(outputs.dtype), layer.lora_B[name].weight.to(outputs.dtype).T)
+    return outputs.unflatten(0, inputs.shape[:-1])
+
+
+def _only_plain_adapter(layer: Any) -> str | None:
+    """None for all that is left to peft: no adapter or several, a merged one, DoRA, or one with a bias."""
+    names = [name for name in layer.active_adapters if name in layer.lora_A]
+    if len(names) != 1 or layer.disable_adapters or layer.merged or layer.lora_variant:
+        return None
+    return names[0] if layer.lora_B[names[0]].bias is None else None
