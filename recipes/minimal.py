@@ -53,6 +53,7 @@ def log(metrics):
 
 def save(metrics, is_last):
     checkpoint.save(engine, folder, metrics, loader.position(metrics["step"]))
+    group.on_first_rank(lambda: checkpoint.prune(folder, train.keep))
 
 
 loop.train(engine, loader, eval_loader, loop.Callbacks(log=log, save=save), done)

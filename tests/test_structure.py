@@ -13,6 +13,12 @@ import pytest
 from tests.support import reference
 from tests.support.deleted import PACKAGE
 from tests.support.processes import QUIET, ROOT, Job, torchrun
+from tests.support.tasks import Nested
+from trainer.core.config import Settings, Train
+from trainer.core.errors import BadInput
+from trainer.core.group import Group
+from trainer.core.objective import Objective
+from trainer.engines import start_engine
 
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
@@ -69,6 +75,22 @@ def test_help_and_a_misspelt_key_do_not_wait_for_torch():
     assert "RECIPE" in Job([sys.executable, "-c", program, "--help"], cold=True).succeed().stdout
     misspelt = Job([sys.executable, "-c", program, ROOT / "recipes/digits.yaml", "train.bach_size=2"], cold=True)
     assert_refused(misspelt, "Did you mean batch_size?")
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        (Settings("fsdp"), "accelerate or deepspeed"),
+        (Settings("accelerate", zero_stage=2), "need the engine deepspeed"),
+        (Settings("accelerate", half_weights=True), "bf16 or fp16"),
+        (Settings("deepspeed"), "zero_stage of 1 to 3"),
+        (Settings("deepspeed", zero_stage=2, precision="bf16"), "half_weights"),
+    ],
+)
+def test_settings_by_hand_that_no_engine_can_follow_are_refused(settings, words):
+    task, group = Nested(), Group("cpu")
+    with pytest.raises(BadInput, match=words):
+        start_engine(Objective(task, task.build_model(), settings, group.device), Train(), group)
 
 
 @pytest.mark.needs("engines/deepspeed")

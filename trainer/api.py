@@ -14,7 +14,7 @@ from trainer.core.data import Split
 from trainer.core.engine import Engine
 from trainer.core.errors import TrainerError, first_line
 from trainer.core.task import Task
-from trainer.core.torch_utils import pinned, seed_everything
+from trainer.core.torch_utils import seed_everything
 from trainer.engines import start_engine
 from trainer.monitor.logger import MetricsLogger
 from trainer.monitor.memory import MemoryMonitor
@@ -74,9 +74,8 @@ def _run(config: Config, splits: Splits, folder: RunFolder, group: WatchedGroup,
         training, evaluation = splits.training, splits.evaluation
         if evaluation and not folder.resume_point.done:
             group.on_first_rank(lambda: warn_of_shared_rows(training, evaluation))
-        pin = pinned if plan.pin_memory else None
-        loader = BatchLoader(training, train, group, plan, pin)
-        eval_loader = BatchLoader(evaluation, train, group, plan, pin) if evaluation else None
+        loader = BatchLoader(training, train, group, plan)
+        eval_loader = BatchLoader(evaluation, train, group, plan) if evaluation else None
 
         # The model, in the plan's engine.
         cleanup.enter_context(setup.as_planned(config, plan, group))
@@ -132,17 +131,18 @@ def _train(
     # An error or a kill may have come between a step's save and its end.
     if resumed.unlogged:
         evaluates = resumed.ends_here or loop.is_due(resumed.done, train.eval_every, steps)
-        metrics = loop.complete_step(engine, eval_loader if evaluates else None, resumed.unlogged, memory.phase)
+        metrics = _complete_step(engine, eval_loader if evaluates else None, resumed.unlogged, memory.phase)
         stopping.note(metrics)
         logger.log(metrics)
     elif resumed.checkpoint and (saved := checkpoint.metrics_of(resumed.checkpoint)):
-        loop.complete_step(engine, None, saved, memory.phase)  # an earlier resume logged it, but saved nothing since
+        _complete_step(engine, None, saved, memory.phase)  # an earlier resume logged it, but saved nothing since
     if resumed.ends_here or stopping.out_of_patience:
         return resumed.done
 
     callbacks = loop.Callbacks(
         phase=memory.phase,
         check=partial(checks.require_finite, engine, first_epoch_steps=min(steps, loader.steps_per_epoch)),
+        save_early=checkpoints.save,
         measure=lambda metrics: memory.metrics() | _utilisation(memory.plan, metrics),
         should_finish=stopping.should_finish,
         log=logger.log,
@@ -151,6 +151,18 @@ def _train(
         rescue=partial(_save_before_error, checkpoints) if train.save_every else loop.do_nothing,
     )
     return loop.train(engine, loader, eval_loader, callbacks, resumed.done, initial)
+
+
+def _complete_step(
+    engine: Engine, eval_loader: BatchLoader | None, saved: loop.Metrics, phase: loop.Phase
+) -> loop.Metrics:
+    """Adds what a step still lacked when it was saved: its evaluation, and `Task.after_step`."""
+    metrics = dict(saved)
+    if "eval/loss" not in metrics:
+        metrics |= loop.evaluate(engine, eval_loader, phase)
+    if engine.objective.task.has_after_step and "train/after_step_seconds" not in metrics:
+        metrics |= loop.after_step(engine, metrics, phase)
+    return metrics
 
 
 def _task(config: Config, task: Task | None) -> Task:

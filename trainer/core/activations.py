@@ -22,13 +22,13 @@ PIECE_BYTES = 2**23
 
 
 def find_blocks(module: nn.Module) -> list[nn.Module]:
-    """The outermost children that have parts and weights, and a sibling of their own class."""
+    """The model's repeated blocks: the outermost modules that have children, weights, and a sibling of their class."""
     children = [child for child in module.children() if any(True for _ in child.parameters())]
     kinds = Counter(type(child) for child in children)
     blocks = []
     for child in children:
         inside = find_blocks(child)
-        # Two containers are alike by accident, as an encoder and a head can be.
+        # Two containers, such as an encoder and a head, may share a class by accident. Look inside those.
         holds_blocks = isinstance(child, nn.ModuleList | nn.ModuleDict) or (type(child) is nn.Sequential and inside)
         repeated = kinds[type(child)] > 1 and any(True for _ in child.children())
         blocks += [child] if repeated and not holds_blocks else inside
@@ -51,7 +51,7 @@ def recompute(block: nn.Module, settings: Settings) -> None:
             return checkpoint(
                 run,
                 *args,
-                *kwargs.values(),  # only among these does torch offload, and look for the devices of dropout
+                *kwargs.values(),  # torch offloads positional inputs only, and finds the GPU's RNG by them
                 use_reentrant=False,
                 context_fn=lambda: (nullcontext(), frozen_statistics(block)),
                 determinism_check="none",  # it compares shapes, and ZeRO-3 empties a weight between its uses
@@ -80,21 +80,23 @@ class frozen_statistics:
 
 
 def offloading(pin: bool) -> saved_tensors_hooks:
-    """Around `checkpoint`, whose own hooks take what the block saves, these see only its positional tensors."""
+    """Put around `checkpoint`, these hooks see only the block's inputs, and move those to host RAM."""
     return saved_tensors_hooks(partial(_pack, pin), lambda restore: restore())
 
 
 def _pack(pin: bool, tensor: Tensor) -> Callable[[], Tensor]:
-    """A mask or a weight stays, since others hold it too. A whole storage goes, so that the strides come back."""
+    """Moves a tensor to host RAM, and returns the function that brings it back."""
     if tensor.is_leaf or tensor.layout != torch.strided or not tensor.numel():
-        return tensor.detach().detach
+        kept = tensor.detach()  # a mask or a weight is held elsewhere too, so moving it would free nothing
+        return kept.detach
+    # Its whole storage is moved, so that it comes back with the same strides.
     place, device = (tensor.shape, tensor.stride(), tensor.storage_offset()), tensor.device
     elements = tensor.untyped_storage().nbytes() // tensor.itemsize
     pieces = to_host(tensor.detach().as_strided((elements,), (1,), 0), pin and tensor.is_cuda)
     return lambda: from_host(pieces, device).as_strided(*place)
 
 
-# These two are operations of their own, so that the planner's trace can tell host RAM from the device's memory.
+# These two are custom operators, so that the planner's trace can tell host RAM from the device's memory.
 # Copies run on the current stream, which orders them with the kernels, and the host waits for none that is pinned.
 
 

@@ -1,4 +1,4 @@
-"""Rows -> steps -> micro-batches. A step's rows depend on the seed alone, never on the ranks or the plan."""
+"""Rows -> steps -> micro-batches. A step's rows depend on the seed alone, never on the ranks or the micro-batch."""
 
 import math
 import sys
@@ -15,7 +15,6 @@ from trainer.core.config import Settings, Train
 from trainer.core.data import Draw, Split
 from trainer.core.errors import BadInput
 from trainer.core.group import Group, HeldError, failing_together
-from trainer.core.workers import Pin
 
 T = TypeVar("T")
 
@@ -23,8 +22,8 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class MicroBatch:
     batch: Any  # as Task.collate made it
-    rows: list[int]  # their places in the step
-    weight: float  # 1; or 0 when this rank has no rows left, and repeats one only to keep pace with the others
+    rows: list[int]  # the rows' positions within the step
+    weight: float  # 1, or 0 for a filler: a rank with no rows left repeats some, since all ranks must run as many
     is_last: bool
 
 
@@ -36,15 +35,15 @@ class Step:
     is_last: bool
     rows: int
     size: int  # in the task's unit, such as tokens
-    loss_count: float  # of loss terms, such as supervised tokens: what the summed loss is divided by
-    failure: HeldError  # of a row that this rank could not fetch
-    data_seconds: float  # waited for rows so far
+    loss_count: float  # what the summed loss is divided by: the number of rows, or of target tokens
+    failure: HeldError  # holds this rank's error in fetching a row, until all ranks can stop together
+    data_seconds: float  # spent so far in waiting for rows
     micro_batches: Iterator[MicroBatch] = field(init=False)  # to be used up before the next step is taken
 
 
 @dataclass(frozen=True)
-class _Deal:
-    """A step's rows, shared out among the ranks."""
+class _Assignment:
+    """A step's rows, and those of them that this rank takes."""
 
     draw: Draw
     size: int
@@ -53,21 +52,15 @@ class _Deal:
 
 
 class BatchLoader:
-    """One split's rows, served step by step. `pin` puts a batch's tensor into pinned memory."""
+    """One split's rows, served step by step."""
 
-    def __init__(self, split: Split, train: Train, group: Group, settings: Settings, pin: Pin | None = None) -> None:
-        self.split, self.task, self.train, self.group, self.settings, self.pin = (
-            split,
-            split.task,
-            train,
-            group,
-            settings,
-            pin,
-        )
+    def __init__(self, split: Split, train: Train, group: Group, settings: Settings) -> None:
+        self.split, self.task = split, split.task
+        self.train, self.group, self.settings = train, group, settings
         self.steps_per_epoch = math.ceil(split.epoch_rows / train.batch_size) if split.epoch_rows else sys.maxsize
-        # Of a stream, these are the first rows'.
+        # Each row's size and count of loss terms. For a stream, they cover only the first few rows.
         self.sizes, self.terms = split.measure(split.known_rows)
-        self._latest: Any = None
+        self._latest: Any = None  # the last batch that was fetched
 
     def training(self, done: int) -> Iterator[Step]:
         """The run's steps after the first `done`, which is all that a resumed run needs to find its position."""
@@ -82,47 +75,54 @@ class BatchLoader:
         return {"epoch": epoch, "row": steps * self.train.batch_size}
 
     def _steps(self, draws: Iterator[Draw], done: int) -> Iterator[Step]:
-        """The workers read ahead in one copy of the deals. The other copy numbers the steps."""
-        deals, ahead = _tee(self._deals(draws))
-        jobs = (deal.draw.part(rows) for deal in ahead if isinstance(deal, _Deal) for rows, _ in deal.own)
-        self.split.start_workers(self.group).submit(jobs, self.pin)
+        # The workers run ahead of the loop, so each of the two has its own copy of the assignments.
+        assignments, ahead = _tee(self._assignments(draws))
+        self.split.start_workers(self.group).submit(_jobs(ahead), self.settings.pin_memory)
+
         started = time.perf_counter()
-        for number, (deal, is_last) in enumerate(_marking_last(deals), done + 1):
-            if isinstance(deal, Exception) or self.split.is_streamed or self.split.sampler is not None:
-                self._require_same_rows(deal, is_last, is_first=number == done + 1)
-            assert isinstance(deal, _Deal)
-            totals = len(deal.draw.indices), deal.size, deal.loss_count
-            step = Step(number, is_last, *totals, HeldError(self.group), time.perf_counter() - started)
-            step.micro_batches = self._micro_batches(deal, step)
+        for number, (assignment, is_last) in enumerate(_marking_last(assignments), done + 1):
+            if isinstance(assignment, Exception) or self.split.is_streamed or self.split.sampler is not None:
+                self._require_same_rows(assignment, is_last, is_first=number == done + 1)
+            assert isinstance(assignment, _Assignment)
+            step = Step(
+                number,
+                is_last,
+                rows=len(assignment.draw.indices),
+                size=assignment.size,
+                loss_count=assignment.loss_count,
+                failure=HeldError(self.group),
+                data_seconds=time.perf_counter() - started,
+            )
+            step.micro_batches = self._micro_batches(assignment, step)
             yield step
             started = time.perf_counter()
 
-    def _deals(self, draws: Iterator[Draw]) -> Iterator[_Deal | Exception]:
-        """An error in reading ahead takes its place in the line, so that the steps before it are still taken."""
+    def _assignments(self, draws: Iterator[Draw]) -> Iterator[_Assignment | Exception]:
+        """An error in reading ahead is yielded, not raised, so that the steps before it are still taken."""
         try:
             while True:
                 with self.group.watchdog.long_task():  # a stream may be slow
                     draw = next(draws, None)
                 if draw is None:
                     return
-                yield self._deal(draw)
+                yield self._assign(draw)
         except Exception as error:
             yield error
 
-    def _deal(self, draw: Draw) -> _Deal:
+    def _assign(self, draw: Draw) -> _Assignment:
         if draw.rows is None:
             sizes, terms = self.sizes[draw.indices], self.terms[draw.indices]
         else:
             sizes, terms = self.split.measure(draw.rows)
         packs = pack_rows(sizes, self.settings.micro_batch, self.group.size, self.task.pads_rows)
-        filler = min(filter(None, packs), key=lambda rows: sizes[rows].sum())
+        filler = min(filter(None, packs), key=lambda rows: sizes[rows].sum())  # the cheapest one to repeat
         own = [(rows, 1.0) if rows else (filler, 0.0) for rows in packs[self.group.rank :: self.group.size]]
-        return _Deal(draw, int(sizes.sum()), float(terms.sum()), own)
+        return _Assignment(draw, int(sizes.sum()), float(terms.sum()), own)
 
-    def _micro_batches(self, deal: _Deal, step: Step) -> Iterator[MicroBatch]:
+    def _micro_batches(self, assignment: _Assignment, step: Step) -> Iterator[MicroBatch]:
         """After a bad row, this rank repeats its latest batch to keep pace, until all ranks can stop together."""
         workers = self.split.start_workers(self.group)
-        for place, (rows, weight) in enumerate(deal.own, 1):
+        for place, (rows, weight) in enumerate(assignment.own, 1):
             started = time.perf_counter()
             if not step.failure.error:
                 with step.failure.holding():
@@ -130,17 +130,17 @@ class BatchLoader:
             if step.failure.error and self._latest is None:
                 raise step.failure.error
             step.data_seconds += time.perf_counter() - started
-            yield MicroBatch(self._latest, rows, weight, is_last=place == len(deal.own))
+            yield MicroBatch(self._latest, rows, weight, is_last=place == len(assignment.own))
 
-    def _require_same_rows(self, deal: _Deal | Exception, is_last: bool, is_first: bool) -> None:
+    def _require_same_rows(self, assignment: _Assignment | Exception, is_last: bool, is_first: bool) -> None:
         """A stream and a sampler are the user's code. Ranks that disagree would train on the wrong rows, or hang."""
         with failing_together(self.group):
-            if isinstance(deal, Exception):
-                raise deal
-        assert isinstance(deal, _Deal)
+            if isinstance(assignment, Exception):
+                raise assignment
+        assert isinstance(assignment, _Assignment)
         if self.group.size == 1:
             return
-        draw = deal.draw
+        draw = assignment.draw
         content = self.task.data_fingerprint(draw.rows) if is_first and draw.rows else None
         if len(set(self.group.gather((draw.indices.tobytes(), is_last, content)))) > 1:
             raise BadInput(
@@ -149,13 +149,22 @@ class BatchLoader:
             )
 
 
+def _jobs(assignments: Iterator[_Assignment | Exception]) -> Iterator[Draw]:
+    """The rows of each of this rank's micro-batches, step after step."""
+    for assignment in assignments:
+        if isinstance(assignment, _Assignment):
+            for rows, _ in assignment.own:
+                yield assignment.draw.part(rows)
+
+
 def pack_rows(sizes: np.ndarray, capacity: int, ranks: int, padded: bool) -> list[list[int]]:
-    """Splits rows into the fewest micro-batches that are the same in number on each rank and within `capacity`.
+    """Splits rows into micro-batches of at most `capacity`: as few as it can, and equally many for each rank.
 
     Each row, largest first, goes where it leaves the lightest load. One that exceeds `capacity` goes alone.
     """
     order = np.argsort(-sizes, kind="stable")
-    count = ranks * max(1, math.ceil(np.minimum(sizes, capacity).sum() / capacity / ranks))
+    fewest = np.minimum(sizes, capacity).sum() / capacity
+    count = ranks * max(1, math.ceil(fewest / ranks))
     while True:
         bins: list[list[int]] = [[] for _ in range(count)]
         loads, widest = np.zeros(count, np.int64), np.zeros(count, np.int64)
@@ -163,7 +172,7 @@ def pack_rows(sizes: np.ndarray, capacity: int, ranks: int, padded: bool) -> lis
             grown = loads + (np.maximum(widest, sizes[row]) if padded else sizes[row])
             chosen = int(grown.argmin())
             if bins[chosen] and grown[chosen] > capacity:
-                break
+                break  # start again with more micro-batches
             bins[chosen].append(row)
             loads[chosen], widest[chosen] = grown[chosen], max(widest[chosen], sizes[row])
         else:
@@ -181,7 +190,7 @@ def _marking_last(items: Iterator[T]) -> Iterator[tuple[T, bool]]:
 
 
 def _tee(items: Iterator[T]) -> tuple[Iterator[T], Iterator[T]]:
-    """As itertools.tee, which would keep up to 57 steps of a stream's rows that both copies have passed."""
+    """Like itertools.tee, but it frees an item once both copies have passed it. That one keeps up to 57."""
     queues: tuple[deque[T], deque[T]] = deque(), deque()
 
     def copy(own: deque[T]) -> Iterator[T]:

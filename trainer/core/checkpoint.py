@@ -32,13 +32,16 @@ SHARD_BYTES = 2**27
 
 
 def save(engine: Engine, folder: Path, metrics: dict[str, Any], position: dict[str, Any]) -> None:
-    """All ranks call it; the first one writes. `metrics` are the step's, in case they never reach the log."""
+    """Writes `folder`/step-N. All ranks call it, and the first one writes.
+
+    The step's `metrics` are stored too, in case the run dies before it logs them.
+    """
     step = metrics["step"]
     engine.share_buffers()
     outlines: dict[str, Any] = {}
     if engine.group.rank > 0:
         for _ in _tensors(engine, outlines):
-            pass  # each is gathered from every rank
+            pass  # this rank only sends its shards to the first
         return
     scale = engine.loss_scale()
     with engine.group.watchdog.long_task(), atomic_folder(folder / f"step-{step}") as draft:
@@ -56,12 +59,13 @@ def save(engine: Engine, folder: Path, metrics: dict[str, Any], position: dict[s
             **({"optimizer": outlines} if outlines else {}),
         }
         (draft / STATE).write_text(json.dumps(state | {"checksum": _state_checksum(state)}, indent=1))
-        for file in list(folder.glob(f"step-{step}/*")):  # a user's, beside an earlier checkpoint of this step
+        for file in list(folder.glob(f"step-{step}/*")):  # keep a user's own files, if this step was saved before
             if file not in _own_files(file.parent):
                 file.rename(draft / file.name)
 
 
-def prune(folder: Path, keep: int, spared: int | None) -> None:
+def prune(folder: Path, keep: int, spared: int | None = None) -> None:
+    """Deletes all but the newest `keep` checkpoints, and that of step `spared`."""
     for old in stored(folder)[keep:]:
         if step_of(old) != spared:
             remove(old)
@@ -72,7 +76,10 @@ def remove(path: Path) -> None:
     draft = path.rename(path.with_name(f"{path.name}.partial"))  # half a checkpoint must not have a whole one's name
     for file in _own_files(draft):
         file.unlink()
-    draft.rename(path) if any(draft.iterdir()) else draft.rmdir()
+    if any(draft.iterdir()):
+        draft.rename(path)
+    else:
+        draft.rmdir()
 
 
 def _own_files(path: Path) -> list[Path]:
@@ -80,7 +87,7 @@ def _own_files(path: Path) -> list[Path]:
 
 
 def read_checkpoint(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """Its state.json, and its tensors, which are mapped."""
+    """Its state.json, and its tensors, which are memory-mapped."""
     state = json.loads((path / STATE).read_text())
     return state, map_shards(path / name for name in state["files"])
 
@@ -88,6 +95,21 @@ def read_checkpoint(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
 def load(engine: Engine, path: Path) -> int:
     """Puts a checkpoint into the engine, and returns the number of its step."""
     state, tensors = read_checkpoint(path)
+    _require_same_model(engine, tensors, path)
+    for slot, name in _entries(engine):
+        engine.write(name, slot, tensors[f"{slot}/{name}"])
+    for key, buffer in _buffers(engine).items():
+        buffer.resize_(tensors[key].shape).copy_(tensors[key])
+    for name, outline in state.get("optimizer", {}).items():
+        engine.load_other_state(name, _join(outline, tensors))
+    engine.updates, engine.missed = state["updates"], Counter(state.get("missed", {}))
+    if state["loss_scale"] and engine.loss_scale():
+        engine.set_loss_scale(LossScale(**state["loss_scale"]))
+    return state["step"]
+
+
+def _require_same_model(engine: Engine, tensors: dict[str, Tensor], path: Path) -> None:
+    """A buffer counts by its name alone, since it may grow during a run."""
     shapes = {name: whole_shape(p) for name, p in engine.model.named_parameters()}
     buffers = _buffers(engine)
     expected = {f"{slot}/{name}": shapes[name] for slot, name in _entries(engine)} | dict.fromkeys(buffers)
@@ -96,16 +118,6 @@ def load(engine: Engine, path: Path) -> int:
     if differences := expected.items() ^ found.items():
         key = min(key for key, _ in differences)
         raise BadInput(f"model: it is not the model of {path}; {key} differs. Restore it, or set another output.")
-    for slot, name in _entries(engine):
-        engine.write(name, slot, tensors[f"{slot}/{name}"])
-    for key, buffer in buffers.items():
-        buffer.resize_(tensors[key].shape).copy_(tensors[key])
-    for name, outline in state.get("optimizer", {}).items():
-        engine.load_other_state(name, _join(outline, tensors))
-    engine.updates, engine.missed = state["updates"], Counter(state.get("missed", {}))
-    if state["loss_scale"] and engine.loss_scale():
-        engine.set_loss_scale(LossScale(**state["loss_scale"]))
-    return state["step"]
 
 
 def metrics_of(path: Path) -> dict[str, Any] | None:
@@ -136,6 +148,7 @@ def latest_valid(folder: Path) -> Path | None:
 
 
 def damage_of(path: Path) -> str | None:
+    """What is wrong with a checkpoint, or None if it passes its checksums."""
     try:
         state = json.loads((path / STATE).read_text())
         if state["format"] <= FORMAT:
@@ -154,6 +167,7 @@ def _state_checksum(state: dict) -> str:
 
 
 def _entries(engine: Engine) -> Iterator[tuple[str, str]]:
+    """Each (slot, parameter name) that is saved."""
     for name, parameter in engine.saved_parameters().items():
         slots = ("weight", *engine.slots) if parameter.requires_grad else ("weight",)
         yield from ((slot, name) for slot in slots)
@@ -165,7 +179,7 @@ def _buffers(engine: Engine) -> dict[str, Tensor]:
 
 
 def _tensors(engine: Engine, outlines: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
-    """`outlines` gets the part of the optimizer's state that is no tensor."""
+    """Every tensor to save, one at a time. It fills `outlines` with the rest of the optimizer's state, as JSON."""
     for slot, name in _entries(engine):
         engine.group.watchdog.heartbeat()
         yield f"{slot}/{name}", read_finite(engine, name, slot)
@@ -177,7 +191,7 @@ def _tensors(engine: Engine, outlines: dict[str, Any]) -> Iterator[tuple[str, Te
 
 
 def read_finite(engine: Engine, name: str, slot: str) -> Tensor:
-    """Reads a tensor, unless saving it would put a ruined weight in the place of a good one."""
+    """Refuses a tensor with NaN or inf, since saving it could push a good checkpoint out."""
     tensor = engine.read(name, slot)
     numbers = torch.view_as_real(tensor) if tensor.is_complex() else tensor
     if name in engine.trainable and tensor.numel() and not all(map(math.isfinite, numbers.aminmax())):
@@ -203,6 +217,7 @@ def _split(state: Any, prefix: str) -> tuple[Any, dict[str, Tensor]]:
 
 
 def _join(outline: Any, tensors: Mapping[str, Tensor]) -> Any:
+    """The reverse of `_split`."""
     if not isinstance(outline, dict):
         return outline
     ((kind, content),) = outline.items()
@@ -219,6 +234,7 @@ def checksum(path: Path) -> str:
 
 
 def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_bytes: int | None = None) -> list[Path]:
+    """Writes numbered safetensors files, each as soon as it is full, so that no whole copy is ever held."""
     paths: list[Path] = []
     shard: dict[str, Tensor] = {}
     addresses: set[int] = set()

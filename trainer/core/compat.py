@@ -19,18 +19,18 @@ from trainer.core.errors import BadInput, first_line
 
 __all__ = ["FakeTensor", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
-# As peft imports it, it warns that it could not fetch a kernel for inference on the CPU, which we never use.
+# bitsandbytes warns on import that it could not fetch a kernel for inference on the CPU, which is never used here.
 logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 
 def whole_shape(parameter: torch.Tensor) -> torch.Size:
-    """Also of a parameter that ZeRO-3 has emptied."""
+    """A parameter's shape, even while ZeRO-3 holds only a shard of it."""
     return getattr(parameter, "ds_shape", parameter.shape)
 
 
 @contextmanager
 def deepspeed_hidden() -> Iterator[None]:
-    """Accelerate imports DeepSpeed, if it is installed, whenever it or transformers unwraps a model."""
+    """Keeps Accelerate from importing DeepSpeed, as it does whenever it or transformers unwraps a model."""
     if "deepspeed" in sys.modules:
         yield
         return
@@ -42,7 +42,7 @@ def deepspeed_hidden() -> Iterator[None]:
 
 
 def compile_graph(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-    """Inductor, for both passes at once: a failure in the backward pass would leave no way back."""
+    """Compiles both passes now, with Inductor. A failure during the backward pass would be too late to recover from."""
     from torch._dynamo import lookup_backend
     from torch._functorch import config
     from torch.utils import cpp_extension
@@ -58,7 +58,7 @@ def compile_graph(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..
 
 
 def steers_compiler(error: Exception) -> bool:
-    """Whether torch.compile raised it to steer itself, and has not failed."""
+    """Whether this exception is part of torch.compile's own control flow, and no failure."""
     from torch._dynamo import exc
 
     return isinstance(error, exc.RestartAnalysis | exc.SkipFrame)

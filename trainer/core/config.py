@@ -1,4 +1,4 @@
-"""The settings that the core trains by: `Train` decides the result, and `Settings` only speed and memory."""
+"""A run's settings. `Train` says what to do, and `Settings` how to run it: on which engine, and in how much memory."""
 
 import math
 from collections.abc import Callable, Collection
@@ -13,7 +13,7 @@ Offload = Literal["none", "optimizer", "all"]
 
 T = TypeVar("T")
 
-# From the progress after the warm-up, 0 to 1, to the rate's place between train.min_lr (0) and train.lr (1).
+# Each maps the progress since the warm-up, from 0 to 1, to a learning rate: 1 is train.lr, and 0 is train.min_lr.
 SCHEDULES: dict[str, Callable[[float], float]] = {
     "linear": lambda progress: 1 - progress,
     "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
@@ -46,14 +46,13 @@ def one_of(choices: Collection[str]) -> AfterValidator:
     return AfterValidator(check)
 
 
-# Count: an int from 0. Positive: an int from 1. Amount: a float from 0. Word: text in any letter case.
-Number = Annotated[T, BeforeValidator(_no_truth_value)]
+Number = Annotated[T, BeforeValidator(_no_truth_value)]  # pydantic would take `true` for 1
 Count = Annotated[Number[int], Field(ge=0)]
 Positive = Annotated[Number[int], Field(gt=0)]
 Amount = Annotated[Number[float], Field(ge=0)]
-CountOrShare = Annotated[Amount, AfterValidator(_whole_or_share)]
-Word = Annotated[T, BeforeValidator(lowered)]
-CHECKED = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+CountOrShare = Annotated[Amount, AfterValidator(_whole_or_share)]  # below 1, it is a fraction of the whole
+Word = Annotated[T, BeforeValidator(lowered)]  # text in any letter case
+CHECKED = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)  # an unknown key is an error
 
 
 class Train(BaseModel):
@@ -61,7 +60,7 @@ class Train(BaseModel):
 
     model_config = CHECKED
 
-    batch_size: Positive = 32  # rows per optimizer step, over all devices; gradient accumulation follows from it
+    batch_size: Positive = 32  # rows per optimizer step, over all GPUs; gradient accumulation follows from it
     lr: Amount = 2e-5
     min_lr: Amount = 0  # where the schedule ends
     schedule: Annotated[Word[str], one_of(SCHEDULES)] = "linear"
@@ -71,16 +70,18 @@ class Train(BaseModel):
     optimizer: str = "adamw"  # adamw, adamw_8bit or package.module:Class
     optimizer_args: dict[str, Any] = Field(default_factory=dict)
     weight_decay: Amount = 0.0
-    clip: Amount = 1.0  # 0 does not clip
+    clip: Amount = 1.0  # the largest gradient norm; 0 does not clip
     seed: Count = 0
     shuffle: bool = True
-    eval_every: CountOrShare | None = None  # there is always an evaluation at the start and at the end
+    eval_every: CountOrShare | None = None  # steps; the last step is always evaluated
+    save_every: Count = 500  # steps; 0 writes no checkpoints
+    keep: Positive = 2  # the newest checkpoints; older ones are deleted
+
+    # The loop does not read these. `fit` acts on them, through the loop's callbacks.
     monitor: Annotated[str, Field(min_length=1)] = "eval/loss"  # the metric that `patience` and `export: best` go by
     monitor_mode: Word[Literal["min", "max"]] = "min"
     patience: Positive | None = None  # evaluations without a new best, after which the run finishes
     export: Word[Literal["last", "best"]] = "last"
-    save_every: Count = 500  # 0 writes no checkpoints
-    keep: Positive = 2
 
     @model_validator(mode="after")
     def _agree(self) -> "Train":
@@ -99,15 +100,15 @@ class Settings:
     engine: str  # accelerate or deepspeed
     zero_stage: int = 0  # 0 on Accelerate; 1 to 3 on DeepSpeed
     offload: Offload = "none"  # what DeepSpeed keeps in host RAM
-    pin_memory: bool = False
+    pin_memory: bool = False  # faster copies between host RAM and the GPU
     precision: Precision = "fp32"
     checkpointing: bool = False  # activation checkpointing
-    micro_batch: int = 1  # in the task's `size_unit`
-    compile: bool = False
+    micro_batch: int = 1  # the most that a GPU takes at once, in the task's `size_unit`: rows, or tokens
+    compile: bool = False  # torch.compile, on each of the model's repeated blocks
     half_weights: bool = False  # 16-bit weights and gradients beside fp32 masters, as DeepSpeed always has them
     paged_share: float = 0.0  # the fraction of AdamW's state that lies in host RAM
     offload_activations: bool = False  # the inputs of checkpointed blocks wait in host RAM
 
     def settings(self) -> dict[str, Any]:
-        """These keys alone, also of a Plan."""
+        """These fields as a dict, without those that a subclass adds."""
         return {each.name: getattr(self, each.name) for each in fields(Settings)}

@@ -19,7 +19,7 @@ _NUMBERS = {int, float, bool, complex, type(None)}
 
 
 def is_in_memory(rows: Any) -> bool:
-    """A subclass may read its rows from anywhere."""
+    """Only these exact types count, since a subclass may read its rows from anywhere."""
     return type(rows) in (list, tuple, Tensor, np.ndarray)
 
 
@@ -30,7 +30,7 @@ def is_data(value: Any) -> bool:
 
 
 def fingerprint(rows: Any) -> str:
-    """Of all the rows if they are in memory, and else of their number and a few that are evenly spaced."""
+    """A digest of all the rows if they are in memory, and else of their number and a few that are evenly spaced."""
     if is_in_memory(rows):
         return digest(rows)
     indices = np.unique(np.linspace(0, len(rows) - 1, SAMPLED_ROWS, dtype=int))
@@ -38,7 +38,7 @@ def fingerprint(rows: Any) -> str:
 
 
 def digest(value: Any) -> str:
-    """Of numbers, texts, arrays and tables, in any containers. A path counts by its last name."""
+    """A hash of numbers, texts, arrays and tables, in any containers. A path counts by its last name alone."""
     hasher, seen, exists = xxh3_128(), {}, cache(os.path.isdir)
 
     def add(item: Any, depth: int) -> None:
@@ -66,7 +66,7 @@ def digest(value: Any) -> str:
 
 
 def is_array(value: Any) -> bool:
-    """Or a table or an image. A memory map is as lazy as its file."""
+    """A table or an image counts as one. A memory map does not, since reading it would read its whole file."""
     is_array = isinstance(value, Tensor) or any(
         hasattr(type(value), name) for name in ("to_numpy", "__array_interface__")
     )

@@ -45,12 +45,12 @@ def read_row(rows: Rows, index: int) -> Any:
 
 @dataclass(frozen=True)
 class Draw:
-    """The rows of a step or of a micro-batch, before they are fetched."""
+    """Which rows a step or a micro-batch takes. They are fetched later, perhaps by a worker process."""
 
     epoch: int
     indices: np.ndarray  # in the dataset or the stream
-    seeds: np.ndarray  # one a row: its index or, since a sampler may draw a row twice, its place in the epoch
-    rows: list[Any] | None = None  # those of a stream, which are read already
+    seeds: np.ndarray  # for each row's augmentation: its index or, as a sampler may repeat it, its place in the epoch
+    rows: list[Any] | None = None  # a stream's rows themselves, since they cannot be fetched by index
 
     def part(self, places: list[int]) -> "Draw":
         rows = None if self.rows is None else [self.rows[place] for place in places]
@@ -70,7 +70,7 @@ class Split:
             if not isinstance(self.rows, Iterable):
                 raise BadInput(f'Task.dataset("{name}") returned a {type(source).__name__}, which is not iterable.')
             self.rows = Stream(self.rows, lambda: _rows_of(self._open()), seed)
-        self.known_rows = peek(self.rows)  # of a stream, its first
+        self.known_rows = peek(self.rows)  # all the rows, or the first few of a stream
 
         self.collate: Callable[[list[Any]], Any] = task.collate
         self.sampler, self.workers = None, default_workers(task)
@@ -89,7 +89,7 @@ class Split:
 
     @cached_property
     def epoch_rows(self) -> int | None:
-        """None if they cannot be counted."""
+        """The number of rows in an epoch. None for a stream, or a sampler with no length."""
         if self.sampler is not None:
             return count_sampled_rows(self.sampler, self.seed)
         return None if self.is_streamed else len(self.rows)
@@ -100,15 +100,16 @@ class Split:
         if self.epoch_rows is None:
             cause = "The data is streamed" if self.is_streamed else "The sampler has no length"
             raise BadInput(f"{cause}, so its epochs cannot be counted. Set train.max_steps.")
+        steps_per_epoch = math.ceil(self.epoch_rows / train.batch_size)
         # Rounded, since 1.1 * 50 is a little over 55.
-        return max(1, math.ceil(round(train.epochs * math.ceil(self.epoch_rows / train.batch_size), 6)))
+        return max(1, math.ceil(round(train.epochs * steps_per_epoch, 6)))
 
     def measure(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
         """Each row's size, and its count of loss terms."""
         return np.asarray(self.task.row_sizes(rows)), np.asarray(self.task.loss_terms(rows))
 
     def training_draws(self, train: Train, done: int) -> Iterator[Draw]:
-        """Those of the steps after the first `done`."""
+        """The rows of each step that is left after the first `done`."""
         first_epoch, skipped = 0, done  # a stream or a sampler is replayed from its start, since it may keep state
         if self.epoch_rows and self.sampler is None:
             first_epoch, skipped = divmod(done, math.ceil(self.epoch_rows / train.batch_size))
@@ -125,6 +126,7 @@ class Split:
                     return
                 places = np.arange(start, start + len(taken))
                 yield Draw(epoch, places, places, taken) if self.is_streamed else Draw(epoch, np.array(taken), places)
+
         order = np.arange(len(self.rows))
         if shuffle:
             np.random.default_rng([self.seed, epoch]).shuffle(order)
@@ -134,7 +136,7 @@ class Split:
 
     def seed_row(self, epoch: int, row_seed: int) -> None:
         """Seeds the global generators, so that a row is the same whichever process reads it."""
-        seed_cpu(self.seed, epoch, row_seed, 2 if self.name == "train" else 3)  # apart from the seeds of steps
+        seed_cpu(self.seed, epoch, row_seed, 2 if self.name == "train" else 3)  # no step's seed ends in 2 or 3
 
     def fetch(self, draw: Draw) -> list[Any]:
         rows = []
@@ -148,11 +150,12 @@ class Split:
         return rows
 
     def make_batch(self, draw: Draw) -> Any:
+        """Reads the rows, augments those for training, and collates them."""
         with cpu_random_state_kept():  # the step's dropout must not depend on where its rows were fetched
             return self.collate(self.fetch(draw))
 
     def start_workers(self, group: Group) -> Workers:
-        """Unless they run already."""
+        """The first call starts the worker processes, and later calls return the same ones."""
         if self._workers is None:
             init = None if self.loader is None else self.loader.worker_init_fn
             self._workers = Workers(self.make_batch, self.workers, group, init)
@@ -188,6 +191,6 @@ def _rows_of(source: Any) -> Any:
 
 
 def _is_indexed(rows: Any) -> bool:
-    """torch's IterableDataset inherits a [] that only raises."""
+    """Whether it has len and []. The [] that torch's IterableDataset inherits only raises."""
     indexes = getattr(type(rows), "__getitem__", Dataset.__getitem__) is not Dataset.__getitem__
     return indexes and hasattr(rows, "__len__")

@@ -20,10 +20,10 @@ SCALE_WINDOW = 1000  # steps without an overflow, after which the loss scale dou
 
 @dataclass(frozen=True)
 class LossScale:
-    """fp16's loss scale, and the steps since it last changed."""
+    """In fp16 the loss is multiplied by `value`, so that small gradients do not round to zero."""
 
     value: float = 2.0**INITIAL_SCALE_POWER
-    good_steps: int = 0
+    good_steps: int = 0  # since the value last changed
 
     def after(self, overflow: bool) -> "LossScale":
         if overflow:
@@ -43,9 +43,9 @@ class Engine(ABC):
         self.objective, self.train, self.group = objective, train, group
         self.model, self.settings = objective.model, objective.settings
         self.trainable = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
-        self.updates = 0  # the steps that were not skipped
+        self.updates = 0  # the steps that were not skipped for a gradient norm that was not finite
         self.skipped_in_a_row = 0
-        self.missed: Counter[str] = Counter()  # by parameter, the updates whose loss did not reach it
+        self.missed: Counter[str] = Counter()  # for each parameter, the updates in which it got no gradient
 
     # A step
 
@@ -80,7 +80,7 @@ class Engine(ABC):
 
     @abstractmethod
     def read(self, name: str, slot: str) -> Tensor:
-        """A parameter's whole "weight", or one of its `slots`, in fp32 if it trains. It may be no copy."""
+        """A parameter's whole "weight" or one of its `slots`, in fp32 if it trains. It may be a view."""
 
     @abstractmethod
     def write(self, name: str, slot: str, value: Tensor) -> None:
@@ -102,7 +102,7 @@ class Engine(ABC):
     def set_loss_scale(self, scale: LossScale) -> None: ...
 
     def saved_parameters(self) -> dict[str, torch.nn.Parameter]:
-        """Those that checkpoints and the export hold."""
+        """The parameters that checkpoints and the export hold."""
         return dict(self.model.named_parameters()) if self.objective.task.saves_frozen else self.trainable
 
     def share_buffers(self) -> None:

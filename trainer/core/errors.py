@@ -30,7 +30,7 @@ class DoesNotFit(TrainerError):
 
 
 class GpuOutOfMemory(DoesNotFit):
-    """A card ran out of memory (OOM) under `settings`. The launcher tries a leaner plan after it."""
+    """A GPU ran out of memory (OOM) under `settings`. The launcher tries a leaner plan after it."""
 
     def __init__(self, message: str, settings: dict[str, object]) -> None:
         super().__init__(message)

@@ -46,11 +46,11 @@ class Group:
             self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self.device = torch.device("cpu")
         if device_type == "cuda":
-            # Slurm may show each rank its own GPU alone. Two ranks on one GPU are refused as they connect.
+            # Slurm may show each rank only its own GPU, as number 0.
             self.device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
             torch.cuda.set_device(self.device)
         self.timeout_s = timeout_s
-        self.collective_timeout = timedelta(seconds=timeout_s + 60)  # a watchdog speaks first, and says more
+        self.collective_timeout = timedelta(seconds=timeout_s + 60)  # so that a watchdog's clearer message comes first
         self.watchdog = Watchdog()
         self._connect()
         self.hosts = self.gather(socket.gethostname())
@@ -89,14 +89,17 @@ class Group:
 
 
 def disconnect() -> None:
-    """A group's threads end with its last reference. One that is still at work as Python ends aborts the process."""
+    """At exit. A process group's thread that is still at work as Python ends would abort the process."""
     if dist.is_initialized():
         dist.destroy_process_group()
-    time.sleep(0.1)  # DDP and DeepSpeed keep their references, so those threads can only be left to finish
+    time.sleep(0.1)  # DDP and DeepSpeed keep their groups alive, so give those threads time to finish
 
 
 class HeldError:
-    """Holds this rank's first error, while it keeps pace with the other ranks. A lone rank raises at once."""
+    """Holds this rank's first error until all ranks can raise it together, or the others would wait for ever.
+
+    A lone rank raises at once.
+    """
 
     def __init__(self, group: Group) -> None:
         self.group = group
@@ -154,5 +157,5 @@ def ask_first_rank(group: Group, work: Callable[[], Any]) -> Any:
 
 
 def is_on_all_ranks(error: object, group: Group) -> bool:
-    """Otherwise the other ranks may be waiting in a collective, and nothing more can be done together."""
+    """Whether every rank has raised this error. If not, the others may be waiting in a collective."""
     return group.size == 1 or "on_all_ranks" in vars(error)

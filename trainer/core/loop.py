@@ -1,4 +1,4 @@
-"""The one loop: batch, forward, backward, step, log, save. It names no engine and no task."""
+"""The one loop: batch, forward, backward, step, log, save. It works with any engine and any task."""
 
 import time
 from collections import Counter
@@ -19,8 +19,9 @@ from trainer.core.optimizer import in_steps, learning_rates
 from trainer.core.scores import Outputs
 from trainer.core.torch_utils import seed_everything
 
-Metrics = dict[str, Any]
+Metrics = dict[str, Any]  # a step's numbers by name: "step", "train/loss", "train/lr", "eval/loss" and so on
 Phase = Callable[[str], AbstractContextManager[Any]]
+StepEnd = Callable[[Metrics, bool], None]  # gets a step's metrics, and whether the run ends there
 SMALL_BUFFER_BYTES = 2**20
 
 
@@ -30,16 +31,20 @@ def do_nothing(*_: Any) -> Any:
 
 @dataclass(frozen=True)
 class Callbacks:
-    """All that the loop knows of the world outside it. Every rank calls each one, in this order."""
+    """How anything else, such as a logger, joins the loop. They are called in this order, and on every rank.
+
+    So one that writes a file should do so only where `engine.group.rank == 0`.
+    """
 
     phase: Phase = nullcontext  # surrounds "forward", "backward", "optimizer", "evaluation" and "after_step"
     check: Callable[[Metrics], None] = do_nothing  # after the update; it raises if the step has gone wrong
-    measure: Callable[[Metrics], Metrics | None] = do_nothing  # more metrics for the step's line
-    should_finish: Callable[[Metrics], bool] = do_nothing  # true finishes the run at this step
-    log: Callable[[Metrics], None] = do_nothing
-    save: Callable[[Metrics, bool], None] = do_nothing  # also told whether the run ends there; may be called twice
-    end_step: Callable[[Metrics, bool], None] = do_nothing  # likewise; it may raise, to interrupt the run
-    rescue: Callable[[Metrics, bool], None] = do_nothing  # as `save`, before an error ends the run
+    save_early: StepEnd = do_nothing  # before an evaluation that `save` will follow, in case the run is killed in it
+    measure: Callable[[Metrics], Metrics | None] = do_nothing  # returns more metrics for this step
+    should_finish: Callable[[Metrics], bool] = do_nothing  # true makes this step the last
+    log: Callable[[Metrics], None] = do_nothing  # once a step, with all its metrics
+    save: StepEnd = do_nothing  # every `train.save_every` steps, and at the last
+    end_step: StepEnd = do_nothing  # it may raise, to interrupt the run
+    rescue: StepEnd = do_nothing  # gets the last whole step, if an error ends the run
 
 
 def train(
@@ -50,8 +55,8 @@ def train(
     done: int = 0,
     initial: Metrics | None = None,
 ) -> int:
-    """Takes the steps after the first `done`, and returns the number of the last. `initial` joins the first's line."""
-    config = engine.train  # the recipe's `train` keys
+    """Trains from step `done` + 1 on, and returns the last step's number. `initial` adds to the metrics of step 1."""
+    config = engine.train
     steps = loader.split.count_steps(config)
     rates = learning_rates(loader.task, config, steps)
 
@@ -61,22 +66,26 @@ def train(
             started = time.perf_counter() - step.data_seconds
             sums = accumulate_gradients(engine, step, on.phase)
 
-            # Step.
+            # Update.
             with whole.being_replaced():
                 lr = rates.of(done)
                 with on.phase("optimizer"):
                     grad_norm = engine.step(lr)
                 metrics = step_metrics(engine, step, sums, started) | {"train/grad_norm": grad_norm, "train/lr": lr}
-                metrics |= initial if initial and not done else {}
+                if initial and step.number == 1:
+                    metrics |= initial
                 on.check(metrics)
-                whole.metrics, whole.is_last, done = metrics, step.is_last, step.number
+                whole.metrics, whole.is_last = metrics, step.is_last
+            done = step.number
 
             # Evaluate.
             saves = bool(config.save_every) and (step.is_last or is_due(done, config.save_every, steps))
             if step.is_last or is_due(done, config.eval_every, steps):
                 if saves and not loader.task.has_after_step:
-                    on.save(metrics, step.is_last)  # first, so that a kill in a long evaluation costs no training
+                    on.save_early(metrics, step.is_last)
                 metrics |= evaluate(engine, eval_loader, on.phase)
+
+            # The task's own code, and whether to go on.
             if loader.task.has_after_step:
                 metrics |= after_step(engine, metrics, on.phase)
                 whole.keep_buffers()
@@ -96,17 +105,18 @@ def train(
 
 
 def accumulate_gradients(engine: Engine, step: Step, phase: Phase) -> Counter[str]:
-    """Forward and backward on each of this rank's micro-batches. It returns the sums that the task's loss gave."""
+    """Forward and backward on each of this rank's micro-batches. It returns the totals of what `Task.loss` gave."""
     group = engine.group
     seed_everything(engine.train.seed, step.number, group.rank)  # so that a resumed run draws the same dropout
+    # The step's loss is a mean over all ranks' rows. The engine averages the ranks' gradients, and `size` undoes that.
+    scale = group.size / (step.loss_count or 1)
     sums: Counter[str] = Counter()
     for micro in step.micro_batches:
         with engine.micro_step(micro.is_last, is_filler=not micro.weight):
             with phase("forward"):
                 batch_sums = engine.forward(micro.batch)
             with phase("backward"):
-                # The ranks' gradients are averaged, so this makes them those of the whole step's mean loss.
-                engine.backward(batch_sums["loss"] * (micro.weight * group.size / (step.loss_count or 1)))
+                engine.backward(batch_sums["loss"] * (micro.weight * scale))
         # The sums stay on the GPU: nothing waits for it until the step ends.
         sums.update({name: value.detach() * micro.weight for name, value in batch_sums.items()})
     step.failure.raise_on_all_ranks()
@@ -130,17 +140,18 @@ def step_metrics(engine: Engine, step: Step, sums: Counter[str], started: float)
 
 
 def evaluate(engine: Engine, loader: BatchLoader | None, phase: Phase = nullcontext, prefix: str = "eval/") -> Metrics:
+    """The means of the task's sums over all the rows of `loader`, and what `Task.score` makes of their outputs."""
     if loader is None:
         return {}
     engine.share_buffers()
-    seed_everything(engine.train.seed, 0, engine.group.rank)  # a loss with noise in it draws the same each time
+    seed_everything(engine.train.seed, 0, engine.group.rank)  # so that a random loss is comparable between steps
     sums: Counter[str] = Counter()
     count, outputs = 0.0, Outputs(loader.task, engine.group)
     with evaluating(engine.model):
         for step in loader.evaluation():
             count += step.loss_count
             for micro in step.micro_batches:
-                # Under ZeRO-3 the ranks fetch each weight together, so one that fails cannot keep pace.
+                # A rank that fails holds its error and goes on. Under ZeRO-3 it cannot: others wait for its shards.
                 with step.failure.holding() if engine.settings.zero_stage < 3 else nullcontext():
                     with phase("evaluation"):
                         batch_sums = engine.forward(micro.batch)
@@ -168,16 +179,6 @@ def after_step(engine: Engine, metrics: Metrics, phase: Phase) -> Metrics:
     return engine.group.gather(own)[0] | {"train/after_step_seconds": time.perf_counter() - started}
 
 
-def complete_step(engine: Engine, eval_loader: BatchLoader | None, saved: Metrics, phase: Phase) -> Metrics:
-    """Adds what a step still lacked when it was saved: its evaluation, and `Task.after_step`."""
-    metrics = dict(saved)
-    if "eval/loss" not in metrics:
-        metrics |= evaluate(engine, eval_loader, phase)
-    if engine.objective.task.has_after_step and "train/after_step_seconds" not in metrics:
-        metrics |= after_step(engine, metrics, phase)
-    return metrics
-
-
 def means(sums: Counter[str], count: float, group: Group, prefix: str) -> Metrics:
     """Every rank's sums, added up and divided by the count of loss terms."""
     values = [torch.as_tensor(value, dtype=torch.float64, device=group.device) for value in sums.values()]
@@ -189,17 +190,21 @@ def means(sums: Counter[str], count: float, group: Group, prefix: str) -> Metric
 
 
 def is_due(number: int, every: float | None, steps: int) -> bool:
+    """Whether step `number` is a multiple of `every`, which may be a fraction of the run's `steps`."""
     return bool(every) and number % in_steps(every, steps) == 0
 
 
 class LastWholeStep:
-    """Hands the last whole step to `rescue` before an error ends the run, if the engine still holds that step."""
+    """When an error ends the run, it calls `rescue`, so that the last finished step can still be saved.
 
-    def __init__(self, engine: Engine, rescue: Callable[[Metrics, bool], None]) -> None:
+    That is possible only outside an update, and only if all ranks have the error, since they save together.
+    """
+
+    def __init__(self, engine: Engine, rescue: StepEnd) -> None:
         self.engine, self.rescue = engine, rescue
         self.metrics: Metrics | None = None
         self.is_last = False
-        # A forward pass changes buffers, such as BatchNorm's statistics. Large ones cost too much to copy at each step.
+        # The failed step has changed buffers, such as BatchNorm's statistics, so the small ones are copied each step.
         self._places: list[tuple[nn.Module, str]] = [
             (module, name)
             for module in engine.model.modules()
@@ -210,7 +215,7 @@ class LastWholeStep:
 
     @contextmanager
     def being_replaced(self) -> Iterator[None]:
-        """Surrounds an update. If that fails, the weights are those of no whole step."""
+        """Surrounds an update. If that fails halfway, there is no step to rescue."""
         self.metrics = None
         yield
         self.keep_buffers()

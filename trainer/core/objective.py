@@ -1,4 +1,4 @@
-"""A task's model and loss as one module, in a plan's precision. Engines run it; the planner traces it."""
+"""A task's model and loss as one module, with autocast, activation checkpointing and torch.compile applied."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -34,10 +34,10 @@ class Objective(nn.Module):
                 recompute(block, settings)
 
     def forward(self, batch: Any) -> dict[str, Any]:
-        """The batch's sums, by name. In an evaluation, "outputs" has what `Task.score` is to see of each row."""
+        """The batch's summed "loss" and the task's other sums. In an evaluation, also "outputs" for `Task.score`."""
         if torch.is_grad_enabled():
             return self._sums(batch)
-        # An evaluation needs no gradients, unless the loss itself calls autograd. So a first failure is tried again.
+        # An evaluation runs without gradients. If that fails, the loss may call autograd itself, so try with them.
         if not self._takes_gradients:
             try:
                 return self._sums(batch)
@@ -52,11 +52,11 @@ class Objective(nn.Module):
 
     def autocast(self) -> torch.autocast:
         half = self.compute_dtype != torch.float32
-        # Autocast's cache would hold a second copy of every weight, checkpointed or not.
-        return torch.autocast(self.device.type, self.compute_dtype if half else None, half, cache_enabled=False)
+        # Autocast's cache would hold a 16-bit copy of every weight, even under activation checkpointing.
+        return torch.autocast(self.device.type, self.compute_dtype if half else None, enabled=half, cache_enabled=False)
 
     def _sums(self, batch: Any) -> dict[str, Any]:
-        batch = map_tensors(batch, self._place)
+        batch = map_tensors(batch, self._to_device)
         with self.autocast():
             result = self.task.loss(self.model, batch)
         sums = dict(result) if isinstance(result, Mapping) else {"loss": result}
@@ -65,8 +65,8 @@ class Objective(nn.Module):
             return _as_scalars(sums)
         return _as_scalars(sums) | {"outputs": map_tensors(outputs, Tensor.detach)}
 
-    def _place(self, tensor: Tensor) -> Tensor:
-        # Floats stay in fp32 beside half weights too: a target, such as a price, must not be rounded.
+    def _to_device(self, tensor: Tensor) -> Tensor:
+        """Floats stay in fp32 at any precision, since a target, such as a price, must not be rounded."""
         dtype = torch.float32 if tensor.is_floating_point() else narrowed(tensor.dtype)
         return tensor.to(self.device, tensor.dtype if _needs_float64(tensor) else dtype, non_blocking=True)
 
@@ -88,7 +88,8 @@ def _needs_float64(tensor: Tensor) -> bool:
 
 
 def _as_scalars(sums: dict[str, Any]) -> dict[str, Tensor]:
-    nothing = isinstance(sums.get("loss"), int | float) and sums["loss"] == 0  # the sum of no terms
+    """Checks what `Task.loss` returned, and makes each sum an fp32 scalar. Only the loss keeps its graph."""
+    nothing = isinstance(sums.get("loss"), int | float) and sums["loss"] == 0  # Python's sum() of no terms
     if not (nothing or isinstance(sums.get("loss"), Tensor)):
         found = f"a dict of {list(sums)}" if "loss" not in sums else f"a {type(sums['loss']).__name__}"
         raise BadInput(f'Task.loss returned {found}. Return a scalar tensor, or a dict with one under "loss".')
@@ -102,11 +103,15 @@ def _as_scalars(sums: dict[str, Any]) -> dict[str, Tensor]:
                 f"Task.loss returned a {name} of shape {tuple(value.shape)}, which is not a scalar. "
                 "Sum it over the batch, with .sum()."
             )
-    return {name: (v if name == "loss" else v.detach()).float().reshape(()) for name, v in tensors.items()}
+    scalars = {name: value.float().reshape(()) for name, value in tensors.items()}
+    return {name: value if name == "loss" else value.detach() for name, value in scalars.items()}
 
 
 class Compiler:
-    """One serves all the blocks of a model, so that equal blocks share their compiled code."""
+    """torch.compile that cannot end a run: a graph that fails to compile runs as written, after one warning.
+
+    One instance serves all the blocks of a model, so that equal blocks share their compiled code.
+    """
 
     def __init__(self) -> None:
         self._failed = False
@@ -116,7 +121,7 @@ class Compiler:
         return torch.compile(forward, backend=self, dynamic=True)
 
     def __call__(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        """Each graph falls back by itself, since a checkpointed block must run again just as it ran before."""
+        """The backend. Graphs that did compile stay so, since a checkpointed block must run the same way twice."""
         if not self._failed:
             try:
                 return compile_graph(graph, inputs)

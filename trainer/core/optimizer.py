@@ -22,8 +22,9 @@ def parameter_groups(
 ) -> list[dict]:
     """Parameters with the same options, in groups of at most `most_elements`, since ZeRO copies a group at a time."""
     own = _options_by_parameter(task, model, train, option_names)
-    alike: dict[str, tuple[dict[str, Any], list[Tensor]]] = {}
-    for name, parameter in sorted(model.named_parameters(), key=lambda named: not decays(*named)):
+    alike: dict[str, tuple[dict[str, Any], list[Tensor]]] = {}  # each set of options, and its parameters
+    decaying_first = sorted(model.named_parameters(), key=lambda named: not decays(*named))
+    for name, parameter in decaying_first:
         if parameter.requires_grad and elements(parameter):
             options = {"lr_scale": 1.0, "weight_decay": train.weight_decay * decays(name, parameter)}
             options |= own.get(parameter, {})
@@ -46,7 +47,7 @@ def elements(parameter: Tensor) -> int:
 
 
 def split_into_groups(sizes: Iterable[int], limit: float) -> list[list[int]]:
-    """`sizes` in their order, in runs that add up to at most `limit`, or hold a single larger one."""
+    """Cuts `sizes` into consecutive groups that add up to at most `limit`. A larger size is a group of its own."""
     groups: list[list[int]] = []
     room = -1.0
     for size in sizes:
@@ -61,6 +62,7 @@ def split_into_groups(sizes: Iterable[int], limit: float) -> list[list[int]]:
 def _options_by_parameter(
     task: Task, model: nn.Module, train: Train, option_names: Iterable[str]
 ) -> dict[Tensor, dict[str, Any]]:
+    """Checks `Task.parameter_groups`, and returns the options that it gives each parameter."""
     known, allowed = set(model.parameters()), {"params", "lr", "lr_scale", *option_names}
     found: dict[Tensor, dict[str, Any]] = {}
     for group in task.parameter_groups(model):
@@ -69,24 +71,29 @@ def _options_by_parameter(
         if unknown := group.keys() - allowed:
             raise BadInput(f"Task.parameter_groups sets {min(unknown)}, but a group can set only {sorted(allowed)}.")
         options = {key: value for key, value in group.items() if key != "params"}
-        if "lr" in options:  # a rate of its own follows the schedule too
+        if "lr" in options:  # kept as a multiple of train.lr, so that it follows the schedule
             if not train.lr or "lr_scale" in options:
                 raise BadInput('Task.parameter_groups: a group\'s "lr" needs a train.lr above 0, and no "lr_scale".')
             options["lr_scale"] = options.pop("lr") / train.lr
-        for parameter in [group["params"]] if isinstance(group["params"], Tensor) else group["params"]:
-            if parameter not in known or found.setdefault(parameter, options) is not options:
-                fault = "a parameter in two groups" if parameter in known else "something that is no model parameter"
-                raise BadInput(f"Task.parameter_groups has {fault}.")
+        members = [group["params"]] if isinstance(group["params"], Tensor) else group["params"]
+        for parameter in members:
+            if parameter not in known:
+                raise BadInput("Task.parameter_groups has something that is no model parameter.")
+            if found.setdefault(parameter, options) is not options:
+                raise BadInput("Task.parameter_groups has a parameter in two groups.")
     return found
 
 
 class Rates(NamedTuple):
-    of: Callable[[int], float]  # the rate of the step that follows this many steps
-    warnings: list[str]  # what is not used
+    of: Callable[[int], float]  # from the number of steps that are done, to the learning rate of the next
+    warnings: list[str]  # of settings that are not used
 
 
 def learning_rates(task: Task, train: Train, steps: int) -> Rates:
-    """A task's scheduler is replayed on a stand-in optimizer, so a rate depends on the step alone."""
+    """By `train.schedule`, or by the task's own scheduler.
+
+    That is run to its end beforehand, on a stand-in optimizer. So a checkpoint need hold none of its state.
+    """
     stand_in = torch.optim.AdamW([torch.zeros(1)], train.lr)
     group = stand_in.param_groups[0]
     options = {key: value for key, value in group.items() if key != "lr"}

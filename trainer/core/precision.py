@@ -13,38 +13,41 @@ from trainer.core.config import Settings
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm)
-# On some device, autocast leaves these an fp32 input beside 16-bit weights, which their kernels refuse.
+# Autocast does not cast these layers' inputs on every device, and their kernels refuse fp32 beside 16-bit weights.
 UNCAST = (nn.RNNBase, nn.Bilinear, nn.EmbeddingBag, nn.AdaptiveLogSoftmaxWithLoss)
 
 
 def weight_dtype(settings: Settings) -> torch.dtype:
-    """Without half weights, the weights are the fp32 masters."""
+    """That of the weights that train. Without `half_weights`, they are their own fp32 masters."""
     return DTYPES[settings.precision] if settings.half_weights else torch.float32
 
 
 def narrowed(dtype: torch.dtype) -> torch.dtype:
+    """64-bit floats become 32-bit ones."""
     return {torch.float64: torch.float32, torch.complex128: torch.complex64}.get(dtype, dtype)
 
 
 def held_as(parameter: Tensor, settings: Settings) -> torch.dtype:
-    """A frozen matrix needs no master, and autocast would round it anyway."""
+    """The dtype in which a run holds this parameter."""
     if not parameter.is_floating_point():
         return narrowed(parameter.dtype)
-    return weight_dtype(settings) if parameter.requires_grad or parameter.ndim < 2 else DTYPES[settings.precision]
+    if not parameter.requires_grad and parameter.ndim >= 2:
+        return DTYPES[settings.precision]  # a frozen matrix needs no master, and autocast would round it anyway
+    return weight_dtype(settings)
 
 
 def place_parameters(model: nn.Module, settings: Settings, device: torch.device) -> None:
-    """One by one, so that no second whole copy ever exists."""
+    """Casts the parameters and moves them to the device, one by one, so that no second whole copy ever exists."""
     for parameter in model.parameters():
         dtype, layout = held_as(parameter, settings), torch.contiguous_format
-        # One on the CPU may be mapped from its file, or kept by `unrounded_weights`.
+        # A CPU tensor is copied, since it may be mapped from its file, or kept by `unrounded_weights`.
         parameter.data = parameter.data.to(device, dtype, copy=parameter.is_cpu, memory_format=layout)
     for layer in quantized_layers(model):
         layer.quant_state.to(device)
 
 
 def place_buffers(model: nn.Module, settings: Settings, device: torch.device) -> None:
-    """A model in 64 bits is narrowed as a whole. Beside other weights, a buffer keeps its dtype."""
+    """Moves the buffers to the device. They keep their dtype, unless the whole model is narrowed from 64 bits."""
     wide = any(p.dtype in (torch.float64, torch.complex128) for p in model.parameters())
     if wide:
         terminal.warn(f"The model has 64-bit weights, but it trains in {settings.precision}, with fp32 masters.")
@@ -54,11 +57,12 @@ def place_buffers(model: nn.Module, settings: Settings, device: torch.device) ->
 
 
 def unrounded_weights(parameters: dict[str, nn.Parameter], settings: Settings) -> dict[str, Tensor]:
-    """The loaded weights that the plan's dtype would round. Their masters are written from these."""
+    """The loaded weights that a cast to 16 bits would round. The masters start from these exact values."""
     return {name: p.data for name, p in parameters.items() if p.dtype != held_as(p, settings) != torch.float32}
 
 
 def adapt_layers(model: nn.Module, settings: Settings) -> None:
+    """Lets torch's own layers run on any micro-batch, on any engine, and with 16-bit or 4-bit weights."""
     for module in model.modules():
         _adapt(module, weight_dtype(settings))
     compute_4_bit_in(model, DTYPES[settings.precision])
@@ -66,7 +70,7 @@ def adapt_layers(model: nn.Module, settings: Settings) -> None:
 
 def _adapt(module: nn.Module, dtype: torch.dtype) -> None:
     if dtype != torch.float32 and isinstance(module, NORMS):
-        _accept_any_width(module)
+        _accept_any_dtype(module)
     if dtype != torch.float32 and isinstance(module, UNCAST):
         _narrow_inputs(module, dtype)
     if isinstance(module, nn.modules.batchnorm._BatchNorm):
@@ -83,7 +87,7 @@ def _narrow_inputs(module: nn.Module, dtype: torch.dtype) -> None:
 
 
 def _accept_one_value(norm: nn.Module) -> None:
-    """A micro-batch of one row can leave one value a channel, which has no variance. The running one serves."""
+    """BatchNorm refuses one value per channel, as one row may give. Then it uses its running statistics."""
     forward = norm.forward
 
     def accepting(inputs: Tensor) -> Tensor:
@@ -97,8 +101,8 @@ def _accept_one_value(norm: nn.Module) -> None:
     norm.forward = accepting
 
 
-def _accept_any_width(norm: nn.Module) -> None:
-    """A norm's kernel refuses 16-bit weights beside fp32 statistics or inputs, and takes fp32 ones with any."""
+def _accept_any_dtype(norm: nn.Module) -> None:
+    """A norm's kernel refuses 16-bit weights with fp32 inputs or statistics, so then its weights are cast to fp32."""
     forward = norm.forward
     plain = type(norm).forward in (nn.LayerNorm.forward, nn.GroupNorm.forward)
 
@@ -119,10 +123,12 @@ def _accept_any_width(norm: nn.Module) -> None:
 
 
 def quantized_layers(model: nn.Module) -> list[Any]:
+    """bitsandbytes' 4-bit layers."""
     return [module for module in model.modules() if getattr(module, "quant_state", None) is not None]
 
 
 def compute_4_bit_in(model: nn.Module, dtype: torch.dtype) -> None:
+    """Has the 4-bit layers unpack their weights to `dtype`, and multiply in it."""
     for layer in quantized_layers(model):
         if layer.weight.dtype != torch.uint8:  # a checkpoint may store the bits as floats, which a cast would ruin
             layer.weight.data = layer.weight.data.view(torch.uint8).view(-1, 1)

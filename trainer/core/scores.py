@@ -19,15 +19,14 @@ class Outputs:
 
     def __init__(self, task: Task, group: Group) -> None:
         self.task, self.group = task, group
-        self._parts: list[tuple[list[tuple[int, int]], Any]] = []  # each row's step and place, and the outputs
+        self._parts: list[
+            tuple[list[tuple[int, int]], Any]
+        ] = []  # for each micro-batch: its rows' (step, position), its outputs
 
     def add(self, outputs: Any, step: Step, micro: MicroBatch) -> None:
         if outputs is not None and micro.weight:
-            on_host = map_tensors(
-                outputs,
-                lambda t: t.to("cpu", torch.float32 if t.itemsize == 2 and t.is_floating_point() else None, copy=True),
-            )
-            self._parts.append(([(step.number, place) for place in micro.rows], on_host))
+            places = [(step.number, place) for place in micro.rows]
+            self._parts.append((places, map_tensors(outputs, _to_host)))
 
     def scores(self, prefix: str, taken: Collection[str]) -> dict[str, float]:
         if not self.task.has_score:
@@ -50,7 +49,14 @@ class Outputs:
             raise BadInput(f"Task.score returned {scores!r:.80}. Return a dict of numbers, by name.") from None
 
 
+def _to_host(tensor: Tensor) -> Tensor:
+    """16-bit floats become fp32, since NumPy has no bf16."""
+    is_half = tensor.is_floating_point() and tensor.itemsize == 2
+    return tensor.to("cpu", torch.float32 if is_half else None, copy=True)
+
+
 def _join(parts: list[Any], lengths: list[int], order: list[int]) -> Any:
+    """The micro-batches' outputs as one, with the rows back in the data set's `order`."""
     first = parts[0]
     if isinstance(first, Mapping):
         return {key: _join([part[key] for part in parts], lengths, order) for key in first}

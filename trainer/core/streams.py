@@ -24,7 +24,10 @@ SAMPLER_BLOCK = 2**16  # indices that are drawn at once; a sampler may be endles
 
 
 class Stream:
-    """`head` is its first rows, which stand for all of them in the plan and in the run folder's record."""
+    """A data set with no length. Every rank reads all of it, in order, and trains on its own part of each step.
+
+    `head` is its first rows, which stand for all of them wherever rows are looked at beforehand.
+    """
 
     def __init__(self, source: Iterable[Any], reopen: Callable[[], Any], seed: int) -> None:
         self._source, self._reopen, self._seed = source, reopen, seed
@@ -42,7 +45,7 @@ class Stream:
             block = self._read(rows, number)
 
     def _restart(self) -> Iterator[Any]:
-        """For each evaluation after the first."""
+        """Each evaluation after the first reads the stream again."""
         if isinstance(self._source, Iterator):
             with random_state_kept():
                 used, self._source = self._source, self._reopen()
@@ -82,6 +85,7 @@ def as_one_rank() -> AbstractContextManager[None]:
 
 
 def sampler_of(loader: DataLoader[Any], seed: int) -> Any:
+    """What gives the loader's row numbers, one by one and for all the ranks together."""
     batches = loader.batch_sampler
     if type(batches) is not BatchSampler:
         return Flattened(batches)
@@ -94,13 +98,14 @@ def sampler_of(loader: DataLoader[Any], seed: int) -> Any:
 
 
 def count_sampled_rows(sampler: Any, seed: int) -> int | None:
-    """Of an epoch. None if the sampler has no length."""
+    """The rows in an epoch. None if the sampler has no length."""
     if isinstance(sampler, Flattened) and isinstance(sampler.sampler, Sized):
         return sum(1 for _ in one_pass(sampler, seed, 0))
     return len(sampler) if isinstance(sampler, Sized) else None
 
 
 def one_pass(sampler: Any, seed: int, epoch: int) -> Iterator[int]:
+    """An epoch's row numbers. They depend on the seed and the epoch alone, so every rank and a resume get the same."""
     for number in count():
         with cpu_random_state_kept():
             block_seed = seed_cpu(seed, epoch, number)
@@ -118,7 +123,7 @@ def one_pass(sampler: Any, seed: int, epoch: int) -> Iterator[int]:
 
 
 def unused_options(loader: DataLoader[Any], train: Train) -> list[str]:
-    """What the loader asks for, and the run does otherwise."""
+    """The loader's options that a run does not follow, to warn of."""
     batches: Any = loader.batch_sampler
     own_batches = type(batches) is not BatchSampler
     found = {
@@ -141,7 +146,7 @@ def shuffles(sampler: Any) -> bool:
 
 
 def _start_epoch(sampler: Any, epoch: int, seed: int) -> None:
-    """Also seeds the generators that it holds, and the samplers that it wraps."""
+    """Tells the sampler its epoch, and seeds the generators that it holds and the samplers that it wraps."""
     if hasattr(sampler, "set_epoch"):
         sampler.set_epoch(epoch)
     for name, part in getattr(sampler, "__dict__", {}).items():

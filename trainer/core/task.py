@@ -25,15 +25,15 @@ class Task(ABC):
     """What to train. A task knows nothing of engines, devices or precision."""
 
     size_unit = "rows"  # what `row_sizes` and `plan.micro_batch` count
-    pads_rows = True  # every row of a micro-batch costs as much as its largest
+    pads_rows = True  # `collate` pads, so every row of a micro-batch costs as much as its longest
     rows_interact = False  # a row's loss depends on the others in its batch, as a contrastive or batch Dice loss does
-    loader_workers = 0  # processes that fetch, augment and collate rows ahead of the step; 0 does that in turn
+    loader_workers = 0  # processes that fetch, augment and collate rows ahead of the step; 0 uses the main process
     saves_frozen = True  # checkpoints and the export hold the frozen weights too
     maps_weights = False  # build_model maps its weights from files, at no cost in host memory
-    skeleton_bound: str | None = None  # if the skeleton may be larger than the model, the key that sets its size
+    skeleton_bound: str | None = None  # if `build_skeleton` can only guess a size, the recipe key that sets it
 
     # True promises that every batch runs the same modules in one order, and that the model and `loss` edit no weight,
-    # hook no gradient and do not call autograd. The engines then leave out some slow checks.
+    # hook no gradient and do not call autograd. The engines then skip some slow checks.
     static_graph = False
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -55,7 +55,7 @@ class Task(ABC):
     def loss(self, model: Any, batch: Any) -> Tensor | Mapping[str, Any]:
         """The loss SUMMED over the batch, or a dict of sums with a "loss".
 
-        Each sum is a metric: divided by the count of loss terms, it is logged as train/NAME and eval/NAME.
+        The loop divides each sum by the step's `loss_terms`, by default its rows, and logs train/NAME or eval/NAME.
         """
 
     # Training
@@ -69,7 +69,11 @@ class Task(ABC):
         return None
 
     def after_step(self, model: Any, metrics: dict[str, Any]) -> Mapping[str, float] | None:
-        """Runs on every rank after the update and any evaluation, before a save. What it returns is logged."""
+        """Runs on every rank after the update and any evaluation, before a save. What it returns is logged.
+
+        Keep state, such as a moving average of the weights, in the model's buffers: checkpoints hold those.
+        Under ZeRO-3 the weights are sharded, and cannot be read here.
+        """
         return None
 
     @property
@@ -78,7 +82,7 @@ class Task(ABC):
 
     @property
     def may_edit_weights(self) -> bool:
-        """As pruning does. The engine must then carry such edits over to the fp32 masters."""
+        """Whether the task may change weights in place, as pruning does. The engine then copies that to the masters."""
         return self.has_after_step or not self.static_graph
 
     def score(self, outputs: Any) -> Mapping[str, float]:
@@ -88,6 +92,10 @@ class Task(ABC):
     @property
     def has_score(self) -> bool:
         return getattr(self.score, "__func__", None) is not Task.score
+
+    def checkpoint_blocks(self, model: nn.Module) -> list[nn.Module]:
+        """The modules that are compiled, and that activation checkpointing runs again in the backward pass."""
+        return find_blocks(model)
 
     # Batches
 
@@ -99,11 +107,11 @@ class Task(ABC):
         return row
 
     def row_sizes(self, dataset: Rows) -> Sequence[int] | np.ndarray:
-        """How much of a micro-batch each row takes up."""
+        """Each row's size in `size_unit`, such as its token count. Rows are packed into micro-batches by it."""
         return np.ones(len(dataset), dtype=np.int64)
 
     def loss_terms(self, dataset: Rows) -> Sequence[int] | np.ndarray:
-        """How many terms each row adds to the summed loss. A step's loss is divided by their total."""
+        """How many terms each row adds to the summed loss, such as its target tokens. The loop divides by the total."""
         return np.ones(len(dataset), dtype=np.int64)
 
     def row_keys(self, dataset: Rows) -> Sequence[Hashable] | np.ndarray | None:
@@ -115,10 +123,10 @@ class Task(ABC):
         parts = leaves(dataset[index])
         return ", ".join(f"{list(p.shape)} {p.dtype}" if getattr(p, "ndim", 0) else f"{p!s:.80}" for p in parts)
 
-    # Planning
+    # For the planner of `trainer.fit`. The loop uses none of these.
 
     def build_skeleton(self) -> nn.Module:
-        """The model's shapes, with no weights."""
+        """The model on the meta device: its shapes, with no weights."""
         with torch.device("meta"):
             return self.build_model()
 
@@ -138,38 +146,34 @@ class Task(ABC):
         """With `maps_weights`, the host memory that `build_model` takes for weights that it cannot map."""
         return 0
 
-    def checkpoint_blocks(self, model: nn.Module) -> list[nn.Module]:
-        """The modules that checkpointing runs again instead of storing their activations."""
-        return find_blocks(model)
-
     def lighter_settings(self) -> list[dict[str, Any]]:
-        """Overrides to suggest, which save memory but change the result. Of a range, the largest value that fits."""
+        """Overrides that save memory but change the result, to suggest. For a range, the largest that fits is found."""
         return []
 
     def plan_warnings(self) -> list[str]:
         """What the task cannot do as the recipe says. The plan shows each."""
         return []
 
-    # The run folder
+    # For the run folder of `trainer.fit`
 
     def notes(self) -> dict[str, Any]:
         """What the task has learnt from its data or its model, such as class names, as JSON. The run stores it."""
         return {}
 
     def recall(self, notes: dict[str, Any] | None) -> None:  # noqa: B027
-        """Takes a stored run's `notes`, before it is planned or exported. None is a new run."""
+        """Gets a stored run's `notes` back, before it is resumed or exported. A new run passes None."""
 
     def data_fingerprint(self, dataset: Rows) -> str:
         """Changes when the data does, so that a resume can refuse. Of a lazy dataset, it reads only a few rows."""
         return content.fingerprint(dataset)
 
     def file_digests(self) -> dict[str, str]:
-        """Digests of what `data_fingerprint` does not see, such as the rest of a stream, by the key to name."""
+        """Digests of what `data_fingerprint` does not see, such as the rest of a stream, by recipe key."""
         return {}
 
     def export_model(self, model: nn.Module, state: dict[str, Tensor], folder: Path) -> None:
         """Writes the trained weights, `state`. Those of `model` itself may be sharded: do not read them."""
         distinct = {id(tensor): key for key, tensor in state.items()}
-        # safetensors refuses two keys on one storage, so a tied weight is stored under each of its names.
-        tensors = {key: t if distinct[id(t)] == key else t.clone() for key, t in state.items()}
+        # safetensors refuses two keys on one storage, so a tied weight is copied for each of its other names.
+        tensors = {key: tensor if distinct[id(tensor)] == key else tensor.clone() for key, tensor in state.items()}
         save_file(tensors, folder / "model.safetensors")

@@ -14,7 +14,7 @@ from torch import Tensor
 from trainer.core import terminal
 from trainer.core.errors import first_line
 
-pinning_failures: list[str] = []  # the first one of a run, which is the one to warn of
+pinning_failures: list[str] = []  # holds a run's first, so that it warns only once
 
 
 def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
@@ -48,11 +48,12 @@ def pinned(tensor: Tensor, pin: Callable[[Tensor], Tensor] = Tensor.pin_memory) 
 
 
 def seed_everything(*numbers: int) -> None:
+    """Seeds Python, NumPy and torch from some numbers, such as the run's seed, the step and the rank."""
     torch.manual_seed(seed_cpu(*numbers))
 
 
 def seed_cpu(*numbers: int) -> int:
-    """Leaves the GPU's generator alone. It returns the seed that it made of `numbers`."""
+    """Likewise, but not the GPU's generator. It returns the seed that it made of `numbers`."""
     seed = int(np.random.SeedSequence(numbers).generate_state(1)[0]) if numbers[1:] else numbers[0]
     random.seed(seed)
     np.random.seed(seed % 2**32)
@@ -71,7 +72,7 @@ def cpu_random_state_kept() -> Iterator[None]:
 
 @contextmanager
 def random_state_kept(others: Iterable[Any] = ()) -> Iterator[None]:
-    """That of Python, numpy and torch, and of any generators among `others`."""
+    """Restores the random state of Python, NumPy and torch afterwards, and that of any generators among `others`."""
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     with ExitStack() as undo, torch.random.fork_rng(devices):
         undo.callback(random.setstate, random.getstate())

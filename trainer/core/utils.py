@@ -29,18 +29,21 @@ def leaves(value: Any) -> Iterator[Any]:
 
 @contextmanager
 def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """It fails if the library no longer has that name."""
+    """Sets an attribute for one block. It fails if the library no longer has that name."""
     before, inherited = getattr(owner, name), name not in vars(owner)
     setattr(owner, name, value)
     try:
         yield
     finally:
-        delattr(owner, name) if inherited else setattr(owner, name, before)
+        if inherited:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, before)
 
 
 @contextmanager
 def environment(values: Mapping[str, str | None]) -> Iterator[None]:
-    """None removes a variable. Whatever the block itself changes is undone too."""
+    """Sets environment variables for one block; None removes one. What the block itself changes is undone too."""
 
     def become(wanted: Mapping[str, str | None]) -> None:
         for name in os.environ.keys() | wanted.keys():
@@ -58,13 +61,14 @@ def environment(values: Mapping[str, str | None]) -> Iterator[None]:
 
 
 def swap(owner: Any, name: str, value: Any) -> Any:
-    """On an object that lasts for one run. It returns the old value, and fails if there is none."""
+    """Replaces an attribute for good, and returns the old value. It fails if there is none."""
     before = getattr(owner, name)
     setattr(owner, name, value)
     return before
 
 
 def import_place(place: str, key: str) -> ModuleType:
+    """The module that a recipe's `key` names, as `package.module` or `file.py`."""
     if not place.endswith(".py"):
         sys.path.append(str(Path.cwd()))
         try:

@@ -11,29 +11,27 @@ from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from torch import Generator, Tensor
+from torch import Generator
 from torch.utils.data import DataLoader, Dataset
 
 from trainer.core.errors import TrainerError
 from trainer.core.group import Group
-from trainer.core.torch_utils import map_tensors
+from trainer.core.torch_utils import map_tensors, pinned
 
 BATCHES_AHEAD = 2  # that each worker holds ready
 PR_SET_PDEATHSIG = 1
 
-Pin = Callable[[Tensor], Tensor]
-
 
 class Workers:
-    """`count` processes that call `make_batch(job)`. They are forked here, and serve until the end of its `with`."""
+    """`count` processes that call `make_batch(job)`. They are forked here, and end when a `with` on it does."""
 
     def __init__(
         self, make_batch: Callable[[Any], Any], count: int, group: Group, init: Callable[[int], None] | None = None
     ) -> None:
-        if multiprocessing.current_process().daemon:  # one of a Pool may have no children; the batches are the same
+        if multiprocessing.current_process().daemon:  # a worker of a multiprocessing.Pool may not have children
             count = 0
         self._init, self._jobs = init, _Jobs()
-        self._timeout = 0.8 * group.timeout_s if count else 0  # before the watchdog, which cannot name the cause
+        self._timeout = 0.8 * group.timeout_s if count else 0  # sooner than the watchdog, which cannot say why
         pack: Callable[[Any], Any] = _pickled if count else lambda result: result
         self._loader = DataLoader(
             _Batches(make_batch),
@@ -44,7 +42,7 @@ class Workers:
             pin_memory=group.device.type == "cuda",
             timeout=self._timeout,
             worker_init_fn=self._start_worker,
-            generator=Generator(),  # or it draws from the global one
+            generator=Generator(),  # or the loader would advance torch's global generator
             multiprocessing_context="fork" if count else None,
             prefetch_factor=BATCHES_AHEAD if count else None,
             persistent_workers=count > 0,
@@ -53,8 +51,8 @@ class Workers:
         self._results: Any = iter(self._loader)
         self._processes = set(multiprocessing.active_children()) - others
 
-    def submit(self, jobs: Iterator[Any], pin: Pin | None) -> None:
-        """Replaces any earlier jobs. `take` gives their batches in order."""
+    def submit(self, jobs: Iterator[Any], pin: bool) -> None:
+        """Replaces any earlier jobs. `take` gives their batches in order, with `pin` in pinned memory."""
         self._jobs.current = ((job, pin) for job in jobs)
         self._results = iter(self._loader)
 
@@ -115,12 +113,14 @@ class Workers:
 @dataclass
 class _Result:
     batch: Any = None
-    pin: Pin | None = None
-    error: TrainerError | None = None  # torch would put a traceback into its message
+    pin: bool = False
+    error: TrainerError | None = (
+        None  # returned, since torch would add a traceback to the message of one that is raised
+    )
 
     def pin_memory(self) -> "_Result":
         """torch's pinning thread calls it. A copy from pinned memory overlaps the GPU's work."""
-        return _Result(map_tensors(self.batch, self.pin)) if self.pin else self
+        return _Result(map_tensors(self.batch, pinned)) if self.pin else self
 
 
 class _Jobs:
@@ -136,7 +136,7 @@ class _Jobs:
 class _Batches(Dataset[_Result]):
     make_batch: Callable[[Any], Any]
 
-    def __getitem__(self, request: tuple[Any, Pin | None]) -> _Result:
+    def __getitem__(self, request: tuple[Any, bool]) -> _Result:
         job, pin = request
         try:
             return _Result(self.make_batch(job), pin)

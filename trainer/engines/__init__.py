@@ -3,7 +3,7 @@
 from typing import Any
 
 from trainer.core.compat import deepspeed_hidden
-from trainer.core.config import Train
+from trainer.core.config import Settings, Train
 from trainer.core.engine import Engine
 from trainer.core.errors import BadInput
 from trainer.core.group import Group
@@ -12,13 +12,25 @@ from trainer.core.objective import Objective
 
 def start_engine(objective: Objective, train: Train, group: Group, deepspeed: dict[str, Any] | None = None) -> Engine:
     """The engine that the objective's settings name. `deepspeed` is its JSON, which by default follows from them."""
+    _require_supported(objective.settings)
     if objective.settings.engine == "deepspeed":
         from trainer.engines.deepspeed.engine import DeepSpeedEngine
 
         return DeepSpeedEngine(objective, train, group, deepspeed)
-    if objective.settings.engine != "accelerate":
-        raise BadInput(f"The engine is {objective.settings.engine!r}, but it should be accelerate or deepspeed.")
     from trainer.engines.accelerate import AccelerateEngine
 
     with deepspeed_hidden():
         return AccelerateEngine(objective, train, group)
+
+
+def _require_supported(settings: Settings) -> None:
+    """Settings that were made by hand may contradict each other."""
+    is_mixed = settings.precision != "fp32"
+    if settings.engine not in ("accelerate", "deepspeed"):
+        raise BadInput(f"The engine is {settings.engine!r}, but it should be accelerate or deepspeed.")
+    if settings.half_weights and not is_mixed:
+        raise BadInput("half_weights needs a precision of bf16 or fp16.")
+    if settings.engine == "accelerate" and (settings.zero_stage or settings.offload != "none"):
+        raise BadInput("zero_stage and offload need the engine deepspeed.")
+    if settings.engine == "deepspeed" and (settings.zero_stage not in (1, 2, 3) or is_mixed != settings.half_weights):
+        raise BadInput("DeepSpeed needs a zero_stage of 1 to 3 and, in bf16 or fp16, half_weights.")

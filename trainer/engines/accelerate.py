@@ -1,4 +1,4 @@
-"""One device or DDP through Accelerate: weights and optimizer state are whole on every rank."""
+"""One GPU or DDP through Accelerate: weights and optimizer state are whole on every rank."""
 
 import math
 import os
@@ -34,18 +34,20 @@ class AccelerateEngine(BaseEngine):
         self._write_masters(loaded)
         if gradients.can_fuse_accumulation(settings, group.size, objective.task.static_graph):
             gradients.fuse_accumulation(self.model)
-        if group.size > 1:  # DDP starts its exchange at a parameter's hook, so a constant loss would hang the others
+        if group.size > 1:
+            # DDP all-reduces from a parameter's hook, so a rank with a constant loss would leave the others waiting.
             anchor = next(iter(self.trainable.values()))
             objective.register_forward_hook(lambda _, __, sums: sums | {"loss": _Anchored.apply(sums["loss"], anchor)})
         self.accelerator = make_accelerator(group)
-        # With this, DDP gets no `device_ids`. With those it would move each batch itself, and wait for the copies.
+        # This keeps `device_ids` from DDP, which would then move each batch itself, and wait for the copies.
         with environment({"ACCELERATE_BYPASS_DEVICE_MAP": "true"}):
             self.module = self.accelerator.prepare_model(objective, device_placement=False)
         self._scale = LossScale() if settings.precision == "fp16" else None
         self._gradients_exist = False
 
     def _accumulating(self, last: bool) -> AbstractContextManager[Any]:
-        # A gradient becomes a view of DDP's bucket at its first exchange. Until then it is a second copy.
+        # Only a step's last micro-batch needs an all-reduce. The run's first has one too: it turns the gradients into
+        # views of DDP's buckets, and until then they are a second copy.
         return nullcontext() if last or not self._gradients_exist else self.accelerator.no_sync(self.module)
 
     def backward(self, loss: Tensor) -> None:
@@ -73,15 +75,15 @@ class AccelerateEngine(BaseEngine):
             clipping = max(1.0, (norm + 1e-6) / self.train.clip) if self.train.clip else 1.0
             self.optimizer.step(divisor=scale * clipping)
         self._scale = self._scale and self._scale.after(overflow=skipped)
-        # A lone GPU saves the pass that zeroes them, and the one that adds to zero. Under DDP they are its buckets.
+        # Dropping the gradients is faster than zeroing them, but under DDP they are views of its buckets.
         self.optimizer.zero_grad(set_to_none=self.group.size == 1)
         return norm
 
     def read(self, name: str, slot: str) -> Tensor:
         parameter = self.model.get_parameter(name)
-        return (
-            self.optimizer.read(parameter, slot) if name in self.trainable and parameter.numel() else parameter.detach()
-        )
+        if name in self.trainable and parameter.numel():
+            return self.optimizer.read(parameter, slot)
+        return parameter.detach()
 
     def write(self, name: str, slot: str, value: Tensor) -> None:
         if name in self.trainable and value.numel():
@@ -101,7 +103,7 @@ class AccelerateEngine(BaseEngine):
         forget_accelerator()
 
     def _write_masters(self, loaded: dict[str, Tensor]) -> None:
-        """From the weights as they were loaded, before any rounding. Each is let go once it is written."""
+        """Sets the masters from the weights as they were loaded, before any rounding. Each is freed once it is used."""
         if (
             self.group.size > 1 and self.settings.half_weights
         ):  # DDP copies the first rank's weights, but not its masters
@@ -112,13 +114,14 @@ class AccelerateEngine(BaseEngine):
             self.write(name, "weight", self.group.broadcast(weight))
 
     def _locate(self, parameter: Tensor) -> Place:
-        return Place(parameter, slice(0, parameter.numel() * (1 + parameter.is_complex())))
+        numbers = 2 * parameter.numel() if parameter.is_complex() else parameter.numel()
+        return Place(parameter, slice(0, numbers))
 
 
 def make_accelerator(group: Group) -> Accelerator:
-    """One that follows the plan, whatever `accelerate launch` was configured with. It reads only the environment."""
+    """An Accelerator for this group, whatever `accelerate launch` has put in the environment."""
     own: dict[str, str | None] = {name: None for name in os.environ if name.startswith("ACCELERATE_")}
-    own |= {"NCCL_P2P_DISABLE": "1", "NCCL_IB_DISABLE": "1"}  # it insists on RTX 4090s; NCCL has already started
+    own |= {"NCCL_P2P_DISABLE": "1", "NCCL_IB_DISABLE": "1"}  # it demands these on an RTX 4090; NCCL is past them
     own["OMP_NUM_THREADS"] = str(torch.get_num_threads())  # or it divides the threads among the ranks again
     own["LOCAL_RANK"] = str(group.device.index or 0) if group.size > 1 else "-1"
     own |= {"RANK": str(group.rank), "WORLD_SIZE": str(group.size), "LOCAL_WORLD_SIZE": str(group.local_size)}
@@ -131,7 +134,7 @@ def make_accelerator(group: Group) -> Accelerator:
 
 
 def forget_accelerator() -> None:
-    """Its state is one for the whole process, and a second run may need another."""
+    """Accelerate keeps one state for the whole process, and a second run may need another."""
     AcceleratorState._reset_state(reset_partial_state=True)
 
 

@@ -31,10 +31,12 @@ ALL = "*"  # the name of the instance that steps all the parameters
 
 @dataclass(frozen=True)
 class Traits:
+    """What an optimizer is like. The engines and the planner choose by it."""
+
     build: Callable[..., Optimizer]  # from parameters or their groups, and `lr`
     state_bytes: float  # for each element of a parameter
     group_options: frozenset[str]
-    pages: bool = False  # it is the built-in AdamW
+    pages: bool = False  # its state can lie in host RAM, as only the built-in AdamW's can
     moments: torch.dtype = torch.float32  # of the built-in AdamW
     separable: bool = True  # it is known that one parameter's update does not depend on another's
     elementwise: bool = True  # in a trial, it made the same updates on flat shards, such as ZeRO would hand it
@@ -43,7 +45,7 @@ class Traits:
 
     @property
     def known_elementwise(self) -> bool:
-        """A trial is no proof, so `auto` shards only these."""
+        """A trial is no proof, so the planner chooses ZeRO by itself only for these."""
         return self.separable and self.elementwise
 
 
@@ -51,7 +53,7 @@ _learnt: dict[Any, Traits] = {}
 
 
 def traits(train: Train) -> Traits:
-    """It refuses an optimizer, or an argument, that a run could not use."""
+    """Those of `train.optimizer`. It refuses an optimizer, or an argument, that a run could not use."""
     for name in train.optimizer_args.keys() & {"lr", "weight_decay"}:
         raise BadInput(f"train.optimizer_args.{name} is the recipe's own key. Set train.{name} instead.")
     arguments = {key: tuple(value) if isinstance(value, list) else value for key, value in train.optimizer_args.items()}
@@ -226,7 +228,7 @@ class AnyOptimizer(Optimizer):
         parameter.detach().copy_(value)
 
     def finish_copies(self) -> None:
-        """Nothing is paged."""
+        """There are none, since no state is paged."""
 
     def saved_state(self) -> Iterator[tuple[str, Any]]:
         """Each instance's `state_dict`, for the whole of its parameters. All ranks go through it together."""
@@ -237,7 +239,7 @@ class AnyOptimizer(Optimizer):
             yield name, self._gather(name, own) if self._sharded else own
 
     def load_state(self, name: str, state: Any) -> None:
-        """The run that stored it may have had an instance for each parameter where this has one for all, or not."""
+        """The stored run may have had one instance for all parameters where this has one for each, or the reverse."""
         optimizer, parts = self._instances.get(name) or self._instances.get(ALL) or (None, [])
         by_name = {part.name: part for part in parts}
         if name == ALL:
@@ -275,6 +277,7 @@ class AnyOptimizer(Optimizer):
         return map_tensors(state, shaped)
 
     def _gather(self, name: str, own: Any) -> Any:
+        """One parameter's whole `state_dict`, from the shards that the ranks hold."""
         outlines = self._group.gather(map_tensors(own, lambda t: (t[:0] if t.ndim else t).to("cpu", copy=True)))
         pieces = (leaf for leaf in leaves(own) if isinstance(leaf, Tensor) and leaf.ndim)
 
@@ -288,7 +291,7 @@ class AnyOptimizer(Optimizer):
         return map_tensors(next(filter(None, outlines)), lambda t: assemble(t) if t.ndim else t)
 
     def _view(self, tensor: Any, place: Place) -> Tensor:
-        # A scalar's state could not be told from a step count, when ZeRO takes over the checkpoint.
+        # A scalar parameter is made flat too, or under ZeRO its stored state could not be told from a step count.
         flat = self._flat or (self._traits.elementwise and not tensor.ndim)
         return tensor.detach().view(-1)[place.span] if flat else tensor.detach()
 
@@ -320,7 +323,7 @@ def _split_state(whole: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def _join_states(states: list[dict[str, Any]], members: list[list[int]]) -> dict[str, Any]:
-    """The reverse. A group takes its values from its first parameter's."""
+    """The reverse of `_split_state`. A group takes its values from its first parameter's."""
     own = {number: each["state"][0] for number, each in enumerate(states) if 0 in each["state"]}
     groups = [states[numbers[0]]["param_groups"][0] | {"params": numbers} for numbers in members]
     return states[0] | {"state": states[0]["state"] | own, "param_groups": groups}

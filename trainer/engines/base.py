@@ -24,13 +24,15 @@ from trainer.engines.paged_adamw import Lag, PagedAdamW, PagedAdamW8bit
 
 
 class BaseEngine(Engine):
+    """A subclass starts its library, and adds `backward`, `_step`, and the reading and writing of state."""
+
     module: Callable[[Any], dict[str, Any]]  # the objective, as DDP or ZeRO wraps it
     optimizer: PagedAdamW | AnyOptimizer
 
     def __init__(self, objective: Objective, train: Train, group: Group) -> None:
         super().__init__(objective, train, group)
         pinning_failures.clear()  # each run warns once
-        self._reached: set[str] = set()
+        self._reached: set[str] = set()  # the parameters that have had a gradient in this step
         self._carry = Carry(self.settings)
         for name, parameter in self.trainable.items():
             parameter.register_hook(partial(_note_gradient, self._reached, name))
@@ -70,7 +72,8 @@ class BaseEngine(Engine):
             self.optimizer.load_state(name, state)
 
     @abstractmethod
-    def _step(self) -> float: ...
+    def _step(self) -> float:
+        """Clips, updates and clears the gradients, and returns their norm. If that is not finite, it did not update."""
 
     @abstractmethod
     def _locate(self, parameter: Tensor) -> Place | None:
@@ -102,11 +105,12 @@ class BaseEngine(Engine):
             self.optimizer.allocate(places, self.train.lr, sharded)
 
     def _lags(self, unreached: set[str]) -> dict[Tensor, list[Lag]]:
-        """Where the optimizer holds parameters that miss this update (None), or have missed some before."""
+        """For Adam's bias correction: the parameters that skip this update, or have skipped some before."""
         lags: dict[Tensor, list[Lag]] = {}
         for name in unreached | self.missed.keys():
             if place := self._locate(self.trainable[name]):
-                lags.setdefault(place.tensor, []).append((place.span, None if name in unreached else self.missed[name]))
+                missed = None if name in unreached else self.missed[name]
+                lags.setdefault(place.tensor, []).append((place.span, missed))
         return lags
 
 
@@ -117,6 +121,6 @@ def _note_gradient(reached: set[str], name: str, gradient: Tensor | None) -> Non
 
 
 def _make_dense(parameter: Tensor) -> None:
-    """Neither AdamW nor a bucket takes a sparse gradient."""
+    """Neither AdamW nor the buckets of DDP and ZeRO take a sparse gradient."""
     if parameter.grad is not None and parameter.grad.is_sparse:
         parameter.grad = parameter.grad.to_dense()

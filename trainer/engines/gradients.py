@@ -12,7 +12,7 @@ from trainer.core.config import Settings
 from trainer.engines.paging import host_zeros
 
 NORM_ROW, NORM_PIECE = 2**12, 2**24  # elements
-CARRY_EVERY = {"bf16": 32, "fp16": 256}  # micro-batches; a 16-bit sum of so many is within 1%
+CARRY_EVERY = {"bf16": 32, "fp16": 256}  # micro-batches; a 16-bit sum of this many is still within 1%
 CARRY_PIECE = 2**22  # elements that pass through the GPU at a time
 
 LARGE_WEIGHT = 2**21  # elements; a smaller layer saves the GPU less time than `_AddingLinear` costs Python
@@ -24,7 +24,7 @@ def count_carries(settings: Settings, micro_batches: int) -> int:
 
 
 class Carry:
-    """A 16-bit sum loses what is small beside it: 14% of the norm after 1,024 micro-batches in bf16.
+    """A 16-bit sum rounds small terms away: 14% of the gradient's norm after 1,024 micro-batches in bf16.
 
     So a long step moves its gradients into fp32 sums in host RAM every so often, and takes those back before its last
     micro-batch. A short step does nothing here, and allocates nothing.
@@ -50,9 +50,10 @@ class Carry:
         self._totals.update(zip(new, host_zeros([(sums[key].numel(), torch.float32) for key in new], pin), strict=True))
         for key, tensor in sums.items():
             for piece, total in self._pieces(key, tensor):
-                widened = (
-                    total.to(piece.device, non_blocking=True).add_(piece) if key in self._in_use else piece.float()
-                )
+                if key in self._in_use:
+                    widened = total.to(piece.device, non_blocking=True).add_(piece)
+                else:
+                    widened = piece.float()
                 total.copy_(widened, non_blocking=True)
             tensor.zero_()
             self._in_use.add(key)
@@ -68,7 +69,10 @@ class Carry:
 
 
 def gradient_norm(gradients: Iterable[Tensor]) -> float:
-    """In fp32, since fp16 overflows, and by short rows, since a CPU's long sums lose digits. The host waits for it."""
+    """The L2 norm of all the gradients together. It waits for the GPU.
+
+    It is taken in fp32, since fp16 overflows, and over short rows first, since a CPU's long sums lose digits.
+    """
     norms = []
     for gradient in gradients:
         for piece in gradient.view(-1).split(NORM_PIECE):  # a CPU widens a whole piece at once
@@ -95,7 +99,7 @@ def is_reentrant_checkpoint(node: Any) -> bool:
 
 
 def can_fuse_accumulation(settings: Settings, gpus: int, static_graph: bool) -> bool:
-    """It goes round autograd's hooks, on which DDP, ZeRO and a loss that calls autograd all rely.
+    """The fused sum bypasses autograd's hooks, on which DDP, ZeRO and a loss that calls autograd all rely.
 
     Under activation checkpointing it would cost more than it saves: a block's last product would be recomputed too.
     """
@@ -104,7 +108,7 @@ def can_fuse_accumulation(settings: Settings, gpus: int, static_graph: bool) -> 
 
 
 def fuse_accumulation(model: Any) -> None:
-    """autograd makes a weight's gradient, and then adds it to the running sum. Here the product itself adds."""
+    """autograd makes a weight's gradient, then adds it to the running sum. Here one matrix product does both."""
     for layer in model.modules():
         is_plain = type(layer) is nn.Linear and "forward" not in vars(layer)
         if is_plain and layer.weight.requires_grad and layer.weight.numel() >= LARGE_WEIGHT:

@@ -1,4 +1,4 @@
-"""AdamW on exact fp32 master weights, for weights of any width, with any fraction of its state in host RAM."""
+"""AdamW on exact fp32 master weights, for weights of any dtype, with any fraction of its state in host RAM."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,13 +20,15 @@ Lag = tuple[slice, int | None]  # a span of a parameter, and the updates that it
 
 
 class Piece(NamedTuple):
+    """A span of a flattened parameter that is small enough to update at once."""
+
     parameter: Tensor
     span: slice
-    lag: int = 0
+    lag: int = 0  # the updates that it has missed
 
 
 class Update(NamedTuple):
-    """A piece's tensors, all on its weight's device."""
+    """What the kernel needs to update one piece, all on the weight's device."""
 
     piece: Piece
     master: Tensor
@@ -35,12 +37,13 @@ class Update(NamedTuple):
 
 
 def state_dtypes(weight: torch.dtype, moments: torch.dtype = torch.float32) -> dict[str, torch.dtype]:
-    """A bf16 number is the top half of an fp32 one, so there the master needs only 16 bits more."""
+    """A parameter's state. A bf16 weight is the top half of its fp32 master, so only the "remainder" is stored."""
     master = {torch.bfloat16: {"remainder": torch.int16}, torch.float16: {"master": torch.float32}}
     return dict.fromkeys(MOMENTS, moments) | master.get(weight, {})
 
 
 def state_width(weight: torch.dtype, moments: torch.dtype = torch.float32) -> int:
+    """The bytes of state for each element."""
     return sum(dtype.itemsize for dtype in state_dtypes(weight, moments).values())
 
 
@@ -53,7 +56,7 @@ class PagedAdamW(torch.optim.Optimizer):
 
     slots: tuple[str, ...] = MOMENTS  # its state, which a checkpoint holds tensor by tensor
     moments = torch.float32
-    follows_edits = True  # of the 16-bit weights, which takes a further pass over them in each update
+    follows_edits = True  # a task's edits of 16-bit weights reach the masters, at the cost of a pass in each update
 
     def __init__(self, groups: Any, lr: float, **options: Any) -> None:
         defaults = {"lr": lr, "lr_scale": 1.0, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0}
@@ -61,10 +64,10 @@ class PagedAdamW(torch.optim.Optimizer):
         self._pager: paging.Pager | None = None
         self._paged: set[Tensor] = set()
         self._lags: Mapping[Tensor, list[Lag]] = {}
-        self._rebound = False  # the pieces may have other bounds than in the last step
+        self._rebound = False  # the pieces may be cut differently than in the last step
 
     def allocate(self, parameters: Sequence[Tensor], paged_share: float = 0.0, pin: bool = False) -> None:
-        """Makes the state. It is a step of its own, since ZeRO replaces the parameters of a new optimizer."""
+        """Makes the state. `__init__` cannot, since ZeRO first replaces the parameters with its own shards."""
         sizes, device = [_flat(p).numel() for p in parameters], parameters[0].device
         self._chunk = chunk_elements(sum(sizes))
         chosen = compress(parameters, paging.choose_paged(sizes, paged_share))
@@ -78,14 +81,15 @@ class PagedAdamW(torch.optim.Optimizer):
             state = self.state[parameter]
             state["step"] = 0
             for slot, dtype in self._dtypes(parameter).items():
-                state[slot] = (
-                    next(on_host) if parameter in self._paged else torch.zeros(size, dtype=dtype, device=device)
-                )
+                if parameter in self._paged:
+                    state[slot] = next(on_host)
+                else:
+                    state[slot] = torch.zeros(size, dtype=dtype, device=device)
             if "master" in state:
                 self.write(parameter, "weight", parameter)
 
     def prepare(self, lr: float, updates: int, lags: Mapping[Tensor, list[Lag]]) -> None:
-        """Sets the next step's rate, the count of those before it, and the spans that have a count of their own."""
+        """Before each `step`: its learning rate, the number of updates so far, and the spans that have missed some."""
         self._rebound = self._rebound or bool(lags or self._lags)
         self._lags = lags
         for group in self.param_groups:
@@ -170,6 +174,7 @@ class PagedAdamW(torch.optim.Optimizer):
         )
 
     def _master(self, weight: Tensor, state: dict[str, Tensor]) -> Tensor:
+        """The fp32 master of a piece of a weight."""
         if "remainder" in state:
             # The weight's bits, shifted left by 16, plus the remainder. The shift's dtype widens the result to 32 bits.
             shift = torch.full([1], 2**16, dtype=torch.int32, device=weight.device)
@@ -191,7 +196,7 @@ class PagedAdamW(torch.optim.Optimizer):
         return state_dtypes(parameter.dtype, self._moments_dtype(parameter))
 
     def _chunks(self, parameters: list[Tensor]) -> list[list[Piece]]:
-        """Resident chunks are spread among the paged ones, so that their updates overlap the copies."""
+        """Groups pieces into updates. Those on the GPU are spread among the paged, so work overlaps the copies."""
         placed = []
         for paged in (True, False):
             pieces = [piece for p in parameters if (p in self._paged) == paged for piece in self._due_pieces(p)]
@@ -201,10 +206,12 @@ class PagedAdamW(torch.optim.Optimizer):
         return [chunk for _, chunk in sorted(placed, key=lambda pair: pair[0])]
 
     def _due_pieces(self, parameter: Tensor) -> list[Piece]:
+        """The parameter's pieces, without the spans that skip this update."""
         pieces, done = [], 0
         for span, lag in sorted(self._lags.get(parameter, ()), key=lambda each: (each[0].start, each[0].stop)):
             pieces += self._pieces(parameter, done, span.start)
-            pieces += [] if lag is None else self._pieces(parameter, span.start, span.stop, lag)
+            if lag is not None:
+                pieces += self._pieces(parameter, span.start, span.stop, lag)
             done = span.stop
         return pieces + self._pieces(parameter, done)
 
@@ -258,7 +265,10 @@ class PagedAdamW8bit(PagedAdamW):
         stored = stored.get("__bnb_optimizer_quant_state__", stored)
         self.finish_copies()
         for key, tensor in self._by_stored_name(self._named[name]).items():
-            tensor.copy_(stored[key].flatten()) if key in stored else tensor.zero_()
+            if key in stored:
+                tensor.copy_(stored[key].flatten())
+            else:
+                tensor.zero_()
 
     def _by_stored_name(self, parameter: Tensor) -> dict[str, Tensor]:
         if not (state := self.state[parameter]):  # it has no elements
@@ -310,7 +320,7 @@ def _flat(tensor: Any) -> Tensor:
 
 
 def _store_master(master: Tensor, weight: Tensor, state: dict[str, Tensor]) -> None:
-    """Overwrites `master`. A copy of a tensor onto itself costs nothing."""
+    """Sets the weight and its state from the new `master`, and overwrites `master` in doing so."""
     if "remainder" in state:
         # By the bits. A cast rounds ties to even, and half of those would overflow the signed remainder.
         halves = master.view(torch.int16)
@@ -318,5 +328,5 @@ def _store_master(master: Tensor, weight: Tensor, state: dict[str, Tensor]) -> N
         master.view(torch.int32).add_(0x8000)
         weight.view(torch.int16).copy_(halves[1::2])
     else:
-        state.get("master", master).copy_(master)
+        state.get("master", master).copy_(master)  # a copy of a tensor onto itself costs nothing
         weight.copy_(master)

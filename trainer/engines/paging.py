@@ -1,4 +1,4 @@
-"""Optimizer state in host RAM: which tensors lie there, in which blocks, and how they pass through the device."""
+"""Optimizer state in host RAM: which tensors lie there, in which blocks, and how they pass through the GPU."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trainer.core.torch_utils import pinned
 
-ALIGNMENT = 64  # elements; kernels take their vector path on such bounds
+ALIGNMENT = 64  # elements; kernels are vectorized only for tensors that start at such a multiple
 BLOCK_BYTES = 2**30  # a power of two loses nothing to the pinned allocator's rounding
 STAGING_BUFFERS = 3  # one is filled, one is updated and one is emptied, all at once
 
@@ -24,7 +24,7 @@ def power_of_two(least: int) -> int:
 
 
 def choose_paged(sizes: Sequence[int], share: float) -> list[bool]:
-    """Which of `sizes` to page, so that at least `share` of their sum is. The largest get the room on the device."""
+    """Which tensors go to host RAM, so that at least that fraction of `sizes` does. The largest stay on the GPU."""
     room, paged = (1 - share) * sum(sizes), [True] * len(sizes)
     for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
         if sizes[index] <= room:

@@ -25,7 +25,7 @@ from trainer.engines.any_optimizer import Place
 
 @contextmanager
 def adapted(settings: Settings, group: Group) -> Iterator[None]:
-    """For the length of a run."""
+    """Patches DeepSpeed for the length of a run."""
     accelerator = deepspeed.get_accelerator()
     pin = accelerator.pin_memory
 
@@ -51,7 +51,7 @@ def adapted(settings: Settings, group: Group) -> Iterator[None]:
 
 @contextmanager
 def process_group(group: Group) -> Iterator[None]:
-    """DeepSpeed needs one even for one rank. It works on a clone, which would have torch's default timeout."""
+    """DeepSpeed needs a process group even for one rank. Left alone, it would clone ours, and lose the timeout."""
     with ExitStack() as undo:
         if not dist.is_initialized():
             undo.enter_context(patched(sys, "excepthook", sys.excepthook))  # which torch replaces
@@ -65,7 +65,7 @@ def process_group(group: Group) -> Iterator[None]:
 
 
 def shard_weights(objective: nn.Module, settings: Settings, config: dict[str, Any]) -> None:
-    """ZeRO-3's first step, with each weight in the plan's own dtype for it."""
+    """ZeRO-3's first step, with each weight in the dtype that the settings give it."""
     for parameter in objective.parameters():
         parameter.data = parameter.data.contiguous()
         parameter._ds_zero_init_dtype = held_as(parameter, settings)  # type: ignore[attr-defined]

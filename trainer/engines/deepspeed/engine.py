@@ -38,10 +38,10 @@ class DeepSpeedEngine(BaseEngine):
 
     def _initialize(self, config: dict[str, Any]) -> None:
         objective, settings, group = self.objective, self.settings, self.group
-        # Its timer would wait for the device before every micro-batch.
+        # DeepSpeed's timer would wait for the GPU before every micro-batch.
         config.setdefault("timers", {"throughput": {"enabled": False}})
         self._empty = {name for name, p in self.trainable.items() if not elements(p)}
-        held = {name: p for name, p in self.trainable.items() if name not in self._empty}  # ZeRO would drop the others
+        held = {name: p for name, p in self.trainable.items() if name not in self._empty}  # ZeRO drops empty ones
         loaded = unrounded_weights(self.trainable, settings)
         if settings.zero_stage == 3:
             compat.shard_weights(objective, settings, config)

@@ -42,7 +42,7 @@ def takes_one_path(task: Task, model: nn.Module) -> bool:
 
 
 class Lockstep:
-    """Ranks that run different modules would gather pieces of different weights, or hang.
+    """Under ZeRO-3, ranks that run different modules would gather pieces of different weights, or hang.
 
     Their paths are compared before each update and, if `eager`, at each place that they reach.
     """
@@ -67,7 +67,7 @@ class Lockstep:
 
 
 class WeightGuard(TorchFunctionMode):
-    """Refuses two uses of a weight that would go wrong with no error.
+    """Refuses two uses of a weight that ZeRO-3 would get wrong, with no error.
 
     Outside its module's forward a weight is an empty tensor, so a sum over it would be 0. Inside, it is a copy that
     was gathered, so an edit of it would be lost.
@@ -108,7 +108,10 @@ class WeightGuard(TorchFunctionMode):
 
 
 class ReductionOrder:
-    """Every parameter has its turn in each reduction, with a gradient of zero if this rank's loss does not reach it."""
+    """ZeRO-1 and 2 reduce gradients by their place in a bucket, so every rank must hand them over in one order.
+
+    Every parameter has its turn in each reduction, with a gradient of zero if this rank's loss does not reach it.
+    """
 
     def __init__(self, zero: Any, parameters: Mapping[str, Tensor], group: Group) -> None:
         self._zero, self._parameters, self._group = zero, parameters, group
