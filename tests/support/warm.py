@@ -220,7 +220,10 @@ def _forget_parent(streams):
     for number, descriptor in enumerate(streams):
         if descriptor != -1:
             os.dup2(descriptor, number)
-    os.closerange(3, 2**16)
+    # The other files are closed, but their numbers stay taken: at each fork, libuv closes those that were its own.
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for number in {int(path.name) for path in Path("/proc/self/fd").iterdir()} - {0, 1, 2, nothing}:
+        os.dup2(nothing, number, inheritable=False)
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)):
             signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
