@@ -1,7 +1,7 @@
 # The built-in CNN+Transformer (93M parameters) from scratch on Food-101, sized for two RTX 4090 D.
 task: image_classification
 model:
-  size: base                # docs/images.md has the keys that change its shape
+  size: base                # docs/reference/images.md has the keys that change its shape
   image_size: 224           # or [height, width]
 data:
   train: ethz/food101

@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, get_cosine_schedul
 
 import trainer
 from tests.support import reference
-from tests.support.processes import ROOT
+from tests.support.docs import example
 from trainer.cli import commands
 
 ROWS = [torch.tensor([number / 10, 1.0]) for number in range(12)]
@@ -262,9 +262,8 @@ def test_what_a_scheduler_cannot_do_is_refused_or_named(tmp_path, capsys):
 
 
 def from_the_docs(name):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tasks.md").read_text(), re.DOTALL)
     names = {"trainer": trainer, "Line": Line, "__name__": __name__}
-    exec(next(block for block in blocks if block.startswith(f"class {name}")), names)
+    exec(example(f"class {name}("), names)
     return names[name]
 
 

@@ -30,7 +30,9 @@ def launch(config: Config, arguments: list[str]) -> int:
     card = setup.prepare_environment(config.hardware)
     count = cards.count_devices(config.hardware, card)
     if (config.hardware.machines or 1) > 1:
-        raise BadInput("hardware.machines is above 1. Start such a run with torchrun or srun: docs/machines.md.")
+        raise BadInput(
+            "hardware.machines is above 1. Start such a run with torchrun or srun: docs/reference/machines.md."
+        )
     cards.require_devices(card, count)
     failed: list[dict[str, object]] = []
     while True:

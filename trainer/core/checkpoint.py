@@ -1,4 +1,4 @@
-"""Checkpoints that any engine, on any number of ranks, can write and read. docs/checkpoints.md has the format."""
+"""Checkpoints that any engine, on any number of ranks, can write and read. See docs/reference/checkpoints.md."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""The memory model: each rank's bytes, by part and by phase. An engine adds its own. See docs/memory.md."""
+"""The memory model: each rank's bytes, by part and by phase. An engine adds its own. See docs/reference/memory.md."""
 
 import math
 from functools import partial

@@ -1,4 +1,4 @@
-"""The time model: a step's seconds on one device, by what they are spent on. docs/time.md explains every term."""
+"""The time model: a step's seconds on one device, by what they are spent on. See docs/reference/time.md."""
 
 import math
 from dataclasses import astuple, dataclass

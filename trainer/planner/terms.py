@@ -1,4 +1,4 @@
-"""What a layout costs, in bytes and in seconds, and what it cannot hold. docs/memory.md and docs/time.md explain each.
+"""What a layout costs, in bytes and in seconds, and what it cannot hold. See docs/reference/memory.md and time.md.
 
 Sizes are in elements until they are multiplied by a width in bytes: 4 for fp32, or `width`.
 """
