@@ -4,7 +4,6 @@ python -m benchmarks.counted [CASE ...] [key=value ...] [--card 4090d] [--operat
 """
 
 import argparse
-import gc
 import json
 import math
 import multiprocessing
@@ -325,7 +324,6 @@ def main():
 
     from benchmarks.outside import header, row
 
-    gc.set_threshold(100_000)  # or collections among the imports would take much of the time
     pretend_to_have_ram()
     if options.peers is not None:
         count_trl_as_with_triton()  # which also imports the peers once, for all the forks

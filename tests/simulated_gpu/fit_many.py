@@ -67,8 +67,7 @@ def report(work):
 
 
 def main(folder):
-    gc.set_threshold(100_000)  # or a tiny run would spend most of its time in collecting garbage among the imports
-    MetricsLogger._plot = lambda self: None  # and in drawing its plot
+    MetricsLogger._plot = lambda self: None  # or a tiny run would spend most of its time in drawing it
     reports = []
     for work in json.loads((folder / "runs.json").read_text()):
         reports.append(report(work))

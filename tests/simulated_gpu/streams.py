@@ -173,9 +173,10 @@ def _distinct_bytes(tensor):
 
 
 def _callers():
-    """The stack, innermost first, without torch's frames and the simulator's."""
+    """The stack, innermost first, without torch's frames, the simulator's, and modes that only pass a call on."""
     frames = traceback.StackSummary.extract(traceback.walk_stack(None), lookup_lines=False)
-    return [frame for frame in frames if not frame.filename.startswith(FOLDER) and "/torch/" not in frame.filename]
+    outside = (frame for frame in frames if not frame.filename.startswith(FOLDER) and "/torch/" not in frame.filename)
+    return [frame for frame in outside if frame.name != "__torch_function__"]
 
 
 def _place(callers):

@@ -77,7 +77,7 @@ def test_two_gpus_follow_a_plain_loop(card, name, on_two_gpus, expected):
     plain.assert_follows(expected, folder / name, weights)
 
 
-# From its third step on, a row takes 50 MiB that the planner's trace does not see.
+# From its third step on, a row takes 50 MiB that the planner's trace does not see. That step has one row, and fits.
 SWELLING = """
 from pathlib import Path
 import torch
@@ -104,7 +104,7 @@ def test_a_gpu_that_runs_out_of_memory_goes_on_with_a_leaner_plan(card, tmp_path
         "hardware.device_gib=0.98"  # beside a runtime of 0.7 or 0.8 GiB, room for three to five of a step's six rows
     )
     job = jobs.launch(tmp_path / "recipe.yaml", limit, "wandb.mode=disabled", f"output={tmp_path / 'run'}", card=card)
-    assert "leaner plan" in job.succeed().stderr and "Resuming after step 2" in job.stdout, job.output
+    assert "leaner plan" in job.succeed().stderr and "Resuming after step 3" in job.stdout, job.output
     assert plain.plan_of(tmp_path / "run")["micro_batch"] < 6
     weights = load_file(tmp_path / "run/model/model.safetensors")
     reference.assert_follows(reference.train_task(Nested()), tmp_path / "run", weights)
