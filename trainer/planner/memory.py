@@ -19,7 +19,7 @@ HOST_MARGIN, DEVICE_MARGIN, DISK_MARGIN = 0.05, 0.08, 0.02
 # Host GiB that do not depend on the model. All but the last, an estimate, are measured on CPU.
 RANK_GIB = 0.35  # Python, torch, the libraries and their caches, in each rank
 TRANSFORMERS_GIB = 0.1  # more for a model of that library
-CUDA_BUILD_GIB = 0.12  # more for a CUDA build of torch with no card, in each rank and in the launcher
+CUDA_BUILD_GIB = 0.12  # more for a CUDA build of torch with no GPU, in each rank and in the launcher
 WORKER_GIB = 0.01  # the pages that a loader's worker does not share with its rank
 MACHINE_GIB = 0.2  # the launcher and wandb's service
 CUDA_RANK_GIB = 1.0  # the CUDA driver and NCCL, in each rank
@@ -27,7 +27,7 @@ CPU_QUANTIZING_BYTES = 14  # for each weight of a layer, counted from bitsandbyt
 
 
 def predict(terms: Terms, cost: Cost, accumulates: bool) -> tuple[Memory, Memory, int]:
-    """The peaks of the fullest device and of a machine's RAM, and the device's bytes that settings can change."""
+    """The peaks of the fullest GPU and of a machine's RAM, and the GPU's bytes that settings can change."""
     profile, machine, settings = terms.profile, terms.machine, terms.settings
     host = Footprint(partial(pinned_bytes, settings=settings) if terms.on_gpu and settings.pin_memory else None)
     device = Footprint() if terms.on_gpu else host
@@ -39,7 +39,7 @@ def predict(terms: Terms, cost: Cost, accumulates: bool) -> tuple[Memory, Memory
     terms.count_bytes(device, host, accumulates)
     if profile.quantized:
         _count_quantizing(terms, device)
-    # The data is read before the model is loaded, so all that is held so far is not yet there.
+    # The data is read before the model is loaded, so that phase takes off all that was counted above.
     absent = {part: -size for part, size in host.held.items()}
     host.during("reading", **absent | {"data": profile.reading_bytes})
     _count_runtime(terms, device, host)

@@ -55,13 +55,13 @@ def give_reasons(plan: Plan, planner: Planner) -> Iterator[str]:
 
 
 def explain_time(plan: Plan, time: StepTime, planner: Planner, on_full_rows: bool) -> Iterator[str]:
-    """What is slow beside the device's own work, and what would shorten it."""
+    """What is slow beside the GPU's own work, and what would shorten it."""
     requested, machine, on_gpu = planner.requested, planner.machine, planner.machine.card.is_gpu
     spread = ["a larger train.batch_size, which spreads it over more rows"]
     pin, over_pcie = ["pinned memory"] * (on_gpu and not plan.pin_memory), " over PCIe" * on_gpu
     less_paged = "a GPU with more memory" if planner.may_page else "a lower plan.paged_share, if that fits"
     no_offload = "plan.offload=auto" if requested.offload else "a GPU with more memory"
-    # Where data moves with every micro-batch, more rows bring more of it.
+    # ZeRO-2 and 3 communicate in every micro-batch, so only larger micro-batches reduce that cost.
     can_grow = plan.zero_stage > 1 and plan.micro_batch < planner.largest
     larger = ["a larger plan.micro_batch, if that fits"] * can_grow
     link = " over the network" if machine.machines > 1 else over_pcie
@@ -188,7 +188,7 @@ def _outcome(other: Candidate, plan: Plan, planner: Planner) -> str:
 
 
 def suggest(planner: Planner) -> Iterator[list[str]]:
-    """Those that keep the result come first. None only adds to an earlier one."""
+    """Overrides that fit. Those that keep the result come first, and none is a longer form of an earlier one."""
     found: list[Change] = []
     for change in _changes(planner):
         if change and not any(earlier.items() <= change.items() for earlier in found):
@@ -220,7 +220,7 @@ def _fitting(planner: Planner, change: Change) -> Change | None:
 
 
 def _largest(planner_at: Callable[[int], Planner], values: range) -> int | None:
-    """A trace takes a second, so each value to try is found on the line between two that have been traced."""
+    """The largest of `values` that fits. Tracing is slow, so the next to try is interpolated from two traces."""
     planner_at, low, high = cache(planner_at), values.start, values.stop
     if not values or not planner_at(low).anything_fits():
         return None
@@ -242,7 +242,7 @@ def _changed(planner: Planner, change: Change) -> Planner:
 
 
 def _between(low: Planner, high: Planner, share: float) -> Planner:
-    """Its rows and their costs lie `share` of the way from those of `low` to those of `high`."""
+    """A planner whose row size and costs are interpolated, `share` of the way from `low` to `high`."""
 
     def cost(settings: Settings) -> Cost:
         ends = (astuple(end.profile.cost(replace(settings, micro_batch=end.smallest))) for end in (low, high))

@@ -36,7 +36,7 @@ LEANER = 0.85  # after running out of memory, the next plan may take this fracti
 class Candidate:
     plan: Plan
     load: float  # peak GPU bytes, not counting the CUDA context and the input data
-    excess: float  # the bytes by which the card is too full; a CPU's are counted as host RAM
+    excess: float  # the bytes by which the GPU is too full
 
     @property
     def fits(self) -> bool:
@@ -64,17 +64,17 @@ class Planner:
         self.requested, self.precision = requested, _precision(requested, machine.card)
         # The recipe's `plan` keys are checked again, now that the precision is known.
         self.layouts = allowed_layouts(PlanConfig.parse(requested.model_dump() | {"precision": self.precision}, "plan"))
-        self.rows = math.ceil(config.train.batch_size / machine.count)  # a device's share of a step
+        self.rows = math.ceil(config.train.batch_size / machine.count)  # one GPU's rows of a step
         self.largest = self.rows * profile.row_size  # the micro-batch that holds all of them
         self.smallest = requested.micro_batch or (self.largest if profile.task.rows_interact else profile.row_size)
         self.workload = Workload(profile.row, profile.row_size, self.largest)
-        # A CPU's timings vary, and the choice must not: there the card's file ranks the plans.
+        # A CPU's timings vary from run to run, so there the fixed speeds of configs/cpu.yaml rank the plans.
         card, dtype = machine.card, DTYPES[self.precision]
-        self.speeds = (
-            cards.timed_speeds(card, dtype, 1) if card.is_gpu and card.timed else cards.stated_speeds(card, dtype)
-        )
-        # A set `offload` keeps its meaning, so `none` keeps everything on the card.
-        self.may_page = card.is_gpu and self.optimizer.pages and requested.paged_share is requested.offload is None
+        is_timed = card.is_gpu and card.timed
+        self.speeds = cards.timed_speeds(card, dtype, 1) if is_timed else cards.stated_speeds(card, dtype)
+        # A user who sets plan.offload, even to `none`, has said where the optimizer's state lies.
+        state_is_free = requested.paged_share is None and requested.offload is None
+        self.may_page = card.is_gpu and self.optimizer.pages and state_is_free
         self.after_failure, self.ceiling, self.failed_load = bool(failed), math.inf, math.inf
         if failed:
             self.failed_load = self.assess(failed[-1]).load
@@ -92,13 +92,13 @@ class Planner:
         return self.fastest(safe) or self.fastest(risky) or self._leanest() or self.nearest(options)
 
     def fastest(self, options: list[Settings]) -> Candidate | None:
-        """A trace takes a moment, so settings get none if their model states alone overflow, or if they cannot win."""
+        """Tracing is slow, so it skips settings that overflow even with no activations, or that cannot be faster."""
         best: Candidate | None = None
 
         def could_win(plan: Plan) -> bool:
             return best is None or self._rank(plan) < self._rank(best.plan)
 
-        # Checkpointing only adds time, and so does the offload of its inputs.
+        # Activation checkpointing and activation offload each add time, so plans without them are tried first.
         for recomputes, offloads in (False, False), (True, False), (True, True):
             alike = [o for o in options if (o.checkpointing, o.offload_activations) == (recomputes, offloads)]
             hopeful = [self.fit(option, traced=False) for option in alike]
@@ -106,7 +106,7 @@ class Planner:
             if best:
                 without = [replace(plan, checkpointing=offloads, offload_activations=False) for plan in plans]
                 plans = list(compress(plans, (any(map(could_win, self._grown(plan))) for plan in without)))
-            # A larger micro-batch pages no less, so its time with the smallest's share is a lower bound.
+            # A larger micro-batch pages at least as much as the smallest, which gives a lower bound on its time.
             bounds = [bound for found in map(self.fit, plans) if found.fits for bound in self._grown(found.plan)]
             for bound in sorted(bounds, key=self._rank):
                 if could_win(bound) and (found := self.fit(bound)).fits and could_win(found.plan):
@@ -114,7 +114,7 @@ class Planner:
         return best
 
     def nearest(self, options: list[Settings]) -> Candidate:
-        """It prefers a plan that the cards can hold: RAM is the easier of the two to find more of."""
+        """The plan that comes closest to fitting. It prefers one that the GPUs hold, since RAM is easier to add."""
         plain = [option for option in options if option.offload_activations == options[0].offload_activations]
         untraced = sorted((self.fit(option, traced=False) for option in plain), key=_shortfall)
         near = [found.plan for found in untraced[:8]]
@@ -123,7 +123,7 @@ class Planner:
         return min(map(self.fit, near), key=_shortfall)
 
     def anything_fits(self) -> bool:
-        """The disk too. Checkpointing and half weights only save memory, so a plan without them gets no trace."""
+        """Whether any plan fits the memory and the disk. Only the leanest are traced, which is enough to tell."""
         hopeful = [o for o in self.options() if self.fit(o, traced=False).plan.fits]
         recomputing = [o for o in hopeful if o.checkpointing] or hopeful
         lean = [o for o in recomputing if o.half_weights and self.usable(o)] or recomputing
@@ -142,7 +142,7 @@ class Planner:
         return self.terms(settings).obstacle()
 
     def _allowed(self) -> Iterator[Settings]:
-        """Each open choice but the micro-batch, which is the smallest, and the paged share, which follows from them."""
+        """Every combination that the recipe leaves open, with the smallest micro-batch. `fit` decides the paging."""
         requested, card = self.requested, self.machine.card
         halves = [False] if self.precision == "fp32" else _open(requested.half_weights, [False, True])
         recompute = _open(requested.checkpointing, [False, True] if self.profile.blocks else [False])
@@ -172,7 +172,7 @@ class Planner:
         return kind(settings, self.config, self.profile, self.machine, self.optimizer)
 
     def fit(self, settings: Settings, traced: bool = True) -> Candidate:
-        """`settings` with as little paged as the card needs, in whole percent."""
+        """`settings` with as little paged as the GPU needs, in whole percent."""
         if not self.may_page or not layout_of(settings).pages:
             return self.assess(settings, traced)
         resident = self.assess(replace(settings, paged_share=0.0), traced)
@@ -238,7 +238,7 @@ class Planner:
         return not avoidable or self.profile.works_with(settings)
 
     def _leanest(self) -> Candidate | None:
-        """After running out of memory, when no plan is leaner by the usual step."""
+        """The plan with the least GPU memory, after a run ran out and no plan saves the usual 15%."""
         if not self.after_failure:
             return None
         roomy = Planner(self.config, self.profile, self.machine)

@@ -1,4 +1,4 @@
-"""The time model: a step's seconds on one device, by what they are spent on. See docs/reference/time.md."""
+"""The time model: a step's seconds on one GPU, by what they are spent on. See docs/reference/time.md."""
 
 import math
 from dataclasses import astuple, dataclass
@@ -20,13 +20,13 @@ CPU_CALL_SECONDS = 1e-5  # for Python to start a kernel on the CPU
 KERNEL_SECONDS = 3e-6  # for a GPU to fill with a kernel and drain
 HOST_COPY = 100e9  # a machine's bytes a second, for all its PCIe copies
 NETWORK = 10e9  # bytes a second between machines
-OVERLAP = 0.5  # of a micro-batch's time, that communication can hide in
-HIDDEN = 0.7  # the most of it that hides, since its kernels take their share of the device
+OVERLAP = 0.5  # the fraction of a micro-batch's time that communication can overlap with
+HIDDEN = 0.7  # at most this fraction of the communication is hidden, since its kernels use the GPU too
 
 
 @dataclass(frozen=True)
 class StepTime:
-    """Seconds. What overlaps with the device's own work is not counted."""
+    """Seconds. What overlaps with the GPU's own work is not counted."""
 
     compute: float  # forward and backward passes
     update: float
@@ -41,7 +41,7 @@ class StepTime:
 
 
 def predict(terms: Terms, speeds: Speeds, cost: Cost, traced_size: float, step_size: float) -> StepTime:
-    """`cost` is that of `traced_size` rows or tokens, and a device takes `step_size` of them in a step."""
+    """`cost` is that of `traced_size` rows or tokens, and a GPU takes `step_size` of them in a step."""
     count = math.ceil(step_size / terms.settings.micro_batch)
     micro_batch = _micro_batch(terms, speeds, cost, step_size / count / traced_size)
     update, to_host = terms.update_seconds(speeds.memory), _to_host(terms, speeds)

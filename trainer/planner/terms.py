@@ -59,7 +59,7 @@ class Footprint:
         self.hold(pinned=sum(blocks), pinned_rounding=sum(map(self.pins, blocks)) - sum(blocks))
 
     def adjustable_bytes(self) -> int:
-        """At the peak, without what no setting changes."""
+        """The peak, not counting the runtime and the input data, which no setting changes."""
         totals = (self.held + phase for phase in self.phases.values())
         return max(parts.total() - parts["runtime"] - parts["data"] for parts in totals)
 
@@ -71,10 +71,10 @@ class Footprint:
 
 
 class Terms(ABC):
-    """For one rank."""
+    """The memory and time that one rank spends on a layout."""
 
-    slowdown = 1.0  # of a micro-batch on a GPU
-    hook_seconds = 0.0  # of Python, in each micro-batch
+    slowdown = 1.0  # how many times longer the engine makes a micro-batch take on a GPU
+    hook_seconds = 0.0  # spent in the engine's Python hooks, in each micro-batch
     library_config: dict[str, Any] | None = None  # what the engine will give its library
 
     def __init__(
@@ -83,10 +83,11 @@ class Terms(ABC):
         self.settings, self.config, self.profile, self.machine = settings, config, profile, machine
         self.on_gpu, self.ranks = machine.card.is_gpu, machine.count
         self.trainable, self.frozen, self.largest = sum(profile.trainable), sum(profile.frozen), max(profile.trainable)
-        self.trainable += profile.complex_elements  # each is two numbers
+        self.trainable += profile.complex_elements  # a complex weight is two real ones
         self.width, self.optimizer = DTYPES[settings.precision].itemsize, optimizer
-        own = profile.matrix_elements / self.trainable if optimizer.matrices_only else 1  # AdamW takes the others
-        self.state_bytes = own * optimizer.state_bytes + (1 - own) * ADAMW_BYTES  # a parameter, without its master
+        # The optimizer's bytes for a parameter, without its master. Beside Muon, AdamW updates all but the matrices.
+        own = profile.matrix_elements / self.trainable if optimizer.matrices_only else 1
+        self.state_bytes = own * optimizer.state_bytes + (1 - own) * ADAMW_BYTES
 
     # Limits
 
@@ -120,7 +121,7 @@ class Terms(ABC):
         return width * elements, paging.STAGING_BUFFERS * width * chunk_elements(elements)
 
     def _count_state(self, sizes: list[int], home: Footprint, host: Footprint) -> None:
-        """The optimizer's, for tensors of `sizes`: at `home`, or paged."""
+        """Adds the optimizer's state for tensors of `sizes`: to `home`, or to `host` as far as it is paged."""
         dtype = self.optimized()[1]
         if not self.optimizer.pages:
             masters = 4 * sum(sizes) * (dtype.itemsize == 2)
@@ -130,7 +131,7 @@ class Terms(ABC):
             return
         share, width = self.settings.paged_share, state_width(dtype, self.optimizer.moments)
         paged = list(compress(sizes, paging.choose_paged(sizes, share))) if share else []
-        # An engine's tensors may differ from those here, but no more than this share ever stays on a GPU.
+        # Whole tensors are paged, so a GPU keeps at most this fraction, however the engine cuts them.
         home.hold(optimizer=width * ((1 - share) * sum(sizes) if self.on_gpu else sum(sizes) - sum(paged)))
         home.hold(optimizer=(self.state_bytes - 2 * self.optimizer.moments.itemsize) * sum(sizes))  # 8-bit scales
         if not paged:
@@ -173,7 +174,7 @@ class Terms(ABC):
 
 class AccelerateTerms(Terms):
     def count_bytes(self, device: Footprint, host: Footprint, accumulates: bool) -> None:
-        """Everything is whole. The gradients are DDP's buckets."""
+        """Nothing is sharded. DDP needs no buffers, since the gradients are views of its buckets."""
         half, gradients = self.settings.half_weights, weight_dtype(self.settings).itemsize * self.trainable
         device.hold(weights=gradients + self.width * self.frozen, gradients=gradients)
         self._count_state(self.profile.trainable, device, host)
@@ -183,7 +184,7 @@ class AccelerateTerms(Terms):
             device.during("norm", buffers=4 * min(self.largest, NORM_PIECE) * (not self.on_gpu))
         if self.on_gpu:
             host.during("loading", weights=self.profile.built_bytes + 4 * self.largest)
-        elif half:  # the built weights live until their masters are written, which is before any gradient exists
+        elif half:  # the loaded fp32 weights are freed before any gradient exists
             host.during("loading", weights=max(0, self.profile.built_bytes - gradients))
         if self.on_gpu or self.width == 2:  # otherwise the files are written straight from the weights
             self._count_saving(host, 6 if half else 4 if self.on_gpu else 2)
@@ -193,11 +194,8 @@ class AccelerateTerms(Terms):
 
     def update_seconds(self, memory_speed: float) -> float:
         elements, dtype = self.optimized()
-        python = (
-            len(self.profile.trainable)
-            * TENSOR_SECONDS
-            * (1 + self.settings.half_weights + 3 * (not self.optimizer.pages))
-        )
+        passes = 1 + self.settings.half_weights + (0 if self.optimizer.pages else 3)  # in Python, over the tensors
+        python = passes * len(self.profile.trainable) * TENSOR_SECONDS
         moved = UPDATE_BYTES[dtype] - SAVED_BY_8_BITS * (self.optimizer.moments == torch.uint8)
         moved += EDIT_BYTES[dtype] * self.profile.task.may_edit_weights
         return moved * elements / memory_speed + python
