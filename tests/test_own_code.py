@@ -183,9 +183,11 @@ LAZY = Lazy(lambda index: torch.tensor([index / 100, 0.0]), 100)
         (Subset(LAZY, range(60)), Subset(LAZY, range(50, 100)), "At least 10 of the 50 eval rows are"),
         (*(DataLoader(ROWS, sampler=SubsetRandomSampler(part)) for part in (range(8), range(8, 12))), None),
         (Lazy(drawn), Lazy(drawn), None),
+        (ROWS + ROWS[:1] * 16 + [torch.zeros(2)] * 4, [torch.zeros(2)], "At least 1 of the 1 eval rows is"),
     ],
 )
-def test_rows_in_both_splits_are_counted(tmp_path, capsys, train, held_out, said):
+def test_rows_in_both_splits_are_counted(tmp_path, capsys, monkeypatch, train, held_out, said):
+    monkeypatch.setattr("trainer.checks.ROWS_IN_MEMORY", 16)
     fit(tmp_path, Line(train, held_out), max_steps=1)
     found = re.search(r"warning: (.*) also among the training rows", capsys.readouterr().err)
     assert (found and found[1]) == said

@@ -15,7 +15,7 @@ import datasets
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.utils.data import Dataset, Subset, TensorDataset
 from transformers import GPT2Config
@@ -26,6 +26,7 @@ from tests.support.processes import QUIET, ROOT
 from tests.support.tasks import Nested
 from trainer.runs import identity
 from trainer.runs.task_code import TaskCode
+from trainer.tasks import model_folder
 from trainer.tasks.causal_lm.task import CausalLM
 
 TRAIN = {"batch_size": 4, "lr": 0.01, "schedule": "constant", "save_every": 2}
@@ -548,22 +549,68 @@ def project(tmp_path, monkeypatch):
 
 def test_files_count_by_their_whole_content_wherever_they_lie(project, monkeypatch, capsys):
     trainer.fit("r.yaml", overrides=QUIET)
-    assert "The file of train.log changed during the run" in capsys.readouterr().err
     monkeypatch.chdir(moved := project.rename(project.with_name("moved")))
     trainer.fit("r.yaml", overrides=QUIET)
     trainer.fit("r.yaml", overrides=[*QUIET, "train.max_steps=3"])
     printed = capsys.readouterr()
-    assert "already finished" in printed.out and "Resuming after step 2" in printed.out and "changed" not in printed.err
+    assert "already finished" in printed.out and "Resuming after step 2" in printed.out
+    assert "The file of train.log changed while the run ran" in printed.err and "has changed" not in printed.err
 
     (moved / "other").mkdir()
     torch.save(torch.zeros(1, 1), moved / "other/start.pt")
     (moved / "other/rows.txt").write_text("1\n" * 199 + "2\n")
     for key, name in (("model.start", "start.pt"), ("data.rows", "rows.txt")):
-        with pytest.raises(trainer.BadInput, match=f"^{key} is not what it was"):
+        with pytest.raises(trainer.BadInput, match=f"^{key} was .* and is now .*other/{name}"):
             trainer.fit("r.yaml", overrides=[*QUIET, "train.max_steps=4", f"{key}={moved}/other/{name}"])
+    (moved / "rows.txt").write_text("1\n" * 199 + "2\n")
+    with pytest.raises(trainer.BadInput, match=r"^data\.rows is not what it was"):
+        trainer.fit("r.yaml", overrides=[*QUIET, "train.max_steps=4"])
+    (moved / "rows.txt").write_text("1\n" * 200)
     (moved / "t.py").write_text(PROJECT.replace("    pass", "    kind = 2"))
     with pytest.raises(trainer.BadInput, match=r"code has changed \(Descent"):
         trainer.fit("r.yaml", overrides=[*QUIET, "train.max_steps=3"])
+
+
+def test_a_stream_counts_by_all_the_files_in_its_folder(project):
+    (project / "images/late.csv").write_text("1")
+    trainer.fit("r.yaml", overrides=QUIET)
+    (project / "images/late.csv").write_text("2")
+    with pytest.raises(trainer.BadInput, match=r"the folder of data\.folder is not what it was"):
+        trainer.fit("r.yaml", overrides=QUIET)
+
+
+def test_files_that_a_task_writes_never_cost_its_checkpoints(tmp_path, capsys):
+    (samples := tmp_path / "samples").mkdir()
+    (samples / "older.pt").touch()
+
+    class Sampling(type(mine())):
+        def after_step(self, model, metrics):
+            (samples / f"{metrics['step']}.pt").touch()
+
+    interrupt(tmp_path / "run", Sampling(), "overwrite=true")
+    killed = shutil.copytree(tmp_path / "run", tmp_path / "killed")
+    fit(tmp_path / "run", Sampling(), "overwrite=true")
+    assert "Resuming after step 3" in capsys.readouterr().out
+    edit_record(killed, lambda record: record.update(state=["task.calls"]))  # before it could note what it wrote
+    with pytest.raises(trainer.BadInput, match="differs only in samples"):
+        fit(killed, Sampling(), "overwrite=true")
+    assert (killed / "checkpoints/step-3").exists()
+
+
+def test_overwrite_spares_the_base_of_a_task_that_is_handed_over(run, tiny_lm, token_file):
+    base = shutil.copytree(tiny_lm, run / "model", dirs_exist_ok=True)
+    task = CausalLM({"name": str(base), "lora_rank": 2}, {"train": str(token_file)})
+    with pytest.raises(trainer.BadInput, match=r"overwrite would delete .* reads as model\.name"):
+        fit(run, task, "overwrite=true")
+
+
+def test_a_base_counts_by_every_weight(tmp_path):
+    weights = torch.zeros(2**20)
+    save_file({"weight": weights}, tmp_path / "model.safetensors")
+    before = model_folder.digest(str(tmp_path), None)
+    weights[40_000] = 1
+    save_file({"weight": weights}, tmp_path / "model.safetensors")
+    assert model_folder.digest(str(tmp_path), None) != before
 
 
 def test_the_weights_at_a_handed_tasks_path_count(tmp_path):
@@ -675,7 +722,7 @@ def test_a_run_that_a_bad_row_ended_goes_on_once_the_row_is_mended(project, caps
     with pytest.raises(ValueError, match="could not convert"):
         trainer.fit("r.yaml", overrides=longer)
     (project / "rows.txt").write_text("1\n" * 170)
-    with pytest.raises(trainer.BadInput, match="differs only in its data"):
+    with pytest.raises(trainer.BadInput, match=r"differs only in data\.rows"):
         trainer.fit("r.yaml", overrides=[*longer, "overwrite=true"])
     assert trainer.fit("r.yaml", overrides=longer).steps == 5
     printed = capsys.readouterr()

@@ -262,12 +262,14 @@ def _keys(split: Split, indices: np.ndarray) -> tuple[np.ndarray, bool]:
         return np.fromiter((hash(keys[index]) for index in indices), np.int64), is_whole
     source, _ = _under_subsets(rows, indices)
     in_memory = content.is_in_memory(source) or type(source) is TensorDataset
-    limit, hashes = ROWS_IN_MEMORY if in_memory else LAZY_ROWS, []
-    for index in indices[:limit].tolist():
+    # Rows in memory are taken from all over the split. Of a lazy one, the first rows show a split that is read twice.
+    taken = indices[:: len(indices) // ROWS_IN_MEMORY + 1] if in_memory else indices[:LAZY_ROWS]
+    hashes = []
+    for index in taken.tolist():
         if not in_memory:
             split.seed_row(0, index)
         hashes.append(hash(content.digest(read_row(rows, index))))
-    return np.array(hashes), is_whole and len(indices) <= limit
+    return np.array(hashes), is_whole and len(taken) == len(indices)
 
 
 def _under_subsets(rows: Any, indices: np.ndarray) -> tuple[object, np.ndarray]:

@@ -13,6 +13,7 @@ _SECRET = re.compile(
     r"|(api|access|secret|private|account|auth|license|subscription|encryption|signing|ssh|aws|azure|hf|hub|wandb"
     r"|openai|anthropic)_?key(s|_id)?|(key|secrets?|credentials?|password)_(file|path))"
 )
+_KEY = re.compile(r"(.*_)?(key|sas)")  # it may also name a column, so its value decides
 _TOKEN = re.compile(r"(.*_)?token")
 # A tokenizer's tokens are text, which the result depends on.
 _TEXT_TOKEN = re.compile(
@@ -30,6 +31,7 @@ _IN_TEXT = re.compile(
 )
 _QUERY = re.compile(r"(?<=[?&#])([\w.-]+)(=)([^&\s'\"]+)")
 _ASSIGNMENT = re.compile(r"(?<![\w.-])([\w.-]+)(=)('[^']*'|\"[^\"]*\"|[^&;\s]+)")  # as in a connection string
+_FLAG = re.compile(r"(?<!\S)(--[\w-]+)([= ])(\S{8,})")  # as in a command line
 _HEADER = re.compile(r"(?i)(?<![\w-])(\w+(?:-\w+)+|authorization|cookie)(['\"]?: *['\"]?)([^\r\n'\"]+)")
 _SHORTEST = 6  # a shorter secret would turn up in other words
 
@@ -44,6 +46,8 @@ def is_secret(name: Any, value: Any) -> bool:
         is_token = _TOKEN.fullmatch(part) and not _TEXT_TOKEN.fullmatch(part)
         if is_token and isinstance(value, str) and not _BRACKETED.fullmatch(value):
             return True
+        if _KEY.fullmatch(part) and isinstance(value, str) and _looks_random(value):
+            return True
         if _PASSWORD.fullmatch(part) or (_SECRET.fullmatch(part) and not isinstance(value, int | float)):
             return True
     return False
@@ -57,6 +61,7 @@ def mask(value: Any) -> Any:
         return [mask(item) for item in value]
     if isinstance(value, str):
         value = _QUERY.sub(_mask_query, _IN_TEXT.sub(MASK, value))
+        value = _FLAG.sub(_mask_header, value)
         return _HEADER.sub(_mask_header, _ASSIGNMENT.sub(_mask_assignment, value))
     return value
 
@@ -90,6 +95,11 @@ def _values(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
         yield str(value), MASK
     elif isinstance(value, str):
         yield value, mask(value)
+
+
+def _looks_random(text: str) -> bool:
+    """Whether it has 12 letters and digits in a row, and is no file name."""
+    return "." not in text and any(not word.isalpha() for word in re.findall(r"[A-Za-z0-9]{12,}", text))
 
 
 def _snake_case(name: str) -> str:

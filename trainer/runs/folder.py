@@ -21,13 +21,10 @@ from trainer.core import checkpoint, secrets, terminal
 from trainer.core.config import Train
 from trainer.core.errors import BadInput, Stopped, TrainerError
 from trainer.core.group import Group
-from trainer.core.utils import leaves
 from trainer.planner.plan import Plan
 from trainer.runs import export
 from trainer.runs.identity import EXPORT_KEYS, MAY_BRANCH, Identity
 from trainer.tasks.loading import Splits
-from trainer.utils import files
-from trainer.utils.schema import flatten
 
 FORMAT = 1
 # What a run writes over. Any other file in its folder stays.
@@ -51,8 +48,8 @@ class ResumePoint:
     finished: bool = False  # nothing is left to do
     checkpoint: Path | None = None  # to go on from
     unlogged: dict[str, Any] | None = None  # the metrics of a step that was saved, but not yet evaluated and logged
-    ends_here: bool = False  # no further step is due
-    eval_losses: dict[int, float] = field(default_factory=dict)  # so far, by step
+    ends_here: bool = False  # no step is left to take, but the evaluation or the export may be
+    eval_losses: dict[int, float] = field(default_factory=dict)  # `train.monitor` at each step that was evaluated
     resumes: bool = False  # the checkpoint is this run's own, and not that of `resume_from`
     extends: bool = False  # the run had finished, and now has further steps
     replaces: str = ""  # why `overwrite` replaces the run that the folder holds
@@ -60,7 +57,7 @@ class ResumePoint:
 
 
 class RunFolder:
-    """Every rank holds one, and the first one reads and writes. It is locked until it is closed, or that rank dies."""
+    """Every rank has one, but only the first rank reads and writes the folder. It locks the folder while it is open."""
 
     resume_point: ResumePoint
 
@@ -69,7 +66,7 @@ class RunFolder:
         self._cleanup, self._has_begun = ExitStack(), False
 
     def __enter__(self) -> "RunFolder":
-        with self._cleanup:  # if the folder is refused
+        with self._cleanup:  # releases the lock if the folder is refused
             self.resume_point = self.group.on_first_rank(self._open)
             self.splits.task.recall(self.resume_point.notes)
             opened = self._cleanup.pop_all()
@@ -77,24 +74,24 @@ class RunFolder:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, *_: object) -> None:
-        with self._cleanup, suppress(TrainerError):  # a full disk is reported by what matters more
+        with self._cleanup, suppress(TrainerError):  # a failure to write run.json must not hide the run's own error
             if self._has_begun:
                 self._note_state()
                 if isinstance(error, Exception) and not isinstance(error, Stopped):
                     in_data = getattr(error, "status", None) == BadInput.status or "in_data" in vars(error)
                     self.note(error="input" if in_data else "other")
         if kind is None:
-            self.group.gather(None)  # the first rank has let go of the folder
+            self.group.gather(None)  # wait until the first rank has released the lock
 
     def require_same_layers(self, model: nn.Module) -> None:
         self.group.on_first_rank(lambda: self._require_same_layers(model))
 
     def begin(self, plan: Plan) -> None:
-        """The run is sure to start: only now does it write, and take the place of one that it overwrites."""
+        """Called once the run is sure to start. Until then, nothing in the folder is written or deleted."""
         self.group.on_first_rank(lambda: self._begin(plan, self.resume_point))
 
     def mark_last_step(self, step: int) -> None:
-        """So that a run whose last evaluation or export fails trains no further when it resumes."""
+        """If the last evaluation or the export then fails, a resume repeats those and takes no further step."""
         self.group.on_first_rank(lambda: self.note(ends=[step, *self.goal()]))
 
     def note_state(self) -> None:
@@ -108,7 +105,7 @@ class RunFolder:
         return self.group.on_first_rank(self._result)
 
     def goal(self) -> list[Any]:
-        """A run that ended early goes on only if one of these changes."""
+        """The number of steps, and the patience. A run that ended early goes on only if one of them changes."""
         return [self.splits.training.count_steps(self.config.train), self.config.train.patience]
 
     def _open(self) -> ResumePoint:
@@ -154,30 +151,33 @@ class RunFolder:
         return ResumePoint(done, checkpoint=path, notes=record.get("notes", {}))
 
     def _reason_to_replace(self) -> str | None:
-        """None for an unfinished run of the same settings, which resumes: the command may have been restarted."""
-        record = self.record
+        """Why `overwrite` replaces the stored run. An unfinished run of the same settings resumes instead."""
+        record, identity = self.record, self.identity
         if record["finished"]:
             return "it is finished"
         if checkpoint.step_of(checkpoint.stored(self.path / "checkpoints")[0]) > self.goal()[0]:
             return "it is past this run's last step"
-        change = self.identity.difference(record)
-        if change and not self._may_be_mended(record):
+        if change := identity.other_settings(record):
             return change
-        if not change and record.get("error"):  # an edit of the task mends the error
-            return None
-        if not change and (edits := self.identity.edits(record, "source")):
+        rows, error = identity.other_rows(record), record.get("error")
+        if rows and error != "input":
+            return rows
+        if not error and (edits := identity.edits(record, "source")):  # after an error, an edit is the repair
             return f"its task's code has changed ({', '.join(edits):.300})"
-        values = self.identity.edits(record, "values")  # such as a start time, which is no setting
-        if change or values:
+
+        # These may differ though the command is the same: a mended row, a file that the task writes, a start time.
+        unclear = ["its data"] if rows else identity.other_files(record)
+        if not error:
+            unclear += identity.edits(record, "values")
+        if unclear:
             raise BadInput(
-                f"overwrite: the run in {self.path} is unfinished, and differs only in "
-                f"{'its data' if change else ', '.join(values):.300}. To go on with it, drop overwrite. To start "
-                f"afresh, set another output or delete {self.path / 'checkpoints'}."
+                f"overwrite: the run in {self.path} is unfinished, and differs only in {', '.join(unclear):.300}. To "
+                f"go on with it, drop overwrite. To start afresh, set another output or delete {self.path}/checkpoints."
             )
         return None
 
     def _resume(self) -> ResumePoint:
-        """It refuses a recipe or a task that does not continue the folder's run."""
+        """Where the stored run stands. It refuses a recipe or a task that would not continue that run."""
         record, train, steps = self.record, self.config.train, self.goal()[0]
         finished = record["finished"] or 0
         if finished and record.get("goal") == self.goal():  # it may have ended early, and would again
@@ -215,17 +215,19 @@ class RunFolder:
 
     def _difference(self, record: dict[str, Any], free: Collection[str] = ()) -> str | None:
         """What keeps this run from going on from `record`. After a bad row, the data may have been mended."""
-        change = self.identity.difference(record, free)
-        if change and self._may_be_mended(record, free):
+        if change := self.identity.other_settings(record, free):
+            return change
+        edited = self.identity.other_files(record)
+        change = self.identity.other_rows(record) or (f"{edited[0]} is not what it was" if edited else None)
+        if change and record.get("error") == "input":
             terminal.warn(f"{change}. Bad input ended the run, so it goes on at the same position in the new data.")
             return None
         return change
 
-    def _may_be_mended(self, record: dict[str, Any], free: Collection[str] = ()) -> bool:
-        return record.get("error") == "input" and not self.identity.difference(record, free, other_data=True)
-
     def _note_edits(self, record: dict[str, Any], refuse: bool) -> None:
-        """An edited task may mend a run that has steps left. It never gets a finished run's result."""
+        """A run with steps left goes on with an edited task. A finished one is refused, as its result is stale."""
+        for name in sorted(self.identity.files.keys() & record.get("state", ())):
+            terminal.warn(f"The file of {name} changed while the run ran, as a log does, so it is not compared.")
         if "source" not in record and self.identity.code.source:
             terminal.warn("The run was started by an earlier release, so an edit to the task's code cannot be seen.")
         edits = ", ".join([*self.identity.edits(record, "source"), *self.identity.edits(record, "values")])
@@ -251,16 +253,12 @@ class RunFolder:
 
     def _require_no_input_inside(self) -> None:
         doomed = [(self.path / name).resolve() for name in ("model", "checkpoints")]
-        keys = flatten({"model": self.config.model, "data": self.config.data})
-        for key, value in (keys | self.identity.files).items():
-            for file in (file for leaf in leaves(value) for file in files.files_named(leaf)):
-                if any(file.resolve().is_relative_to(path) for path in doomed):
-                    raise BadInput(
-                        f"overwrite would delete {file}, which the new run reads as {key}. Set another output."
-                    )
+        for name, file in self.identity.inputs():
+            if any(file.resolve().is_relative_to(path) for path in doomed):
+                raise BadInput(f"overwrite would delete {file}, which the new run reads as {name}. Set another output.")
 
     def _clear(self) -> None:
-        """Deletes what the folder's run wrote and the new one does not write anew."""
+        """Deletes the stored run's checkpoints, wandb files, plot and export. `_begin` writes over the rest."""
         try:
             folder = self.path / "checkpoints"
             for path in [*checkpoint.stored(folder), *folder.glob("damaged-step-*")]:
@@ -288,13 +286,13 @@ class RunFolder:
             # wandb already has the steps up to `logged`.
             logged = max([old["logged"], *(line["step"] for line in history)])
             self.record |= {"wandb_id": old["wandb_id"], "logged": logged}
-        if start.resumes and "contents" in old:  # a file that was not there at the first start is the task's own work
+        if start.resumes and "contents" in old:  # a file that the first start did not find is the task's output
             inputs = {name: digest for name, digest in facts["contents"].items() if name in old["contents"]}
             self.record |= {"contents": inputs, "state": old.get("state", [])}
         self.note(notes=self.splits.task.notes(), ends=old.get("ends") if start.ends_here else None)
         self._has_begun = True
         if "identity" not in old:
-            export.remove(self.path / "model")  # there is none yet: this records that any file there is the user's
+            export.remove(self.path / "model")  # deletes nothing, and records that no file there is ours
 
         kept = (line for line in history if start.resumes and line["step"] <= start.done)
         self._write("metrics.jsonl", "".join(json.dumps(line) + "\n" for line in kept))
@@ -310,8 +308,6 @@ class RunFolder:
     def _note_state(self) -> None:
         state = set(self.record.get("state", ()))
         if changed := self.identity.changed_by_run() - state:
-            for name in sorted(changed & self.identity.files.keys()):
-                terminal.warn(f"The file of {name} changed during the run, so a resume will not compare it.")
             self.note(state=sorted(state | changed))
 
     def _stored_plan(self) -> Plan:
@@ -322,7 +318,7 @@ class RunFolder:
         return Result(self.record["finished"], metrics, self.path, self._stored_plan())
 
     def history(self, warn: bool = False) -> list[dict[str, Any]]:
-        """The lines of metrics.jsonl, but for garbled ones, and a last one that a kill cut short."""
+        """The lines of metrics.jsonl. Garbled ones are left out, as is a last one that a kill cut short."""
         path = self.path / "metrics.jsonl"
         lines = [_parse(line) for line in path.read_bytes().split(b"\n")[:-1] if line] if path.exists() else []
         if warn and (garbled := lines.count(None)):

@@ -3,11 +3,11 @@
 import hashlib
 import inspect
 import json
-from collections.abc import Collection, Iterable, Mapping, Sized
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from trainer.config import Config
-from trainer.core import content, secrets, terminal
+from trainer.core import secrets, terminal
 from trainer.core.config import Train
 from trainer.core.content import MAX_DEPTH, digest, is_array
 from trainer.core.errors import BadInput, first_line
@@ -31,17 +31,13 @@ from trainer.tasks.sources import raise_if_connection_failed
 from trainer.utils import files
 from trainer.utils.schema import Section, flatten
 
-EXPORT_KEYS = {"export", "monitor", "monitor_mode"}  # of the `train` keys, those that choose the step to export
+EXPORT_KEYS = {"export", "monitor", "monitor_mode"}  # the `train` keys that choose the step to export
 MAY_CHANGE = {"epochs", "max_steps", "eval_every", "patience", "save_every", "keep", *EXPORT_KEYS}  # on a resume
 MAY_BRANCH = {"train.lr", "train.min_lr", "train.schedule", "train.warmup_steps", "train.clip"}  # with `resume_from`
 SPLITS = {"data.train": "train", "data.eval": "eval"}
+FEW = 16  # a longer list or dict in a dataset is taken for data, and a shorter one is searched for arrays
 
 Record = dict[str, Any]  # a run folder's run.json
-
-FEW = 16  # a container with more items holds data, and one with fewer may hold settings
-
-NOT_THE_MODEL = {"_name_or_path", "transformers_version"}
-PIECES, PIECE_BYTES = 16, 2**14  # of each tensor, for "weights": the only digest that older records have
 
 
 class Identity:
@@ -49,7 +45,7 @@ class Identity:
 
     def __init__(self, config: Config, splits: Splits) -> None:
         self.config, self.splits, self.task = config, splits, splits.task
-        # A built-in task has the keys with their defaults, even if it was handed to `fit` and the recipe has none.
+        # A built-in task holds its own `model` and `data` keys. If it was handed to `fit`, the recipe has none.
         held = {"model": getattr(self.task, "settings", None), "data": getattr(self.task, "data", None)}
         self._sections: dict[str, Section] = {k: v for k, v in held.items() if isinstance(v, Pretrained | Data)}
         self._has_default_fingerprint = getattr(self.task.data_fingerprint, "__func__", None) is Task.data_fingerprint
@@ -62,18 +58,23 @@ class Identity:
         self.built: dict[str, str] = {}  # digests of the model, once it is built
 
     def facts(self) -> Record:
-        """What a record holds of it."""
+        """The identity, as run.json stores it."""
         return {
             "identity": self._keys(),
             "model": self._model,
             **self.built,
-            "contents": self._contents | self.task.file_digests(),
+            "contents": self.contents,
             "source": self.code.source,
             "values": self.code.values,
         }
 
+    @cached_property
+    def contents(self) -> dict[str, str]:
+        """Digests of the files and of the data in memory, by the key or the attribute that names each."""
+        return self._contents | self.task.file_digests()
+
     def changed_by_run(self) -> set[str]:
-        """The values and files that are the task's state, such as a counter or a log. They are not compared."""
+        """The values and files that have changed since the start, such as a counter or a log: the task's state."""
         code = TaskCode(self.task, self._optimizer)
         contents = set(_differing(self._contents, self._read_contents()))
         return {name for name, _ in self.code.values.items() ^ code.values.items()} | contents
@@ -81,46 +82,53 @@ class Identity:
     def note_model(self, model: nn.Module) -> None:
         layers = [(name, type(module).__name__) for name, module in model.named_modules()]
         self.built["layers"] = hashlib.sha256(repr(layers).encode()).hexdigest()
-        if not (self.task.saves_frozen or self._sections):  # no checkpoint holds them, and no key names their files
-            self.built["frozen"] = content.digest([p.data for p in model.parameters() if not p.requires_grad])
+        if not (self.task.saves_frozen or self._sections):  # otherwise a checkpoint or `model.name` covers them
+            self.built["frozen"] = digest([p.data for p in model.parameters() if not p.requires_grad])
 
-    def difference(self, record: Record, free: Collection[str] = (), other_data: bool = False) -> str | None:
-        """The first change that keeps this run from going on from `record`. The keys in `free` may differ."""
-        stored = record.get("contents", {})  # a key that names a file counts by the file, and not by its path
-        contents = {name: digest for name, digest in self.facts()["contents"].items() if name in stored}
-        by_content = {*SPLITS, "model.tokenizer", *contents}  # the rows show what a tokenizer does
+    def other_settings(self, record: Record, free: Collection[str] = ()) -> str | None:
+        """How the recipe's keys or the base model differ from the record's, if they do. The keys in `free` may."""
+        # A key that names a file may change if the file is the same, or if a bad row in it had to be mended.
+        moved = self.contents.keys() & record.get("contents", {}).keys()
+        if record.get("error") != "input":
+            moved -= set(self.edits(record, "contents"))
+        ignored = {*free, *moved, *SPLITS, "model.tokenizer", *(f"train.{key}" for key in MAY_CHANGE)}
         if record.get("model") and self._model:
-            by_content |= {"model.name", "model.adapter"}
+            ignored |= {"model.name", "model.adapter"}
 
-        before, now = self._defaults() | _comparable(record["identity"]), self._defaults() | self._keys()
-        if "model" not in record:  # the first release recorded no keys of a built-in task that was handed to `fit`
-            now = self._defaults() | self._keys(handed=False)
-        ignored = {*by_content, *free, *(f"train.{key}" for key in MAY_CHANGE)}
+        # The first release stored no "model", and no keys of a built-in task that was handed to `fit`.
+        now = self._defaults() | self._keys(handed="model" in record)
+        before = self._defaults() | _comparable(record["identity"])
         for key in sorted((before.keys() | now.keys()) - ignored):
             if before.get(key) != now.get(key) and secrets.MASK not in (before.get(key), now.get(key)):
-                is_schedule = key in MAY_BRANCH
-                offer = f" (a new run with resume_from={self.config.output} can change it)" if is_schedule else ""
+                offer = f" (a new run with resume_from={self.config.output} can change it)" if key in MAY_BRANCH else ""
                 return f"{key} was {before.get(key)} and is now {now.get(key)}{offer}"
+        return _other_model(record["model"], self._model) if record.get("model") and self._model else None
 
-        if record.get("model") and self._model and (change := difference(record["model"], self._model)):
-            return f"model.name holds {change}"
-        if other_data:
-            return None
+    def other_rows(self, record: Record) -> str | None:
+        """How the data differs from the record's, if it does. Another tokenizer shows here, as other rows."""
         for key in SPLITS:
-            if not self.has_same_rows(record, key):
-                tokenizer = before.get("model.tokenizer") != now.get("model.tokenizer")
-                return f"{'model.tokenizer is another, and ' if tokenizer else ''}{key} holds other rows than before"
-        for name in _differing(stored, contents):
-            if name not in record.get("state", ()):
-                return f"{name} is not what it was"
-        return None
+            if not self._has_same_rows(record, key):
+                is_new = record["identity"].get("model.tokenizer") != self._keys().get("model.tokenizer")
+                return f"{'model.tokenizer is another, and ' if is_new else ''}{key} holds other rows than before"
+        changed = [name for name in self.edits(record, "contents") if name not in self.files]
+        return f"{changed[0]} is not what it was" if changed else None
 
-    def edits(self, record: Record, part: str) -> list[str]:
-        """The names in the task's "source", or among its "values", that differ from the record's."""
-        differing = _differing(record.get(part, {}), getattr(self.code, part))
-        return [name for name in differing if part == "source" or name not in record.get("state", ())]
+    def other_files(self, record: Record) -> list[str]:
+        """The keys and the task's values whose files differ from the record's."""
+        return [name for name in self.edits(record, "contents") if name in self.files]
 
-    def has_same_rows(self, record: Record, key: str) -> bool:
+    def edits(self, record: Record, part: Literal["source", "values", "contents"]) -> list[str]:
+        """The names in that part of the record whose digests differ now. The task's own state is left out."""
+        now = self.contents if part == "contents" else getattr(self.code, part)
+        state = () if part == "source" else record.get("state", ())
+        return [name for name in _differing(record.get(part, {}), now) if name not in state]
+
+    def inputs(self) -> Iterator[tuple[str, Path]]:
+        """Each local file that the recipe or the task names, with the key or the value that names it."""
+        for name, value in (flatten(self._model_and_data()) | self.files).items():
+            yield from ((name, file) for leaf in leaves(value) for file in files.files_named(leaf))
+
+    def _has_same_rows(self, record: Record, key: str) -> bool:
         stored = record["identity"].get(key)
         if stored == self.splits.fingerprints[key]:
             return True
@@ -129,10 +137,11 @@ class Identity:
         if self._has_default_fingerprint and self._varies(key):
             terminal.warn(f"{key}: its rows vary from one read to the next, so only their number is compared.")
             return True
-        if "source" in record:
+        if "source" in record:  # earlier releases stored no "source"
             return False
         if self._has_default_fingerprint:
-            return stored == self._released_fingerprints[key]
+            seed_everything(self.splits.seed)
+            return stored == _released_fingerprint(peek(getattr(self.splits, SPLITS[key])))
         terminal.warn(
             f"{key} cannot be compared with the run's: an earlier release started it, which read or digested these "
             "rows in another way. If the data itself has changed, set another output."
@@ -143,16 +152,19 @@ class Identity:
         """A dataset may augment its rows with a random generator of its own."""
         return any(self.splits.read_fingerprints()[key] != self.splits.fingerprints[key] for _ in range(3))
 
+    def _model_and_data(self) -> dict[str, Any]:
+        sections = {"model": self.config.model, "data": self.config.data}
+        return sections | {name: sections[name] | section.model_dump() for name, section in self._sections.items()}
+
     def _keys(self, handed: bool = True) -> dict[str, Any]:
         config = self.config
-        sections = {"model": config.model, "data": config.data, "train": config.train.model_dump()}
-        if handed:
-            sections |= {name: sections[name] | section.model_dump() for name, section in self._sections.items()}
-        keys = _flat(sections) | {"task": type(self.task).__name__, "resume_from": config.resume_from}
+        sections = self._model_and_data() if handed else {"model": config.model, "data": config.data}
+        keys = _flat(sections | {"train": config.train.model_dump()})
+        keys |= {"task": type(self.task).__name__, "resume_from": config.resume_from}
         return _comparable(keys) | self.splits.fingerprints
 
     def _defaults(self) -> dict[str, Any]:
-        """A key that a run lacks had its default: ours, or that of the task's constructor."""
+        """The value of each key that a stored run may lack: our default, or that of the task's constructor."""
         parameters = inspect.signature(type(self.task)).parameters
         own = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
         sections = {name: own[name] if isinstance(own.get(name), dict) else own for name in ("model", "data")}
@@ -172,17 +184,23 @@ class Identity:
         return found
 
     def _read_contents(self) -> dict[str, str]:
-        """Digests of those files, and of what the datasets hold in memory. A folder of data counts by its name."""
+        """Digests of those files, and of the data in memory. A folder with no weights in it counts by its name."""
         contents = {}
         for name, values in self.files.items():
             with suppress(OSError):  # if the task needs the file, it will say so
                 parts = [list(map(files.digest_of, files.files_named(leaf))) or secrets.mask(leaf) for leaf in values]
-                contents[name] = content.digest(parts)
-        for key, split in SPLITS.items() if self._has_default_fingerprint else ():
+                contents[name] = digest(parts)
+        if not self._has_default_fingerprint:
+            return contents
+        for key, split in SPLITS.items():
             rows = getattr(self.splits, split)
-            contents |= held_by(rows, key)
+            contents |= _held_in_memory(rows, key)
             if isinstance(rows, Sized):
                 contents[f"{key}'s length"] = str(len(rows))
+        if self.splits.training.is_streamed:  # its fingerprint covers only its first rows
+            for key, value in flatten({"data": self.config.data}).items():
+                if files.is_folder(value) and (shards := files.files_named(value, files.DATA_SUFFIXES)):
+                    contents[f"the folder of {key}"] = digest(list(map(files.digest_of, shards)))
         return contents
 
     @cached_property
@@ -193,23 +211,6 @@ class Identity:
         name = self.config.model.get("name")  # a user's own task may mean anything by it
         is_model = isinstance(name, str) and Path(name, "config.json").is_file()
         return describe_model(str(name), weights=True) if is_model else None
-
-    @cached_property
-    def _released_fingerprints(self) -> dict[str, str]:
-        """As the releases whose run.json has no "source" took them, from 1,000 rows."""
-        seed_everything(self.splits.seed)
-        found = {}
-        for key, split in SPLITS.items():
-            rows = peek(getattr(self.splits, split)) if self.splits.fingerprints[key] else []
-            digest = hashlib.sha256(str(len(rows)).encode())
-            for index in np.unique(np.linspace(0, len(rows) - 1, 1000 if len(rows) else 0, dtype=int)):
-                for leaf in leaves(rows[int(index)]):
-                    if isinstance(leaf, Tensor):
-                        digest.update(leaf.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
-                    elif isinstance(leaf, str | bytes | int | float) or hasattr(leaf, "__array_interface__"):
-                        digest.update(np.asarray(leaf).tobytes())
-            found[key] = digest.hexdigest()
-        return found
 
 
 def _differing(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
@@ -223,7 +224,7 @@ def _flat(sections: dict[str, Any]) -> dict[str, Any]:
 
 
 def _comparable(keys: dict[str, Any]) -> dict[str, Any]:
-    """With secrets masked, and without the folder of the optimizer's file or of the run that was branched from."""
+    """Masks the secrets, and shortens the two keys that hold a path, so that the project can move."""
     keys = secrets.mask(keys)
     if optimizer := keys.get("train.optimizer"):
         keys["train.optimizer"] = Path(optimizer).name
@@ -232,7 +233,7 @@ def _comparable(keys: dict[str, Any]) -> dict[str, Any]:
     return keys
 
 
-def held_by(dataset: Any, name: str, depth: int = 0) -> dict[str, str]:
+def _held_in_memory(dataset: Any, name: str, depth: int = 0) -> dict[str, str]:
     """Digests of the arrays, tables and long lists that a dataset object keeps in memory, by attribute."""
     if type(dataset).__module__ == "datasets.arrow_dataset":
         batches = () if dataset.cache_files else dataset.with_format("arrow").iter(1000)
@@ -244,7 +245,10 @@ def held_by(dataset: Any, name: str, depth: int = 0) -> dict[str, str]:
         parts = getattr(dataset, "__dict__", {}).items()
     elif isinstance(dataset, Mapping | list | tuple) and depth < MAX_DEPTH:
         parts = dataset.items() if isinstance(dataset, Mapping) else enumerate(dataset)
-    return {inner: each for key, part in parts for inner, each in held_by(part, f"{name}.{key}", depth + 1).items()}
+    found = {}
+    for key, part in parts:
+        found |= _held_in_memory(part, f"{name}.{key}", depth + 1)
+    return found
 
 
 def describe_model(name: str, weights: bool, revision: str | None = None, adapter: str | None = None) -> dict[str, Any]:
@@ -256,31 +260,49 @@ def describe_model(name: str, weights: bool, revision: str | None = None, adapte
         tensors = model_folder.stored_tensors(name, revision) if weights else {}
         for path in Path(adapter).glob("adapter_model.*") if adapter else ():
             tensors |= model_folder.mapped(path)
-        digests = [(key, *_digests(tensors.pop(key))) for key in sorted(tensors)]  # a file is unmapped once it is read
+        sampled = _released_digest(tensors)
+        whole = model_folder.digest_tensors(tensors)
     except BadInput:
         raise
     except Exception as error:  # the hub's client, safetensors and pickle each raise their own
         raise_if_connection_failed("model.name", name, error)
         raise BadInput(f"model.name: {name} cannot be read: {first_line(error)}") from None
-    kept = {key: value for key, value in config.items() if key not in NOT_THE_MODEL}
-    sampled = hashlib.sha256(repr([(name, pieces) for name, pieces, _ in digests]).encode()).hexdigest()
-    return kept | {"weights": sampled, "whole_weights": content.digest(digests)}
+    kept = {key: value for key, value in config.items() if key not in ("_name_or_path", "transformers_version")}
+    return kept | {"weights": sampled, "whole_weights": whole}
 
 
-def difference(before: dict[str, Any], now: dict[str, Any]) -> str | None:
-    """Between two results of `describe`."""
+def _other_model(before: dict[str, Any], now: dict[str, Any]) -> str | None:
+    """How two results of `describe_model` differ. Earlier releases stored no "whole_weights"."""
     before = {"whole_weights": now["whole_weights"]} | before
     for key in sorted(before.keys() | now.keys()):
         if before.get(key) != now.get(key):
             change = f"another config ({key} was {before.get(key)!s:.80} and is now {now.get(key)!s:.80})"
-            return "other weights than before" if key in ("weights", "whole_weights") else change
+            return f"model.name holds {'other weights than before' if key in ('weights', 'whole_weights') else change}"
     return None
 
 
-def _digests(tensor: Tensor) -> tuple[str, str]:
-    """Of its pieces, and of all of it."""
-    digest = hashlib.sha256(f"{tensor.dtype} {list(tensor.shape)}".encode())
-    data = tensor.detach().flatten().view(torch.uint8).numpy()
-    for start in np.linspace(0, max(len(data) - PIECE_BYTES, 0), PIECES, dtype=int):
-        digest.update(data[start : start + PIECE_BYTES].data)
-    return digest.hexdigest(), content.digest(tensor)
+# The digests of earlier releases. They must stay as they are, so that stored runs resume.
+
+
+def _released_digest(tensors: dict[str, Tensor]) -> str:
+    """A digest of 16 pieces of each tensor."""
+    digests, piece = [], 2**14
+    for key, tensor in sorted(tensors.items()):
+        hasher = hashlib.sha256(f"{tensor.dtype} {list(tensor.shape)}".encode())
+        data = tensor.detach().flatten().view(torch.uint8).numpy()
+        for start in np.linspace(0, max(len(data) - piece, 0), 16, dtype=int):
+            hasher.update(data[start : start + piece].data)
+        digests.append((key, hasher.hexdigest()))
+    return hashlib.sha256(repr(digests).encode()).hexdigest()
+
+
+def _released_fingerprint(rows: Any) -> str:
+    """A digest of 1,000 evenly spaced rows."""
+    hasher = hashlib.sha256(str(len(rows)).encode())
+    for index in np.unique(np.linspace(0, len(rows) - 1, 1000, dtype=int)):
+        for leaf in leaves(rows[int(index)]):
+            if isinstance(leaf, Tensor):
+                hasher.update(leaf.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+            elif isinstance(leaf, str | bytes | int | float) or hasattr(leaf, "__array_interface__"):
+                hasher.update(np.asarray(leaf).tobytes())
+    return hasher.hexdigest()

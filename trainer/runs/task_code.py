@@ -32,15 +32,19 @@ VERSIONS = {"transformers_version", "peft_version"}  # in a library's config
 
 
 class TaskCode:
-    """It starts from the task's class, and follows the names in the user's own code. Libraries are not entered."""
+    """Starts at the task's class, and follows each name that its code uses through the user's own modules.
+
+    A library's code is not read. Nor is the rest of the user's file, which may hold the call of `fit` and its keys.
+    """
 
     def __init__(self, task: Task, optimizer: Any = None) -> None:
-        self.source: dict[str, str] = {}  # of each function and class, without comments and layout
-        self.values: dict[str, str] = {}  # of the constants and attributes that this source names
-        self.files: dict[str, list[Path]] = {}  # that those values name
+        self.source: dict[str, str] = {}  # a digest of each function and class, without comments and layout
+        self.values: dict[str, str] = {}  # a digest of each constant and attribute that they use
+        self.files: dict[str, list[Path]] = {}  # the files, and folders of weights, that those values name
         self._package = type(task).__module__.partition(".")[0]  # the user's own, even if it is installed
+        # The names that the code uses. An object's other attributes cannot change the result, so they do not count.
         self._names = {name for name, member in vars(Task).items() if inspect.isfunction(member)}
-        self._objects: list[tuple[str, Any]] = [("task", task)]  # only their attributes in `_names` count
+        self._objects: list[tuple[str, Any]] = [("task", task)]
         self._seen: dict[Any, Any] = {id(task): task}
         self._describe("task", [type(task), optimizer])
         known = 0
@@ -57,10 +61,10 @@ class TaskCode:
                 self.values[name] = content.digest([self.values.get(name), self._describe(name, value)])
 
     def _describe(self, name: str, value: Any) -> Any:
-        """`value` as plain data."""
+        """Plain data that stands for `value` in a digest. A path is left out, so that the project can move."""
         if isinstance(value, str | os.PathLike):
             if found := files.files_named(value):
-                self.files.setdefault(name, []).extend(found)
+                self.files.setdefault(name, []).append(Path(value).absolute())
             return "a place" if found or files.is_folder(value) else secrets.scrub(str(value))
         if isinstance(value, Mapping | list | tuple) and len(value) <= MAX_ITEMS:
             items = value.items() if isinstance(value, Mapping) else enumerate(value)
@@ -68,7 +72,9 @@ class TaskCode:
         if isinstance(value, Enum | slice | torch.dtype):
             return repr(value)
         if isinstance(value, nn.Module):
-            self._add(f"{name} (weights)", list(value.parameters()))  # apart, since training changes them
+            self._add(
+                f"{name} (weights)", list(value.parameters())
+            )  # a value of their own, since training changes them
             return [repr(value), *(self._name(f"{name}.{n}".rstrip("."), m) for n, m in value.named_modules())]
         if isinstance(value, partial):
             return self._describe(name, (value.func, value.args, value.keywords))
@@ -77,11 +83,11 @@ class TaskCode:
         return self._name(name, _unwrapped(value))
 
     def _name(self, name: str, value: Any) -> str:
-        """The name of a function, a class or an object's class. The parts of the user's own are added."""
+        """The name of a function, a class or an object's class. If it is the user's own, its code is digested too."""
         kind = value if isinstance(value, FunctionType | type | ModuleType) else type(value)
         module = kind.__name__ if isinstance(kind, ModuleType) else kind.__module__ or ""
         if module.partition(".")[0] == "trainer":
-            return "trainer"  # which may move its code between releases
+            return "trainer"  # our own names may change between releases
         is_own = self._is_own(module, getattr(sys.modules.get(module), "__file__", None))
         if self._is_new(id(value), value):
             if is_own and isinstance(value, FunctionType):
@@ -164,7 +170,7 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 
 def _syntax_tree(function: FunctionType) -> ast.AST | None:
-    """Without docstrings. None for a lambda, and where Python has no source, as for code typed at its prompt."""
+    """It has no docstrings. None for a lambda or code typed at Python's prompt, which count by their compiled form."""
     code = function.__code__
     linecache.checkcache(code.co_filename)
     try:  # inspect.getsource would search every module for a notebook's cell

@@ -31,7 +31,6 @@ NOT_COPIED = [
     "*.onnx", "*.onnx_data", "*.gguf", "*.ggml", "*.tflite", "*.npz", "*.nemo", "*.llamafile", "*.tar*", "*.zip",
 ]  # fmt: skip
 BOOKKEEPING = {"_name_or_path", "transformers_version", "architectures", "dtype"}  # of a config's keys
-PIECES, PIECE_BYTES = 16, 2**14  # of each tensor, that a digest reads
 QUANTIZED_PART = re.compile(r"(?<=\.weight)[._].*|_(blocks|scales)$")  # as in q_proj.weight.absmax
 
 
@@ -59,11 +58,13 @@ def stored_tensors(name: str, revision: str | None, download: bool = True) -> di
 
 
 def digest(name: str, revision: str | None) -> str:
-    """Of pieces from all over each tensor, so it is quick. How the tensors are split into files does not count."""
-    pieces = {}
-    for key, tensor in sorted(stored_tensors(name, revision).items()):
-        pieces[key] = [part[:PIECE_BYTES] for part in tensor.flatten().view(torch.uint8).chunk(PIECES)]
-    return content.digest(pieces)
+    """A digest of all the weights. How they are split into files does not count."""
+    return digest_tensors(stored_tensors(name, revision))
+
+
+def digest_tensors(tensors: dict[str, Tensor]) -> str:
+    """It empties `tensors`, so that each file is unmapped once it has been read."""
+    return content.digest({key: content.digest(tensors.pop(key)) for key in sorted(tensors)})
 
 
 def other_files(name: str, revision: str | None) -> dict[str, Path]:

@@ -21,7 +21,8 @@ MAX_DEPTH = 20
 MAX_VALUES = 10_000  # counted with YAML's aliases expanded
 
 WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt"}
-MAX_WEIGHT_FILES = 100  # a folder with more holds a dataset
+DATA_SUFFIXES = {".txt", ".json", ".jsonl", ".csv", ".tsv", ".parquet", ".arrow", ".npy", ".npz", ".bin", ".tar", ".gz"}
+MAX_FOLDER_FILES = 100  # a folder with more would take too long to read at every start
 
 
 def shipped(folder: str) -> dict[str, Path]:
@@ -118,15 +119,15 @@ def is_folder(text: Any) -> bool:
     return is_path and os.path.isdir(text)  # noqa: PTH112  (Path.is_dir raises on a long text)
 
 
-def files_named(text: Any) -> list[Path]:
-    """The file that `text` names, or the weights in the folder that it names. Mostly it names neither."""
+def files_named(text: Any, suffixes: set[str] = WEIGHT_SUFFIXES) -> list[Path]:
+    """The file that `text` names, or those with `suffixes` in the folder that it names. Mostly it names neither."""
     with suppress(OSError, ValueError, TypeError):
         path = Path(text)
         if path.is_file():
             return [path.absolute()]
         if is_folder(text):
-            weights = sorted(file.absolute() for file in path.iterdir() if file.suffix in WEIGHT_SUFFIXES)
-            return weights if len(weights) <= MAX_WEIGHT_FILES else []
+            found = sorted(file.absolute() for file in path.iterdir() if file.suffix in suffixes and file.is_file())
+            return found if len(found) <= MAX_FOLDER_FILES else []
     return []
 
 
