@@ -4,7 +4,7 @@ python recipes/minimal.py ENGINE [STEPS]    # accelerate or deepspeed; run again
 torchrun --nproc-per-node 2 recipes/minimal.py ENGINE
 """
 
-import sys
+import argparse
 from pathlib import Path
 
 import torch
@@ -32,10 +32,14 @@ class Sine(Task):
         return (model(x) - y).square().sum()  # a sum: the loop divides it by the rows of the whole step
 
 
-name, steps = sys.argv[1], int(sys.argv[2]) if sys.argv[2:] else 100
+parser = argparse.ArgumentParser()
+parser.add_argument("engine", choices=["accelerate", "deepspeed"])
+parser.add_argument("steps", type=int, nargs="?", default=100)
+args = parser.parse_args()
+
 task, folder = Sine(), Path("runs/minimal")
-train = Train(batch_size=32, lr=0.02, schedule="constant", max_steps=steps, eval_every=20, save_every=50)
-settings = Settings(engine=name, zero_stage=2 if name == "deepspeed" else 0, precision="fp32", micro_batch=8)
+train = Train(batch_size=32, lr=0.02, schedule="constant", max_steps=args.steps, eval_every=20, save_every=50)
+settings = Settings(args.engine, zero_stage=2 if args.engine == "deepspeed" else 0, precision="fp32", micro_batch=8)
 group = Group("cuda" if torch.cuda.is_available() else "cpu")
 
 loader = BatchLoader(Split(task, "train", train.seed), train, group, settings)
@@ -43,10 +47,10 @@ eval_loader = BatchLoader(Split(task, "eval", train.seed), train, group, setting
 torch.manual_seed(train.seed)  # every rank builds the same model
 engine = start_engine(Objective(task, task.build_model(), settings, group.device), train, group)
 latest = group.on_first_rank(lambda: checkpoint.latest_valid(folder))
-done = checkpoint.load(engine, latest) if latest else 0
+done = checkpoint.load(engine, latest) if latest else 0  # the steps that an earlier run took
 
 
-def log(metrics):
+def log(metrics):  # every rank calls it, and `say` prints on the first
     if "eval/loss" in metrics:
         terminal.say(f"step {metrics['step']}: loss {metrics['train/loss']:.5f}, eval {metrics['eval/loss']:.5f}")
 

@@ -1,5 +1,4 @@
 from collections import defaultdict
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,7 +9,7 @@ from transformers import get_scheduler
 
 from tests.support.tasks import Nested
 from trainer.core.batching import BatchLoader, pack_rows
-from trainer.core.config import Train
+from trainer.core.config import Settings, Train
 from trainer.core.data import Split
 from trainer.core.optimizer import learning_rate
 from trainer.runtime.group import WatchedGroup
@@ -36,7 +35,7 @@ def steps_seen(ranks, done=0, workers=0, **train):
     task = Nested()
     task.collate, task.dataset = list, lambda split: range(9)
     task.augment = lambda row, rng: (row, rng.random() + torch.rand(()).item())
-    settings, plan = Train(batch_size=4, epochs=2, **train), SimpleNamespace(micro_batch=2)
+    settings, plan = Train(batch_size=4, epochs=2, **train), Settings("accelerate", micro_batch=2)
     seen = defaultdict(list)
     for rank in range(ranks):
         group, split = WatchedGroup("cpu", 60), Split(task, "train", settings.seed, workers)

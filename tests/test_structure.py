@@ -14,7 +14,10 @@ from tests.support import reference
 from tests.support.deleted import PACKAGE
 from tests.support.processes import QUIET, ROOT, Job, torchrun
 from tests.support.tasks import Nested
+from trainer.core import loop
+from trainer.core.batching import BatchLoader
 from trainer.core.config import Settings, Train
+from trainer.core.data import Split
 from trainer.core.errors import BadInput
 from trainer.core.group import Group
 from trainer.core.objective import Objective
@@ -83,14 +86,33 @@ def test_help_and_a_misspelt_key_do_not_wait_for_torch():
         (Settings("fsdp"), "accelerate or deepspeed"),
         (Settings("accelerate", zero_stage=2), "need the engine deepspeed"),
         (Settings("accelerate", half_weights=True), "bf16 or fp16"),
+        (Settings("accelerate", offload_activations=True), "needs checkpointing"),
+        (Settings("accelerate", paged_share=0.5), "only adamw and adamw_8bit can be paged"),
+        (Settings("deepspeed", zero_stage=1), "does not work element by element"),
         (Settings("deepspeed"), "zero_stage of 1 to 3"),
         (Settings("deepspeed", zero_stage=2, precision="bf16"), "half_weights"),
     ],
 )
 def test_settings_by_hand_that_no_engine_can_follow_are_refused(settings, words):
-    task, group = Nested(), Group("cpu")
+    task, group, train = Nested(), Group("cpu"), Train(optimizer="torch.optim:Adafactor")
     with pytest.raises(BadInput, match=words):
-        start_engine(Objective(task, task.build_model(), settings, group.device), Train(), group)
+        start_engine(Objective(task, task.build_model(), settings, group.device), train, group)
+
+
+def test_the_loop_takes_no_step_past_its_last():
+    task, group, settings, train = Nested(), Group("cpu"), Settings("accelerate"), Train(max_steps=2)
+    engine = start_engine(Objective(task, task.build_model(), settings, group.device), train, group)
+    loader = BatchLoader(Split(task, "train", train.seed), train, group, settings)
+    assert loop.train(engine, loader, done=5) == 5 and engine.updates == 0
+    engine.close()
+
+
+def test_a_program_that_never_stops_its_workers_still_ends():
+    program = (
+        "from trainer.core import group, workers; running = workers.Workers(str, 1, group.Group('cpu')); "
+        "running.submit(iter([7]), pin=False); print(running.take())"
+    )
+    assert Job([sys.executable, "-c", program], cold=True).succeed(timeout=90).stdout == "7\n"
 
 
 @pytest.mark.needs("engines/deepspeed")

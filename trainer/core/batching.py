@@ -55,6 +55,8 @@ class BatchLoader:
     """One split's rows, served step by step."""
 
     def __init__(self, split: Split, train: Train, group: Group, settings: Settings) -> None:
+        if split.is_empty:
+            raise BadInput(f'Task.dataset("{split.name}") has no rows.')
         self.split, self.task = split, split.task
         self.train, self.group, self.settings = train, group, settings
         self.steps_per_epoch = math.ceil(split.epoch_rows / train.batch_size) if split.epoch_rows else sys.maxsize
@@ -114,6 +116,7 @@ class BatchLoader:
             sizes, terms = self.sizes[draw.indices], self.terms[draw.indices]
         else:
             sizes, terms = self.split.measure(draw.rows)
+        # Every rank packs the whole step in the same way, and takes its own part of the micro-batches.
         packs = pack_rows(sizes, self.settings.micro_batch, self.group.size, self.task.pads_rows)
         filler = min(filter(None, packs), key=lambda rows: sizes[rows].sum())  # the cheapest one to repeat
         own = [(rows, 1.0) if rows else (filler, 0.0) for rows in packs[self.group.rank :: self.group.size]]
@@ -167,7 +170,8 @@ def pack_rows(sizes: np.ndarray, capacity: int, ranks: int, padded: bool) -> lis
     count = ranks * max(1, math.ceil(fewest / ranks))
     while True:
         bins: list[list[int]] = [[] for _ in range(count)]
-        loads, widest = np.zeros(count, np.int64), np.zeros(count, np.int64)
+        loads = np.zeros(count, np.int64)
+        widest = np.zeros(count, np.int64)  # each one's largest row, to which the others are padded
         for row in order.tolist():
             grown = loads + (np.maximum(widest, sizes[row]) if padded else sizes[row])
             chosen = int(grown.argmin())

@@ -72,6 +72,7 @@ class Split:
             self.rows = Stream(self.rows, lambda: _rows_of(self._open()), seed)
         self.known_rows = peek(self.rows)  # all the rows, or the first few of a stream
 
+        # Of a task's own DataLoader, a run takes the sampler, the collate_fn and the number of workers.
         self.collate: Callable[[list[Any]], Any] = task.collate
         self.sampler, self.workers = None, default_workers(task)
         if self.loader is not None:
@@ -114,29 +115,25 @@ class Split:
         if self.epoch_rows and self.sampler is None:
             first_epoch, skipped = divmod(done, math.ceil(self.epoch_rows / train.batch_size))
         draws = self._epochs(first_epoch, train)
-        return islice(draws, skipped, skipped + self.count_steps(train) - done)
+        steps_left = max(0, self.count_steps(train) - done)
+        return islice(draws, skipped, skipped + steps_left)
 
     def draws(self, epoch: int, size: int, shuffle: bool) -> Iterator[Draw]:
         """One epoch, `size` rows at a time."""
         if self.is_streamed or self.sampler is not None:
-            items = iter(self.rows) if self.is_streamed else one_pass(self.sampler, self.seed, epoch)
-            for start in count(0, size):
-                taken = list(islice(items, size))
-                if not taken:
-                    return
-                places = np.arange(start, start + len(taken))
-                yield Draw(epoch, places, places, taken) if self.is_streamed else Draw(epoch, np.array(taken), places)
-
+            yield from self._draws_in_own_order(epoch, size)
+            return
         order = np.arange(len(self.rows))
         if shuffle:
             np.random.default_rng([self.seed, epoch]).shuffle(order)
         for start in range(0, len(order), size):
             indices = order[start : start + size]
-            yield Draw(epoch, indices, indices)
+            yield Draw(epoch, indices, seeds=indices)
 
     def seed_row(self, epoch: int, row_seed: int) -> None:
         """Seeds the global generators, so that a row is the same whichever process reads it."""
-        seed_cpu(self.seed, epoch, row_seed, 2 if self.name == "train" else 3)  # no step's seed ends in 2 or 3
+        tag = 2 if self.name == "train" else 3  # keeps the splits' seeds apart, and apart from the loop's
+        seed_cpu(self.seed, epoch, row_seed, tag)
 
     def fetch(self, draw: Draw) -> list[Any]:
         rows = []
@@ -160,6 +157,19 @@ class Split:
             init = None if self.loader is None else self.loader.worker_init_fn
             self._workers = Workers(self.make_batch, self.workers, group, init)
         return self._workers
+
+    def _draws_in_own_order(self, epoch: int, size: int) -> Iterator[Draw]:
+        """A stream gives the rows themselves, and a sampler their indices."""
+        items = iter(self.rows) if self.is_streamed else one_pass(self.sampler, self.seed, epoch)
+        for start in count(0, size):
+            taken = list(islice(items, size))
+            if not taken:
+                return
+            places = np.arange(start, start + len(taken))
+            if self.is_streamed:
+                yield Draw(epoch, indices=places, seeds=places, rows=taken)
+            else:
+                yield Draw(epoch, indices=np.array(taken), seeds=places)
 
     def _epochs(self, first: int, train: Train) -> Iterator[Draw]:
         for epoch in count(first):

@@ -74,9 +74,7 @@ def cpu_random_state_kept() -> Iterator[None]:
 def random_state_kept(others: Iterable[Any] = ()) -> Iterator[None]:
     """Restores the random state of Python, NumPy and torch afterwards, and that of any generators among `others`."""
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    with ExitStack() as undo, torch.random.fork_rng(devices):
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state())
+    with ExitStack() as undo, cpu_random_state_kept(), torch.random.fork_rng(devices):
         for other in others:
             if type(other) is random.Random:
                 undo.callback(other.setstate, other.getstate())

@@ -1,5 +1,6 @@
 """Batches from torch's DataLoader: made in forked worker processes, or with no workers, as they are asked for."""
 
+import atexit
 import ctypes
 import gc
 import multiprocessing
@@ -23,7 +24,7 @@ PR_SET_PDEATHSIG = 1
 
 
 class Workers:
-    """`count` processes that call `make_batch(job)`. They are forked here, and end when a `with` on it does."""
+    """`count` processes that call `make_batch(job)`. They are forked here, and end at `close`, or with Python."""
 
     def __init__(
         self, make_batch: Callable[[Any], Any], count: int, group: Group, init: Callable[[int], None] | None = None
@@ -50,6 +51,8 @@ class Workers:
         others = set(multiprocessing.active_children())
         self._results: Any = iter(self._loader)
         self._processes = set(multiprocessing.active_children()) - others
+        if self._processes:
+            atexit.register(self.close)  # or Python would send them SIGTERM, which they ignore, and wait for ever
 
     def submit(self, jobs: Iterator[Any], pin: bool) -> None:
         """Replaces any earlier jobs. `take` gives their batches in order, with `pin` in pinned memory."""
@@ -93,11 +96,15 @@ class Workers:
             if isinstance(error, RuntimeError):  # torch raises one wherever the run is when a worker dies
                 self.require_alive()
         finally:
-            if self._processes:
-                self._results._shutdown_workers()  # torch has no public way, short of dropping the last reference
-            for process in self._processes:
-                process.kill()  # one that hangs ignores torch's SIGTERM
-                process.join()
+            self.close()
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        if self._processes:
+            self._results._shutdown_workers()  # torch has no public way, short of dropping the last reference
+        for process in self._processes:
+            process.kill()  # one that hangs ignores torch's SIGTERM
+            process.join()
 
     def _start_worker(self, number: int) -> None:
         # Ctrl-C and Slurm signal every process. The run needs its workers until it has saved.

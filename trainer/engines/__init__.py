@@ -30,6 +30,8 @@ def _require_supported(settings: Settings) -> None:
         raise BadInput(f"The engine is {settings.engine!r}, but it should be accelerate or deepspeed.")
     if settings.half_weights and not is_mixed:
         raise BadInput("half_weights needs a precision of bf16 or fp16.")
+    if settings.offload_activations and not settings.checkpointing:
+        raise BadInput("offload_activations needs checkpointing.")
     if settings.engine == "accelerate" and (settings.zero_stage or settings.offload != "none"):
         raise BadInput("zero_stage and offload need the engine deepspeed.")
     if settings.engine == "deepspeed" and (settings.zero_stage not in (1, 2, 3) or is_mixed != settings.half_weights):

@@ -11,14 +11,16 @@ import torch
 from torch import Tensor
 
 from trainer.core.activations import frozen_statistics
-from trainer.core.config import Train
+from trainer.core.config import Settings, Train
 from trainer.core.engine import Engine
+from trainer.core.errors import BadInput
 from trainer.core.group import Group
 from trainer.core.objective import Objective
 from trainer.core.optimizer import parameter_groups
 from trainer.core.precision import place_buffers
+from trainer.core.task import Task
 from trainer.core.torch_utils import pinning_failures
-from trainer.engines.any_optimizer import AnyOptimizer, Place, traits
+from trainer.engines.any_optimizer import AnyOptimizer, Place, Traits, traits
 from trainer.engines.gradients import Carry
 from trainer.engines.paged_adamw import Lag, PagedAdamW, PagedAdamW8bit
 
@@ -31,6 +33,8 @@ class BaseEngine(Engine):
 
     def __init__(self, objective: Objective, train: Train, group: Group) -> None:
         super().__init__(objective, train, group)
+        if obstacle := find_obstacle(self.settings, objective.task, train, traits(train)):
+            raise BadInput(obstacle)
         pinning_failures.clear()  # each run warns once
         self._reached: set[str] = set()  # the parameters that have had a gradient in this step
         self._carry = Carry(self.settings)
@@ -112,6 +116,23 @@ class BaseEngine(Engine):
                 missed = None if name in unreached else self.missed[name]
                 lags.setdefault(place.tensor, []).append((place.span, missed))
         return lags
+
+
+def find_obstacle(settings: Settings, task: Task, train: Train, optimizer: Traits) -> str | None:
+    """Why these settings would go wrong for this task or optimizer, with no error. The planner asks it too."""
+    if settings.paged_share and not optimizer.pages:
+        return (
+            f"plan.paged_share is {settings.paged_share:g}, but only adamw and adamw_8bit can be paged, with "
+            "no argument but betas and eps. Drop one."
+        )
+    if settings.zero_stage and not optimizer.elementwise:
+        return (
+            f"ZeRO would cut the weights into flat shards, on which {train.optimizer} would become "
+            "another optimizer: it does not work element by element. Set plan.engine=accelerate."
+        )
+    if settings.zero_stage == 3 and task.has_after_step:
+        return "Task.after_step needs the model's whole weights, which ZeRO-3 shards. Set plan.zero_stage=2."
+    return None
 
 
 def _note_gradient(reached: set[str], name: str, gradient: Tensor | None) -> None:

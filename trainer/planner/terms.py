@@ -19,6 +19,7 @@ from trainer.core.config import GIB, Settings
 from trainer.core.precision import DTYPES, weight_dtype
 from trainer.engines import paging
 from trainer.engines.any_optimizer import Traits
+from trainer.engines.base import find_obstacle
 from trainer.engines.gradients import NORM_PIECE, count_carries
 from trainer.engines.paged_adamw import chunk_elements, state_dtypes, state_width
 from trainer.planner.plan import Memory
@@ -93,12 +94,7 @@ class Terms(ABC):
 
     def obstacle(self) -> str | None:
         """Why this layout cannot train this model, with the cure."""
-        if self.settings.paged_share and not self.optimizer.pages:
-            return (
-                f"plan.paged_share is {self.settings.paged_share:g}, but only adamw and adamw_8bit can be paged, with "
-                "no argument but betas and eps. Drop one."
-            )
-        return None
+        return find_obstacle(self.settings, self.profile.task, self.config.train, self.optimizer)
 
     def is_last_resort(self) -> bool:
         """Whether it may fail in a way that no trace can rule out."""

@@ -46,17 +46,10 @@ class ZeroTerms(Terms):
             return general
         if profile.complex_elements:
             return "ZeRO cannot hold complex parameters. Set plan.engine=accelerate."
-        if not self.optimizer.elementwise:
-            return (
-                f"ZeRO would cut the weights into flat shards, on which {self.config.train.optimizer} would become "
-                "another optimizer: it does not work element by element. Set plan.engine=accelerate."
-            )
         if not (self.optimizer.known_elementwise or deepspeed_key(self.config)):
             return _not_known(self.config)
         if self.stage < 3:
             return None
-        if profile.task.has_after_step:
-            return "Task.after_step needs the model's whole weights, which ZeRO-3 shards. Set plan.zero_stage=2."
         if profile.quantized:
             return "ZeRO-3 cannot shard or offload 4-bit weights. Set plan.zero_stage=2, or drop model.quantize."
         if 0 in profile.trainable + profile.frozen:
