@@ -1,9 +1,12 @@
+import os
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from ruamel.yaml import YAML
 
 from trainer import BadInput, recipe
+from trainer.cli import commands
 from trainer.utils import files
 
 CLEAN = "task: causal_lm\nmodel:\n  name: owner/model\ndata:\n  train: rows.jsonl\ntrain:\n  lr: 1e-5\n"
@@ -190,6 +193,17 @@ def test_a_secret_is_not_quoted_in_a_refusal():
     with pytest.raises(BadInput, match=r"train\.lr is 'https://\*\*\*@host") as refusal:
         recipe.load({"train": {"lr": f"https://me:{'s3cret' * 20}@host"}})
     assert "s3cret" not in str(refusal.value)
+
+
+def test_a_secret_is_not_quoted_in_a_traceback(monkeypatch):
+    def fail(arguments):
+        raise ConnectionError(f"{recipe.load({'data': {'password': 's3cret-word'}}).data['password']} was rejected")
+
+    monkeypatch.setattr(commands, "_dispatch", fail)
+    monkeypatch.setattr(commands, "libraries", Mock())  # which would change this process's loggers
+    monkeypatch.setattr("os.environ", dict(os.environ))
+    with pytest.raises(SystemExit, match=r"ConnectionError: \*\*\* was rejected"):
+        commands.main()
 
 
 def test_secrets_are_not_resolved():

@@ -58,7 +58,7 @@ def main() -> NoReturn:
         status = 128 + signal.SIGINT
     except Exception as error:
         if not reports.supervised():
-            raise
+            sys.exit(secrets.scrub(traceback.format_exc()))  # an error may quote a password
         status, message = 1, f"rank {os.environ['RANK']} failed:\n{traceback.format_exc()}"
         lost_contact = bool(re.search(r"Connection (closed|reset)|Broken pipe|NCCL", str(error)))
         reports.post_failure(reports.Failure(message, status, lost_contact))

@@ -245,7 +245,7 @@ def _held_in_memory(dataset: Any, name: str, depth: int = 0) -> dict[str, str]:
         parts = getattr(dataset, "__dict__", {}).items()
     elif isinstance(dataset, Mapping | list | tuple) and depth < MAX_DEPTH:
         parts = dataset.items() if isinstance(dataset, Mapping) else enumerate(dataset)
-    found = {}
+    found: dict[str, str] = {}
     for key, part in parts:
         found |= _held_in_memory(part, f"{name}.{key}", depth + 1)
     return found
