@@ -40,6 +40,7 @@ DELTA_NET |= {"linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_val
 MULTIMODAL = {  # the keys of its text model, and of its vision tower
     "qwen3_5": (TEXT | MROPE | DELTA_NET, QWEN_VISION),
     "qwen3_vl": (TEXT | MROPE, QWEN_VISION | {"deepstack_visual_indexes": [0]}),
+    "qwen2_5_vl": (GROUPED | MROPE, QWEN_VISION | {"depth": 1}),  # only some of its stored names start with "model."
     "mistral3": (TEXT | {"model_type": "mistral"}, PATCHES | {"model_type": "pixtral", "head_dim": 16}),
     "gemma3": (TEXT | WINDOWS, PATCHES),
     "gemma4": (

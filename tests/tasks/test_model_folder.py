@@ -12,7 +12,17 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support import models
-from tests.tasks.language import ARCHITECTURES, GPT_OSS, MULTIMODAL, batch_of, export_of, own_model, task_of
+from tests.tasks.language import (
+    ARCHITECTURES,
+    GPT_OSS,
+    GROUPED,
+    MROPE,
+    MULTIMODAL,
+    batch_of,
+    export_of,
+    own_model,
+    task_of,
+)
 from tests.tasks.test_lora import ROWS, YARN, base_model, exported, fit, mean_loss, trained_names
 from trainer import BadInput, TrainerError
 from trainer.cli import export
@@ -133,6 +143,16 @@ def test_what_a_run_changed_is_spelled_as_the_base_spells_it(tiny_lm, tmp_path, 
     shutil.rmtree(base)
     task.export_model(model, model.state_dict(), tmp_path / "alone")
     assert mean_loss(served(tmp_path / "alone")).expected == mean_loss(model)
+
+
+def test_a_config_with_its_text_models_keys_at_the_top_stays_that_way(tmp_path):
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 32}
+    flat = models.SMALL | GROUPED | MROPE | {"model_type": "qwen2_5_vl", "vision_config": vision}
+    models.write_shape(tmp_path, flat)
+    changes = {"max_position_embeddings": 99}
+    export_of(task_of(tmp_path, init="random", config={"text_config": changes}), tmp_path / "out")
+    named = {"architectures": ["Qwen2_5_VLForConditionalGeneration"]}
+    assert read(tmp_path / "out/config.json") == flat | changes | named
 
 
 @pytest.mark.parametrize("tied", [True, False])

@@ -16,7 +16,7 @@ import trainer
 from tests.simulated_gpu import jobs
 from tests.support import models, reference
 from tests.support.processes import QUIET, fit_many
-from tests.tasks.language import GPT_OSS, batch_of, gradients, objective_of, own_model, task_of
+from tests.tasks.language import GPT_OSS, batch_of, export_of, gradients, objective_of, own_model, task_of
 from trainer import BadInput
 from trainer.cli import export
 from trainer.core.config import Train
@@ -132,12 +132,17 @@ def test_an_fp8_checkpoint_is_widened_and_other_kinds_are_refused(base, tmp_path
         weights[name] = (weights[name] * 4).to(torch.float8_e4m3fn)
         weights[f"{name}_scale_inv"] = torch.full([side // 32 for side in weights[name].shape], 0.25)
         own.get_parameter(name).data = weights[name].float() / 4
-    save_file(weights, tmp_path / "model.safetensors")
+    draft = {"mtp.fc.weight": torch.ones(32, 64).to(torch.float8_e4m3fn), "mtp.fc.bias": torch.ones(32)}
+    scales = {"mtp.fc.weight_scale_inv": torch.tensor([[0.5, 3.0]]), "mtp.fc.activation_scale": torch.ones(())}
+    save_file(weights | draft | scales, tmp_path / "model.safetensors")
     config = json.loads((base / "config.json").read_text())
     models.write_shape(
         tmp_path, config | {"quantization_config": {"quant_method": "fp8", "weight_block_size": [32, 32]}}
     )
     torch.testing.assert_close(task_of(tmp_path).build_model().state_dict(), own.state_dict())
+    export_of(task_of(tmp_path), tmp_path / "out")
+    widened = {"mtp.fc.weight": torch.tensor([0.5, 3.0]).repeat_interleave(32).expand(32, 64)}
+    torch.testing.assert_close(load_file(tmp_path / "out/model.safetensors"), own.state_dict() | draft | widened)
     models.write_shape(tmp_path, config | {"quantization_config": {"quant_method": "gptq", "bits": 4}})
     with pytest.raises(BadInput, match=r"quantized with gptq.*16-bit checkpoint"):
         task_of(tmp_path, lora_rank=2)

@@ -30,7 +30,8 @@ NOT_COPIED = [
     ".*", "*.index.json", "*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.keras", "*.msgpack", "*.ot",
     "*.onnx", "*.onnx_data", "*.gguf", "*.ggml", "*.tflite", "*.npz", "*.nemo", "*.llamafile", "*.tar*", "*.zip",
 ]  # fmt: skip
-BOOKKEEPING = {"_name_or_path", "transformers_version", "architectures", "dtype"}  # of a config's keys
+BOOKKEEPING = {"_name_or_path", "transformers_version", "architectures", "dtype"}  # config keys that loading sets
+FP8_SCALES = ("weight_scale_inv", "scale", "qscale_weight")  # the names that a weight's scale has in checkpoints
 QUANTIZED_PART = re.compile(r"(?<=\.weight)[._].*|_(blocks|scales)$")  # as in q_proj.weight.absmax
 
 
@@ -139,7 +140,7 @@ def save(model: Any, state: dict[str, Tensor], folder: Path, settings: Any) -> N
     with torch.device("meta"):
         original = type(model)(own)
     removed = original.state_dict().keys() - model.state_dict().keys()
-    _write_weights(_as_stored(original, state, stored, removed, folder), folder)
+    _write_weights(_as_stored(original, state, stored, removed, folder, dtype), folder)
 
 
 def copy_files(files: dict[str, Path], folder: Path) -> None:
@@ -166,7 +167,7 @@ def _save_alone(model: Any, state: dict[str, Tensor], folder: Path, dtype: torch
 
 
 def _laid_over(file: dict[str, Any], before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
-    """A config as its file has it, with the keys that differ between two loaded forms of it."""
+    """The content of a config.json, with the changes between the config as it was loaded and as the run left it."""
     file = dict(file)
     for key, value in after.items():
         if key in BOOKKEEPING or _settings(value) == _settings(before.get(key)):
@@ -180,8 +181,12 @@ def _laid_over(file: dict[str, Any], before: dict[str, Any], after: dict[str, An
                 file[key] = value
         elif key.endswith("_config") and file.get(key) and isinstance(value, dict):
             file[key] = _laid_over(file[key], before[key], value)
+        elif key == "text_config" and "hidden_size" in file:  # Qwen2.5-VL has its text model's keys at the top
+            file = _laid_over(file, before[key], value)
         else:
             file[key] = value
+    if "num_labels" in file:  # it would override id2label
+        file["num_labels"] = len(after["id2label"])
     return file
 
 
@@ -200,11 +205,17 @@ def _set_dtype(config: dict[str, Any], dtype: str) -> None:
 
 
 def _as_stored(
-    original: Any, state: dict[str, Tensor], stored: dict[str, Tensor], removed: set[str], scratch: Path
+    original: Any,
+    state: dict[str, Tensor],
+    stored: dict[str, Tensor],
+    removed: set[str],
+    scratch: Path,
+    dtype: torch.dtype,
 ) -> Iterator[tuple[str, Tensor]]:
     """`state` under the base's names, and the base's tensors that were never loaded. `original` is its skeleton."""
     from transformers.core_model_loading import revert_weight_conversion
 
+    unprefixed, _ = loaded_names(original, stored, known={})
     loaded_as, converted = loaded_names(original, stored, original.state_dict() | state)
     renamed = {name: key for name, key in loaded_as.items() if key in state and name not in converted}
     seen = {state[key].data_ptr() for key in renamed.values()}
@@ -216,7 +227,7 @@ def _as_stored(
 
     # Some bases, such as GPT-2, are stored without their model's prefix. Beside a new head, readers need it.
     prefix = f"{original.base_model_prefix}."
-    lacks_prefix = any(key == prefix + name for name, key in loaded_as.items())
+    lacks_prefix = any(key == prefix + unprefixed[name] for name, key in loaded_as.items())
     has_new_head = any(not key.startswith(prefix) for layer in layers.values() for key in layer)
 
     def spelled(name: str) -> str:
@@ -232,12 +243,32 @@ def _as_stored(
             written.add(spelled(name))
             yield spelled(name), tensor
     for name, key in loaded_as.items():
-        if key not in state and key not in removed and spelled(QUANTIZED_PART.sub("", name)) not in written:
-            yield spelled(name), stored[name]
+        if key in state or key in removed or spelled(QUANTIZED_PART.sub("", name)) in written:
+            continue
+        if (carried := _without_fp8(name, stored, dtype)) is not None:
+            yield spelled(name), carried
+
+
+def _without_fp8(name: str, stored: dict[str, Tensor], dtype: torch.dtype) -> Tensor | None:
+    """An export's config names no quantization, so an FP8 weight is widened to `dtype`. None for its scales."""
+    module, _, kind = name.rpartition(".")
+    scales = [stored[key] for scale in FP8_SCALES if (key := f"{module}.{scale}") in stored]
+    weight = stored.get(f"{module}.weight")
+    if not scales or weight is None or weight.itemsize > 1 or kind == "bias":
+        return stored[name]
+    if kind != "weight":
+        return None
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    widened: Any = Fp8Dequantize(None).convert({"weight": weight, "weight_scale_inv": scales[0]})
+    return widened["weight"].to(dtype)
 
 
 def loaded_names(model: Any, stored: dict[str, Tensor], known: dict[str, Tensor]) -> tuple[dict[str, str], set[str]]:
-    """The key that `from_pretrained` loads each stored name into, and the names that it splits or joins on the way."""
+    """The key that `from_pretrained` loads each stored name into, and the names that it splits or joins on the way.
+
+    A name that lacks the model's prefix gets it only if that gives one of the `known` keys.
+    """
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 

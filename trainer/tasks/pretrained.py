@@ -63,7 +63,7 @@ def _edited(config: Any, file: dict[str, Any], overrides: dict[str, Any], prefix
         elif key not in known:
             raise BadInput(f"{prefix}.{key} is not a key of {type(config).__name__}.{nearest(key, known)}")
         elif key in config.sub_configs and isinstance(value, dict):
-            values[key] = _edited(getattr(config, key), file.get(key, {}), value, f"{prefix}.{key}")
+            values[key] = _edited(getattr(config, key), file.get(key) or known[key], value, f"{prefix}.{key}")
         else:
             values = merge(values, {key: value})
     return values
