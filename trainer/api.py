@@ -71,6 +71,9 @@ def _run(config: Config, splits: Splits, folder: RunFolder, group: WatchedGroup,
         # The data. One rank of each machine goes first, and fills the caches.
         with group.main_process_first():
             checks.require_usable_data(train, splits)
+            model_changed = task.adapt_to_data(splits.training.known_rows)
+        if model_changed:
+            plan = group.on_first_rank(lambda: plan_for_run(config, splits, group))
         training, evaluation = splits.training, splits.evaluation
         if evaluation and not folder.resume_point.done:
             group.on_first_rank(lambda: warn_of_shared_rows(training, evaluation))

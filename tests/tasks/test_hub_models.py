@@ -7,10 +7,11 @@ from urllib.parse import urlsplit
 import pytest
 from peft import LoraConfig, get_peft_model
 
+import trainer
 from tests.support import models
 from tests.tasks.language import task_of
 from tests.tasks.test_hub_data import COMMIT, Hub, hub  # noqa: F401
-from trainer import BadInput
+from trainer import BadInput, DoesNotFit
 from trainer.runs import identity
 
 
@@ -46,6 +47,11 @@ def repositories(tmp_path_factory):
     model.save_pretrained(root / "wordless")
     for name in ("whole", "sharded"):
         models.tokenizer().save_pretrained(root / name)
+    model.get_input_embeddings().weight.data[258:] = 0  # the token that ends a turn was never trained
+    model.save_pretrained(root / "base")
+    tokenizer = models.tokenizer()
+    tokenizer.eos_token = "<end>"
+    tokenizer.save_pretrained(root / "base")
     model.name_or_path = "owner/whole"
     get_peft_model(model, LoraConfig(r=2, target_modules=["v_proj"])).save_pretrained(
         root / "adapter", save_embedding_layers=False
@@ -89,6 +95,21 @@ def test_a_resume_does_not_take_a_broken_download_for_other_weights(name, server
     assert identity.describe_model(f"owner/{name}", weights=True) == expected
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert identity.describe_model(f"owner/{name}", weights=True) == expected
+
+
+def test_a_run_that_cannot_fit_downloads_no_weights_and_one_that_fits_learns_to_stop(server, tmp_path):
+    chats = tmp_path / "chats.jsonl"
+    chats.write_text(
+        json.dumps({"messages": [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]})
+    )
+    recipe = {"task": "causal_lm", "model": {"name": "owner/base", "lora_rank": 2}, "output": tmp_path / "run"}
+    recipe |= {"data": {"train": chats, "max_length": 32}, "train": {"max_steps": 1}, "wandb": {"mode": "disabled"}}
+    with pytest.raises(DoesNotFit):
+        trainer.fit(recipe, overrides=["hardware.host_gib=0.01"])
+    assert not list(tmp_path.rglob("model.safetensors"))
+    trainer.fit(recipe)
+    adapter = json.loads((tmp_path / "run/model/adapter_config.json").read_text())
+    assert adapter["trainable_token_indices"]["model.embed_tokens"] == [258]
 
 
 def test_a_wrong_name_is_not_blamed_on_the_connection(server):

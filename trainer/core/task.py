@@ -163,6 +163,10 @@ class Task(ABC):
     def recall(self, notes: dict[str, Any] | None) -> None:  # noqa: B027
         """Gets a stored run's `notes` back, before it is resumed or exported. A new run passes None."""
 
+    def adapt_to_data(self, rows: Rows) -> bool:
+        """Slow work that may change the model's shape, done once the run fits. If True, the run is planned again."""
+        return False
+
     def data_fingerprint(self, dataset: Rows) -> str:
         """Changes when the data does, so that a resume can refuse. Of a lazy dataset, it reads only a few rows."""
         return content.fingerprint(dataset)

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
+from trainer.core import terminal
 from trainer.core.errors import BadInput
-from trainer.core.task import Task
+from trainer.core.task import Rows, Task
 from trainer.tasks import model_folder
 from trainer.tasks.causal_lm import adapter, lora, proof, vocabulary
 from trainer.tasks.causal_lm.base_model import BaseModel
@@ -119,7 +120,7 @@ class CausalLM(Task):
             notes += lora.expert_warnings(CausalLM.build_skeleton(self), settings, self._experts)
         if markers := self._markers():
             names = ", ".join(self.text.tokenizer.convert_ids_to_tokens(markers))
-            notes += [f"The base never trained the rows of {names:.200}, so the adapter trains them."]
+            notes += [f"The base never trained the rows of {names:.200}, so the adapter trains those that are taught."]
         return notes + lora.warnings(settings)
 
     def notes(self) -> dict[str, Any]:
@@ -132,6 +133,14 @@ class CausalLM(Task):
         if self._notes.get("text_class"):
             self.base.auto_class, self.base.packs_experts = AutoModelForCausalLM, False
             self._read_base()
+
+    def adapt_to_data(self, rows: Rows) -> bool:
+        if "markers" in self._notes:  # a resumed run has them
+            return False
+        self._notes["markers"] = markers = self._find_markers(rows)
+        if markers:
+            terminal.say("The data teaches tokens that the base never trained, so the run is planned again with them.")
+        return bool(markers)
 
     def export_model(self, model: Any, state: dict[str, Tensor], folder: Path) -> None:
         if self.settings.lora_rank:
@@ -167,14 +176,20 @@ class CausalLM(Task):
         return self._notes.get("base")
 
     def _markers(self) -> list[int]:
-        """The added tokens that the data teaches and whose rows the base never trained. LoRA trains those rows."""
-        if "markers" not in self._notes:
-            found: set[int] = set()
-            if self.lora and not self.settings.adapter and self.settings.init == "pretrained":
-                with torch.device("cpu"):
-                    found = vocabulary.untrained_markers(self.base, self.text, self.dataset if self._in_run else None)
-            self._notes["markers"] = sorted(found - set(self._new_tokens))
-        return self._notes["markers"]
+        """The ids of the special tokens that the data teaches and the base never trained. LoRA trains their rows.
+
+        Finding them takes the data and the weights, so a run starts with none, and a plan on its own guesses.
+        """
+        if "markers" not in self._notes and not self._in_run:
+            self._notes["markers"] = self._find_markers(None)
+        return self._notes.get("markers", [])
+
+    def _find_markers(self, rows: Rows | None) -> list[int]:
+        if not self.lora or self.settings.adapter or self.settings.init == "random" or self.text.tokenizer is None:
+            return []
+        with torch.device("cpu"):
+            found = vocabulary.untrained_markers(self.base, self.text.tokenizer, rows)
+        return sorted(found - set(self._new_tokens))
 
     def _method_of(self, model: Any) -> Method:
         """A subclass may have built a model of its own, which then needs a proof of its own."""

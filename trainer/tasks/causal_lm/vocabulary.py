@@ -1,9 +1,7 @@
 """A tokenizer's tokens: the new ones and their rows in the embeddings, and the files that an export has of them."""
 
 import json
-from collections.abc import Callable
 from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +16,7 @@ from trainer.tasks import model_folder
 from trainer.tasks.causal_lm import adapter
 from trainer.tasks.causal_lm.base_model import BaseModel
 from trainer.tasks.causal_lm.keys import LanguageModel
+from trainer.tasks.causal_lm.reader import has_tokens
 from trainer.tasks.causal_lm.text import TextData
 
 TOKENIZER_FILES = (
@@ -25,10 +24,9 @@ TOKENIZER_FILES = (
     "special_tokens_map.json", "added_tokens.json", "chat_template.*", "additional_chat_templates/*",
 )  # fmt: skip
 GENERATION = "generation_config.json"
-STREAMED_ROWS = 64  # of a stream, that are searched for markers
-SAMPLED_ROWS = 256  # of an embedding, that give the usual distance
-# Of the usual distance between two rows. Measured on SmolLM2-135M and pythia: untrained rows lie within 0.021 of
-# another, and trained ones at least 0.12 away.
+SAMPLED_ROWS = 256  # embedding rows, from which the median distance between two rows is taken
+# A row is untrained if another is nearer than this fraction of the median distance. Measured on SmolLM2-135M and
+# pythia: untrained rows lie within 0.021 of another, and trained ones at least 0.12 away.
 UNTRAINED = 0.05
 
 
@@ -69,34 +67,20 @@ def grow(model: Any, size: int, pretrained: bool) -> None:
             parameter[old:] = parameter[:old].mean(0)
 
 
-def untrained_markers(base: BaseModel, text: TextData, dataset: Callable[[str], Any] | None) -> set[int]:
-    """The added tokens that the rows teach, and that the base never trained.
+def untrained_markers(base: BaseModel, tokenizer: Any, rows: Any) -> set[int]:
+    """The added tokens that `rows` teach, and that the base never trained.
 
-    A plan gives no `dataset`, and downloads no weights. It counts all such tokens that the chat template writes.
+    A plan passes None. It looks at the weights only if they are here, and at what the chat template writes.
     """
-    settings, tokenizer = base.settings, text.tokenizer
-    if tokenizer is None:
-        return set()
-    stored = model_folder.stored_tensors(settings.name, settings.revision, download=False)
-    if dataset and not stored:  # a run that does not fit is refused before the download, unless it is needed here
-        eos = np.ravel(getattr(base.config.get_text_config(), "eos_token_id", None) or []).tolist()
-        if _taught_markers(text, dataset) - {*eos, tokenizer.eos_token_id}:
-            stored = model_folder.stored_tensors(settings.name, settings.revision)
-    untrained = _untrained_tokens(tokenizer, base.shapes(), stored) if stored else set()
-    if dataset and untrained:
-        return untrained & _taught_markers(text, dataset)
-    written = f"{tokenizer.chat_template} {tokenizer.eos_token}"
-    return {token for token in untrained if tokenizer.convert_ids_to_tokens(token) in written}
-
-
-def _taught_markers(text: TextData, dataset: Callable[[str], Any]) -> set[int]:
-    shows, text.shows_first_row = text.shows_first_row, False
-    rows = dataset("train")
-    text.shows_first_row = shows
-    labels: set[int] = set()
-    for row in rows if hasattr(rows, "__len__") else islice(rows, STREAMED_ROWS):
-        labels.update(np.ravel(row["labels"]).tolist() if "labels" in row else ())
-    return labels & text.tokenizer.added_tokens_decoder.keys()
+    stored = model_folder.stored_tensors(base.settings.name, base.settings.revision, download=rows is not None)
+    untrained = _untrained_tokens(tokenizer, base.shapes(), stored)
+    if rows is None:
+        written = f"{tokenizer.chat_template} {tokenizer.eos_token}"
+        return {token for token in untrained if tokenizer.convert_ids_to_tokens(token) in written}
+    taught: set[int] = set()
+    for index in range(len(rows)) if untrained and has_tokens(rows[0]) else ():
+        taught |= untrained.intersection(np.ravel(rows[index]["labels"]).tolist())
+    return taught
 
 
 def _untrained_tokens(tokenizer: Any, model: Any, stored: dict[str, Tensor]) -> set[int]:
