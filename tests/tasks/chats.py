@@ -21,7 +21,7 @@ PROMPT = "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 
 def rows_in(path, tokenizer):
     """As a task reads them, without the time that its model takes."""
-    data = LanguageData.parse({"train": str(path)}, "data")
+    data = LanguageData.parse({"train": path if isinstance(path, dict) else str(path)}, "data")
     return CachedSources(
         [Reader("train", *data.sources("train"), data, Encoder(tokenizer, 200), len(tokenizer))]
     ).rows()

@@ -165,14 +165,20 @@ QUESTION, GOOD, BAD = turn("user", "Name a tree."), turn("assistant", "Oak."), t
         [
             {"prompt": "Name a tree.", "chosen": " Oak.", "rejected": " Moss."},
             {"prompt": "Name a tree.", "chosen": "Name a tree. Oak.", "rejected": "Name a tree. Moss."},
+            {"prompt": "Name a tree.\n", "chosen": "Name a tree. Oak.", "rejected": "Name a tree. Moss."},
+        ],
+        [
+            {"prompt": "说出一种树。", "chosen": "橡树", "rejected": "苔藓"},
+            {"prompt": "说出一种树。", "chosen": "说出一种树。橡树", "rejected": "说出一种树。苔藓"},
         ],
     ],
-    ids=["chat", "text"],
+    ids=["chat", "text", "no spaces"],
 )
 def test_a_pair_is_the_same_however_its_turns_and_its_prompt_are_written(rows, tiny_lm, tmp_path, capsys):
     [plain, *others], _ = shown(recipe_of(tiny_lm, tmp_path, rows), tmp_path, capsys)
     assert others == [plain] * (len(rows) - 1)
-    assert models.tokenizer().decode(plain["input_ids"]).count("Name a tree.") == 2  # once before each answer
+    question = rows[0]["prompt"] if isinstance(rows[0]["prompt"], str) else "Name a tree."
+    assert models.tokenizer().decode(plain["input_ids"]).count(question) == 2  # once before each answer
 
 
 def test_rows_that_causal_lm_has_cached_are_not_taken_for_pairs(tiny_lm, tmp_path, capsys):

@@ -34,6 +34,7 @@ configs:
 - {config_name: numbers, data_files: numbers.csv}
 - {config_name: filtered, data_files: test.parquet, filters: [[body, "!=", test0]]}
 - {config_name: large, data_files: large.parquet}
+- {config_name: albums, data_files: [photos.parquet, more.parquet]}
 - config_name: photos
   default: true
   data_files: [{split: train, path: photos.parquet}, {split: test, path: more.parquet}]
@@ -53,6 +54,11 @@ def photos(*shades):
     return file.getvalue()
 
 
+def png(shade):
+    Image.new("L", (9, 9), shade).save(file := io.BytesIO(), "png")
+    return file.getvalue()
+
+
 FILES = {
     "README.md": CARD.encode(),
     "first.parquet": parquet(TRAIN[:5]),
@@ -65,6 +71,7 @@ FILES = {
     "more.parquet": photos(4),
 }
 OLD_FILES = FILES | {"test.parquet": parquet(["old"])}
+LISTED = {"0.png": png(0), "1.png": png(1), "metadata.csv": b"file_name,label\n0.png,007\n1.png,7\n"}
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -74,7 +81,7 @@ class Hub(BaseHTTPRequestHandler):
         path = unquote(urlsplit(self.path).path)
         asked = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
         is_old = "/old" in path or OLD_COMMIT in path
-        self.commit, files = (OLD_COMMIT, OLD_FILES) if is_old else (COMMIT, FILES)
+        self.commit, files = (OLD_COMMIT, OLD_FILES) if is_old else (COMMIT, LISTED if "listed" in path else FILES)
         entries = [{"type": "file", "path": name, "size": len(body), "oid": name} for name, body in files.items()]
         if "/owner/rows" not in path:
             self.answer(404, "", {"X-Error-Code": "RepoNotFound"})
@@ -210,6 +217,23 @@ def test_images_serve_offline_however_they_are_spelled_and_no_split_stands_in_fo
     assert shades(train={"path": "owner/rows:train[:2]+train[-1:]", "name": "photos"}) == [1, 2, 3]
     with pytest.raises(BadInput, match="connection to the hub failed"):
         shades("eval", eval="owner/rows")
+
+
+@pytest.mark.parametrize(("split", "first"), [("train[15050:15052]", 15_050), ("train[-2:]", 19_998)])
+def test_a_slice_fetches_no_rows_before_it(hub, read, split, first):
+    assert read(name="large", split=split) == [random.Random(n).randbytes(200).hex() for n in (first, first + 1)]
+    assert hub.fetched["large"] < len(FILES["large.parquet"]) / 10  # one row group, and the footer twice
+
+
+def test_a_slice_of_images_downloads_only_its_files_and_labels_stay_as_typed(hub, monkeypatch):
+    def rows(**source):
+        return ImageClassification({"size": "tiny"}, {"train": {"path": "owner/rows"} | source}).dataset("train")
+
+    assert rows(path="owner/rows-listed").classes == ["7", "007"]
+    for _ in ("online", "offline"):
+        assert [image.getpixel((0, 0))[0] for image, _ in rows(name="albums", split="train[1:3]")] == [2, 3]
+        assert "more" not in hub.fetched
+        go_offline(monkeypatch)
 
 
 def test_the_usual_cache_is_not_spoilt_and_serves_offline(hub, read, monkeypatch, tmp_path):

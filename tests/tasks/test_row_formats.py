@@ -113,6 +113,7 @@ SYSTEM = {"role": "system", "content": "s"}
     ("row", "messages"),
     [
         ({"messages": [ASKED, ANSWERED]}, [ASKED, ANSWERED]),
+        ({"messages": [json.dumps(ASKED), json.dumps(ANSWERED)]}, [ASKED, ANSWERED]),
         ({"prompt": [ASKED], "completion": [ANSWERED]}, [ASKED, ANSWERED]),
         ({"prompt": ASKED, "completion": ANSWERED}, [ASKED, ANSWERED]),
         ({"prompt": "q", "response": ANSWERED}, [ASKED, ANSWERED]),

@@ -82,6 +82,8 @@ def test_it_reads_like_a_clean_file(tmp_path, monkeypatch, name, content):
 def test_one_indented_object_is_one_row_and_nan_is_missing_unless_it_is_text(tmp_path):
     row = {"messages": [{"role": "user", "content": "q"}, {"role": "assistant", "content": "NaN"}]}
     assert read(save(tmp_path / "a.json", json.dumps(row, indent=1))) == ["<s><user>q<end>\n<assistant>NaN<end>\n"]
+    save(tmp_path / "b.json", json.dumps({"dialog": row["messages"]}, indent=1))
+    assert read({"path": str(tmp_path / "b.json"), "columns": {"messages": "dialog"}}) == read(tmp_path / "a.json")
     datasets.Dataset.from_list([ROWS[0] | {"context": float("nan")}]).to_parquet(tmp_path / "a.parquet")
     assert read(tmp_path / "a.parquet") == TEXTS[:1]
 

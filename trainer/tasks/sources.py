@@ -138,14 +138,20 @@ class HubFile:
     def __str__(self) -> str:
         return _FILE_URL.sub(r"\g<repo_id>/\g<filename>", self.url)
 
-    def open(self, mode: str = "rb") -> IO[bytes]:
-        import huggingface_hub as client
+    def copy(self) -> Path | None:
+        """The file in the hub's cache. None if it is not there, and is not to be downloaded."""
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
         place: Any = _FILE_URL.fullmatch(self.url).groupdict() | {"repo_type": "dataset"}  # type: ignore[union-attr]
-        fetch = client.hf_hub_download if self.downloads else client.try_to_load_from_cache
-        if isinstance(copy := fetch(**place), str):
-            return Path(copy).open(mode)
-        remote = client.HfFileSystem().open(self.url, mode, cache_type="none")
+        found = hf_hub_download(**place) if self.downloads else try_to_load_from_cache(**place)
+        return Path(found) if isinstance(found, str) else None
+
+    def open(self, mode: str = "rb") -> IO[bytes]:
+        from huggingface_hub import HfFileSystem
+
+        if copy := self.copy():
+            return copy.open(mode)
+        remote = HfFileSystem().open(self.url, mode, cache_type="none")
         return remote if self.url.endswith(".parquet") else io.BufferedReader(remote, BLOCK_BYTES)  # Arrow buffers
 
 
@@ -154,6 +160,7 @@ class Listing:
     config: str
     files: dict[str, list[str]]  # each split's paths or URLs
     has_options: bool = False  # the data set's card says how to read them, as with a CSV's column names
+    features: dict[str, Any] | None = None  # the columns' types, if the card gives them
     is_reachable: bool = False
 
 
@@ -181,6 +188,34 @@ class DataSet:
             return []
         return [Path(name) if self.is_local else HubFile(name, downloads) for name in names]
 
+    def download(self, name: str) -> Path:
+        return Path(name if self.is_local else str(HubFile(name, downloads=True).copy()))
+
+    def is_parquet_slice(self, part: Part) -> bool:
+        files = self.files(part.split)
+        return "[" in part.spec and not self.is_local and {Path(str(file)).suffix for file in files} == {".parquet"}
+
+    def pieces(self, part: Part) -> Iterator[tuple[str, range]]:
+        """The Parquet files that hold a slice, each with the rows to take from it. Only their footers are fetched."""
+        names = self.listing.files[part.split]
+        start, stop = part.bounds(sum(map(self.row_count, names))) if part.needs_length else part.bounds()
+        for name in names:
+            if stop <= 0:
+                return
+            count = self.row_count(name)
+            if rows := range(max(start, 0), min(stop, count)):
+                yield name, rows
+            start, stop = start - count, stop - count
+
+    def row_count(self, url: str) -> int:
+        """Of a Parquet file on the hub. It is stored, so that a slice is found again offline."""
+        import pyarrow.parquet
+
+        if not (stored := self._cache(url).with_suffix(".rows")).exists():
+            with HubFile(url, downloads=False).open() as file:
+                _write_atomically(stored, str(pyarrow.parquet.read_metadata(file).num_rows))
+        return int(stored.read_text())
+
     def version(self, split: str) -> Any:
         """Changes when the split's rows do. A file's URL holds its commit."""
         edits = stamps(files_below(Path(self.source.path)))
@@ -204,13 +239,19 @@ class DataSet:
         """The parts end to end, as one table."""
         import datasets
 
-        tables = []
-        for part in self.parts:
-            table = self.table(part.split)
-            with self.explained():
-                rows = range(*part.bounds(len(table)))
-            tables.append(table.select(rows))
-        return datasets.concatenate_datasets(tables)
+        with self.explained():
+            return datasets.concatenate_datasets(list(map(self._table_of, self.parts)))
+
+    def _table_of(self, part: Part) -> Any:
+        import datasets
+
+        if self.is_parquet_slice(part) and (pieces := dict(self.pieces(part))):
+            features = self.listing.features and datasets.Features.from_dict(self.listing.features)
+            table = datasets.Dataset.from_parquet([str(self.download(name)) for name in pieces], features=features)
+            start = next(iter(pieces.values())).start
+            return table.select(range(start, start + sum(map(len, pieces.values()))))
+        table = self.table(part.split)
+        return table.select(range(*part.bounds(len(table))))
 
     def stream(self, split: str) -> Any:
         """For files that only `datasets` can read. Its Parquet stream aborts Python at exit if it is left half read."""
@@ -252,7 +293,8 @@ class DataSet:
             whole = Listing(config.name, {str(split): [] for split in builder.info.splits})
             return Listing(**json.loads(stored.read_text())) if stored.exists() else whole
         files = {str(split): list(names) for split, names in config.data_files.items()}
-        listing = Listing(config.name, files, _has_options(config))
+        features = builder.info.features
+        listing = Listing(config.name, files, _has_options(config), features and features.to_dict())
         is_default = config.name == builder.DEFAULT_CONFIG_NAME or len(builder.builder_configs) < 2
         for name in () if self.is_local else {config.name, None if is_default else self.source.name}:
             _write_atomically(self._cache(name).with_suffix(".json"), json.dumps(asdict(listing)))

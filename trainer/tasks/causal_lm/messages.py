@@ -57,7 +57,7 @@ def as_turns(value: Any) -> list[Any] | None:
     if isinstance(value, list):
         return value
     spelt = _spelt(value) if isinstance(value, str) and value.lstrip().startswith(("[", "{")) else value
-    turns = spelt if isinstance(spelt, list) else [spelt]
+    turns = list(map(parsed, spelt)) if isinstance(spelt, list) else [spelt]
     return turns if turns and all(map(_is_turn, turns)) else None
 
 
@@ -144,7 +144,7 @@ def _without_repeat(prompt: list[Turn], answer: list[Turn]) -> tuple[list[Turn],
 def _turns(messages: list[Any]) -> list[Turn]:
     turns: list[Turn] = []
     for message in messages:
-        for turn in _read_message(Columns(message, "a turn")):
+        for turn in _read_message(Columns(parsed(message), "a turn")):
             if turn.role == "call":  # a role of its own in some forms, but a part of the assistant's turn
                 turn.role = "assistant"
                 if turns and (turns[-1].role, turns[-1].supervised) == ("assistant", turn.supervised):

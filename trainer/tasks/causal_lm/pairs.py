@@ -16,6 +16,7 @@ from trainer.tasks.causal_lm.encode import IGNORED, Encoded, Encoder
 from trainer.tasks.causal_lm.messages import CHAT_COLUMNS, as_turns, is_answered
 
 SHARED = ("system", "system_prompt", "history", "tools", "chat_template_kwargs")  # columns that both texts take
+WORD_BYTES = 12  # a longer text is more than a word, also in a script with no spaces
 
 
 def unpair(row: dict[str, np.ndarray]) -> list[dict[str, np.ndarray]]:
@@ -78,9 +79,12 @@ class PairEncoder(Encoder):
         if prompt is None and not self.as_chat and answers[0][:1] == answers[1][:1]:
             return "", answers
         # A single word may well start an answer, as in "Hi" and "Hi there".
-        if isinstance(prompt, str) and prompt.split()[1:] and all(text.startswith(prompt) for text in answers):
-            return prompt, [text.removeprefix(prompt) for text in answers]
-        return prompt, answers
+        asked = prompt.strip() if isinstance(prompt, str) else ""
+        is_phrase = len(asked.split()) > 1 or len(asked.encode(errors="replace")) > WORD_BYTES
+        if not (is_phrase and all(text.lstrip().startswith(asked) for text in answers)):
+            return prompt, answers
+        repeated = prompt if all(text.startswith(prompt) for text in answers) else asked
+        return repeated, [text.partition(repeated)[2] for text in answers]
 
 
 def _prompt(row: Columns) -> Any:

@@ -19,8 +19,9 @@ from trainer.core import terminal
 from trainer.core.errors import BadInput, first_line
 from trainer.tasks.causal_lm.columns import AS_TYPED
 from trainer.tasks.causal_lm.encode import FORMAT_COLUMNS
+from trainer.tasks.causal_lm.messages import as_turns
 from trainer.tasks.keys import COMPRESSIONS, TEXT_SUFFIXES, find_source, text_suffix
-from trainer.tasks.sources import BLOCK_BYTES, DataSet, Part, files_in, warn_of_strays
+from trainer.tasks.sources import BLOCK_BYTES, DataSet, HubFile, Part, files_in, warn_of_strays
 from trainer.utils.files import RepeatedKey, reading, unique_keys
 
 MAX_ROW_CHARACTERS = 16 * 2**20
@@ -77,12 +78,18 @@ def read_part(data_set: DataSet, part: Part, streaming: bool, unused: set[str]) 
             f"{data_set.key}: a stream has no length, so {part.spec} cannot be read. Name rows, as in train[:1000]."
         )
     with data_set.explained():
+        if data_set.is_parquet_slice(part):
+            for name, rows in data_set.pieces(part):
+                # If most of a file is needed, a download is faster, and leaves a copy for other slices.
+                file = HubFile(name, downloads=not streaming and 2 * len(rows) > data_set.row_count(name))
+                yield from _read_table(islice(_parquet(file, rows.start), len(rows)), str(file), rows.start)
+            return
         start, stop = part.bounds(sum(1 for _ in whole_split())) if part.needs_length else part.bounds()
         yield from islice(whole_split(), start, stop)
 
 
-def _read_table(table: Iterable[dict[str, Any]], name: str) -> Placed:
-    for number, row in enumerate(table, 1):
+def _read_table(table: Iterable[dict[str, Any]], name: str, skipped: int = 0) -> Placed:
+    for number, row in enumerate(table, skipped + 1):
         yield f"{name}, row {number}", {column: _without_nulls(value) for column, value in row.items()}
 
 
@@ -96,7 +103,7 @@ def _without_nulls(value: Any) -> Any:
     return None if isinstance(value, float) and math.isnan(value) else value
 
 
-def _parquet(path: File) -> Iterator[dict[str, Any]]:
+def _parquet(path: File, skipped: int = 0) -> Iterator[dict[str, Any]]:
     import datasets
     import pyarrow.parquet
 
@@ -106,8 +113,11 @@ def _parquet(path: File) -> Iterator[dict[str, Any]]:
             file = pyarrow.parquet.ParquetFile(raw, buffer_size=BLOCK_BYTES, pre_buffer=False)
             features = datasets.Features.from_arrow_schema(file.schema_arrow)  # it decodes columns of JSON
             for group in range(file.num_row_groups):
-                for batch in file.iter_batches(batch_size=64, row_groups=[group], use_threads=False):
-                    yield from map(features.decode_example, batch.to_pylist())
+                if skipped < (count := file.metadata.row_group(group).num_rows):
+                    batches = file.iter_batches(batch_size=64, row_groups=[group], use_threads=False)
+                    rows = (row for batch in batches for row in batch.to_pylist())
+                    yield from map(features.decode_example, islice(rows, skipped, None))
+                skipped = max(0, skipped - count)
     except (OSError, ValueError, pyarrow.ArrowException) as error:
         raise BadInput(f"{path} cannot be read as Parquet: {first_line(error)}") from None
 
@@ -235,7 +245,7 @@ def _json(path: File, unused: set[str]) -> Numbered:
 
 
 def _key_of_rows(path: File) -> str | None:
-    """The key of the only list of objects, if the file is one object that is not a row itself."""
+    """The key of the only list of objects other than turns, if the file is one object that is not a row itself."""
     holders = []
     with _opened(path) as file, suppress(BadInput):  # the reader of the rows will name the fault
         values = _JsonValues(file, path)
@@ -244,10 +254,8 @@ def _key_of_rows(path: File) -> str | None:
                 return None
             if values.peek() != "[":
                 values.value()
-                continue
-            holders.append(key)
-            if {type(element) for _, element in values.elements()} != {dict}:
-                holders.pop()
+            elif {isinstance(each, dict) and not as_turns(each) for _, each in values.elements()} == {True}:
+                holders.append(key)
         if values.peek():
             return None
     if holders[1:]:
