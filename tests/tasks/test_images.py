@@ -58,6 +58,8 @@ def test_tiny_learns_the_digits_and_exports_their_names(digits, tmp_path):
 )
 def test_a_transformers_classifier_gets_a_new_head(kind, shape, stage, digits, tmp_path):
     AutoModelForImageClassification.from_config(AutoConfig.for_model(kind, **shape)).save_pretrained(tmp_path / "base")
+    config = tmp_path / "base/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"num_labels": 2}))  # as older files have it
     recipe = {"model": {"name": tmp_path / "base", "image_size": 64}, "data": {"train": digits, "eval": 4}}
     settings = {"train": {"max_steps": 2, "batch_size": 4}, "plan": {"zero_stage": stage, "checkpointing": True}}
     trainer.fit(HERE | recipe | settings | {"output": tmp_path / "run"})
@@ -131,6 +133,8 @@ def test_an_images_range_follows_from_its_type_or_it_is_refused(kind, top, suffi
     [
         (["Training/a", "Training/b", "Training/c", "Testing/a", "Testing/b", "unlabelled"], None),
         (["train/a", "train/b"], None),
+        (["Training/a", "Training/b", "Testing"], None),
+        (["train_set/train_set/a", "train_set/train_set/b", "test_set/test_set/a", "test_set/test_set/b"], None),
         (["train", "test"], None),
         (["train", "bus"], ["bus", "train"]),
         (["cat/images", "dog/images"], ["cat", "dog"]),
@@ -186,6 +190,7 @@ def test_the_plan_allows_for_decoding_the_largest_image(tmp_path):
     assert decoded < plan.host.parts["data"] < 4 * decoded  # which leaves no room for a copy in each worker
 
 
+IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
 HALVES = {"image_mean": [0.5, 0.4, 0.3], "image_std": [0.2, 0.3, 0.4]}
 PROCESSORS = {
     "ConvNext": {"size": 32, "crop_pct": 0.875},
@@ -219,11 +224,22 @@ def test_evaluation_predict_and_the_exported_processor_give_the_same_pixels(kind
     assert batch[0].dtype == torch.uint8 and list(seen[0].shape[2:]) == np.broadcast_to(side, 2).tolist()
     [said] = image_predict.predict(out, [str(file)], Options())
     assert said == f"{file}: {'ab'[chance < 0.5]} ({max(chance, 1 - chance):.1%})"
-    if kind != "ours" or isinstance(side, int):  # no processor covers an oblong
-        for folder in [out, base] if side == 32 and PROCESSORS.get(kind) else [out]:
-            made = AutoImageProcessor.from_pretrained(folder, backend="pil")(Image.open(file), return_tensors="pt")
-            torch.testing.assert_close(seen[0], made["pixel_values"])
+    for folder in [out, base] if side == 32 and PROCESSORS.get(kind) else [out]:
+        made = AutoImageProcessor.from_pretrained(folder, backend="pil")(Image.open(file), return_tensors="pt")
+        torch.testing.assert_close(seen[0], made["pixel_values"])
     assert bool(task.plan_warnings()) == ((kind, side) == ("ConvNext", [24, 40]))
+
+    if (kind, side) in [("EfficientNet", 32), ("ours", [24, 40])]:  # a run of an earlier release goes on as it began
+        task.recall({})
+        task.recall(task.notes())
+        task.export_model(model, model.state_dict(), out)
+        batch = task.collate([task.dataset("eval")[0]])
+        chance = task.loss(model, batch)["loss"].neg().exp().item()
+        cropped = np.asarray(ImageOps.fit(Image.open(file), batch[0].shape[:1:-1], Image.Resampling.BILINEAR)) / 255
+        mean, std = (HALVES if kind != "ours" else IMAGENET).values()
+        assert np.abs(seen[-1][0].permute(1, 2, 0).numpy() - (cropped - mean) / std).mean() < 0.1
+        [said] = image_predict.predict(out, [str(file)], Options())
+        assert said == f"{file}: {'ab'[chance < 0.5]} ({max(chance, 1 - chance):.1%})"
 
 
 @pytest.mark.parametrize("method", ["collate", "loss"])
@@ -358,7 +374,7 @@ def test_a_shape_from_the_recipe_trains_is_finetuned_on_other_classes_and_classi
 
     trainer.fit(HERE | {"model": model, "data": {"train": second}, "train": train, "output": tmp_path / "b"})
     file = min((digits / "four").iterdir())
-    image = ImageOps.fit(Image.open(file).convert("RGB"), (20, 12), Image.Resampling.BILINEAR)
+    image = Image.open(file).convert("RGB").resize((20, 12), Image.Resampling.BILINEAR)
     values = (np.asarray(image) / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
     logits = CNNTransformer.from_pretrained(tmp_path / "b/model")(torch.tensor(values).float().permute(2, 0, 1)[None])
     share, label = logits[0].detach().softmax(0).max(0)

@@ -4,6 +4,7 @@ import csv
 import hashlib
 import heapq
 import io
+import json
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -130,7 +131,8 @@ def list_classes(key: str, source: Source, data: ImageData) -> tuple[dict[str, l
             parts = path.parent.relative_to(folder).parts
             if parts and path.suffix.lower() in PHOTO_SUFFIXES:
                 by_class.setdefault(parts[0], []).append(path)
-                inner.setdefault(parts[0], set()).update(parts[1:2])
+                below = [part for part in parts if part != parts[0]]  # unpacking may double it, as in train/train/cat
+                inner.setdefault(parts[0], set()).update(below[:1])
             else:
                 strays.append(path)
         if splits := _splits_among(inner):
@@ -147,13 +149,13 @@ def list_classes(key: str, source: Source, data: ImageData) -> tuple[dict[str, l
 
 
 def _splits_among(inner: dict[str, set[str]]) -> list[str]:
-    """Most folders hold the same class folders, or some of them. `train` is a class only if nothing says otherwise."""
+    """The folders, if they are splits and not classes: most hold the same class folders, or their names say so."""
     most = max(inner.values(), key=len, default=set())
     alike = [name for name, folders in inner.items() if len(folders) > 1 and folders <= most]
-    train = [name for name in inner if name.lower() == "train"]
-    has_test = any(name.lower() in ("test", "val", "valid", "validation") for name in inner)
-    if (len(alike) > 1 and 2 * len(alike) >= len(inner)) or (train and (has_test or inner[train[0]])):
-        return sorted(inner, key=lambda name: not name.lower().startswith("train"))
+    train = next((name for name in inner if name.lower() in ("train", "training")), None)
+    has_test = any(name.lower() in ("test", "testing", "val", "valid", "validation") for name in inner)
+    if (train and (has_test or inner[train])) or (len(alike) > 1 and 2 * len(alike) >= len(inner)):
+        return sorted(inner, key=lambda name: "train" not in name.lower())
     return []
 
 
@@ -205,15 +207,14 @@ def _from_data_set(data_set: DataSet) -> tuple[Any, list[str], np.ndarray]:
     return images, names, np.array([numbers[value] for value in values])
 
 
-def _labels_as_typed(data_set: DataSet, column: str) -> dict[str, str]:
-    """By image, from a local metadata.csv. `datasets` would turn the class 007 into 7, and the class None into null."""
+def _labels_as_typed(data_set: DataSet, column: str) -> dict[str, Any]:
+    """Each image's label in its metadata file. `datasets` would turn the class 007 into 7, and None into null."""
+    names = {name for part in data_set.parts for name in data_set.listing.files[part.split]}
     labels = {}
-    for part in data_set.parts if data_set.is_local else ():
-        for path in map(Path, data_set.listing.files[part.split]):
-            if path.name == "metadata.csv":
-                with path.open(encoding="utf-8-sig", newline="") as file:
-                    for row in csv.DictReader(file):
-                        labels[os.path.normpath(path.parent / row.get("file_name", ""))] = row[column]
+    for path in (data_set.download(name) for name in names if Path(name).name in ("metadata.csv", "metadata.jsonl")):
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            for row in csv.DictReader(file) if path.suffix == ".csv" else map(json.loads, filter(str.strip, file)):
+                labels[os.path.normpath(path.parent / row.get("file_name", ""))] = row.get(column)
     return labels
 
 

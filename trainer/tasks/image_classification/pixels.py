@@ -33,6 +33,12 @@ def read_settings(name: str) -> dict[str, Any]:
     return {}
 
 
+def only_normalises(settings: dict[str, Any]) -> bool:
+    """Whether a processor takes RGB and normalises it by a mean and a standard deviation, as `Pixels` does."""
+    flips = settings.get("do_flip_channel_order", settings.get("do_flip_channels"))
+    return settings.get("do_normalize", True) and not flips
+
+
 def own_side(settings: dict[str, Any], config: dict[str, Any]) -> Any:
     """The Side that a model was trained on, or None if its files do not say."""
     crop = settings.get("do_center_crop") is not False and settings.get("crop_size")
@@ -45,14 +51,14 @@ def own_side(settings: dict[str, Any], config: dict[str, Any]) -> Any:
 
 
 class Pixels:
-    """Scales an image to cover `side`, and crops it at its centre. `settings` describe that to transformers."""
+    """Crops an image to a square at its centre, or stretches it to an oblong. `settings` say so to transformers."""
 
-    memory_factor = 1.0  # times what decoding takes
+    memory_factor = 1.0  # the memory that one image takes, as a multiple of decoding it
 
-    def __init__(self, side: Side, base: dict[str, Any], stretches: bool = False) -> None:
-        """No transformers processor covers an oblong, so a transformers model `stretches` its images to one."""
+    def __init__(self, side: Side, base: dict[str, Any], stretches: bool = True) -> None:
+        """Earlier releases cropped to an oblong too, which no processor of transformers can do."""
         self.height, self.width = height_width(side)
-        self.stretches = stretches and self.height != self.width
+        self.stretches = stretches
         self.settings = {key: base.get(key) or usual for key, usual in IMAGENET.items()}
         mean, std = (np.broadcast_to(values, 3).tolist() for values in self.settings.values())
         self.channels = [(n, 1 / 255 / std[n], -mean[n] / std[n]) for n in range(3)]  # each a source, gain and offset
@@ -138,7 +144,7 @@ def for_transformers(side: Side, base: dict[str, Any], name: str, trust_remote_c
         return ModelsOwnPixels(side, base, name, trust_remote_code)
     except Exception as error:  # each processor raises its own
         raise_if_connection_failed("model.name", name, error)
-        return Pixels(side, base, stretches=True)
+        return Pixels(side, base)
 
 
 def to_bytes(images: list[Image.Image]) -> Tensor:

@@ -25,9 +25,10 @@ def predict(folder: Path, inputs: list[str], options: Options) -> Iterator[str]:
     config, settings = read_config(folder), pixels.read_settings(str(folder))
     side, trusted = pixels.own_side(settings, config), options.trust_remote_code
     is_ours = is_cnn_transformer(config)
-    prepared = (
-        pixels.Pixels(side, settings) if is_ours else pixels.for_transformers(side, settings, str(folder), trusted)
-    )
+    if is_ours:
+        prepared = pixels.Pixels(side, settings, stretches="image_processor_type" in settings)
+    else:
+        prepared = pixels.for_transformers(side, settings, str(folder), trusted)
     images = []
     for name in inputs:
         with files.reading(Path(name)), Path(name).open("rb") as file:

@@ -58,6 +58,7 @@ class ImageClassification(Task):
         self._processor: dict[str, Any] = {}  # the base's preprocessor_config.json
         self._own_side = DEFAULT_SIDE
         self._stored_classes: list[str] | None = None  # those of a run that exists
+        self._crops = False
         if name := self.settings.name:
             self._read_model_files(name)
         else:
@@ -152,15 +153,20 @@ class ImageClassification(Task):
         side, own, warnings = self.side, self._own_side, []
         if side == DEFAULT_SIDE and own not in (None, side):
             warnings.append(f"model.image_size is {side}, but the model's own is {own}. For that, set it to auto.")
-        if self._processor and not self._shape and type(self.pixels) is Pixels:
+        if self._processor and not (self._shape or self._crops) and type(self.pixels) is Pixels:
             warnings.append(f"The model's image processor cannot give {side} pixels. The export has a plain one.")
         return warnings
 
     def notes(self) -> dict[str, Any]:
-        return {"classes": self._model_classes} if self._stored_classes or "_train_sources" in vars(self) else {}
+        has_classes = self._stored_classes or "_train_sources" in vars(self)
+        return {"classes": self._model_classes, "crops": self._crops} if has_classes else {}
 
     def recall(self, notes: dict[str, Any] | None) -> None:
         self._stored_classes = (notes or {}).get("classes")
+        # A run of a release that stored no notes cropped and normalised its images itself, and goes on that way.
+        self._crops = notes == {} or (notes or {}).get("crops", False)
+        if self._crops and pixels.only_normalises(self._processor):
+            self.pixels = Pixels(self.side, self._processor, stretches=not self._shape)
 
     def data_fingerprint(self, dataset: Any) -> str:
         return dataset.fingerprint() if isinstance(dataset, Images) else super().data_fingerprint(dataset)
