@@ -20,7 +20,7 @@ from trainer.core.errors import BadInput
 from trainer.core.task import Task
 from trainer.planner.skeleton import build_on_meta
 
-# What an export may have written, in a run folder that has no list of it.
+# Earlier releases kept no list of an export's files. These are the ones that they wrote.
 USUAL_FILES = (
     "model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json", "adapter_model.safetensors",
     "config.json", "adapter_config.json", "generation_config.json", "preprocessor_config.json", "base_model.json",
@@ -124,7 +124,7 @@ def _weights(engine: Engine) -> Iterator[tuple[str, Tensor]]:
 
 
 def _map_checkpoint(checkpoint: Path) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Its weights and its buffers. Once mapped, they outlast the files, which a run that goes on may delete."""
+    """A checkpoint's weights and buffers. Once mapped, they stay readable even if the run deletes the files."""
     try:
         tensors = read_checkpoint(checkpoint)[1]
     except FileNotFoundError:

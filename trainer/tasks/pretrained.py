@@ -19,16 +19,18 @@ ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta")
 def load_config(
     name: str, settings: Pretrained, revision: str | None = None, overrides: dict[str, Any] | None = None
 ) -> Any:
-    from transformers import AutoConfig
+    from transformers import AutoConfig, PreTrainedConfig
 
     if Path(name).is_dir() and not Path(name, "config.json").exists():
         hint = f" A run's model is in {Path(name, 'model')}." if Path(name, "run.json").exists() else ""
         raise BadInput(f"model.name: {name} holds no config.json, so it is not a transformers model.{hint}")
+    file: dict[str, Any] = {}
     try:
+        file = PreTrainedConfig.get_config_dict(name, revision=revision)[0]
         config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=settings.trust_remote_code)
     except Exception as error:  # the hub's client, and each config class, raise their own
         raise_if_connection_failed("model.name", name, error)
-        if "trust_remote_code" in str(error):
+        if "auto_map" in file and not settings.trust_remote_code:
             raise BadInput(
                 f"model.name: {name} runs code of its own. To allow it, set model.trust_remote_code=true."
             ) from None
@@ -36,7 +38,7 @@ def load_config(
             f"model.name: {name} cannot be loaded. Check its spelling, {'model.revision, ' * bool(revision)}your "
             f"access to it and the network. ({first_line(error)})"
         ) from None
-    return _overridden(config, config.get_config_dict(name, revision=revision)[0], overrides) if overrides else config
+    return _overridden(config, file, overrides) if overrides else config
 
 
 def _overridden(config: Any, file: dict[str, Any], overrides: dict[str, Any]) -> Any:
@@ -80,7 +82,7 @@ def load_model(auto_class: Any, name: str, config: Any, settings: Pretrained, we
             return _from_files(auto_class, name, config=config, **remote, **options)
         model = auto_class.from_config(config, dtype=torch.float32, **remote)
         model.missing_weights = set()
-        if weights and shapes_only:  # a subclass may add tokens, whose usual start needs the others' values
+        if weights and shapes_only:  # a subclass may add tokens, and the mean of the old rows needs real values
             model.resize_token_embeddings = partial(model.resize_token_embeddings, mean_resizing=False)
         return model
     except BadInput:

@@ -41,7 +41,7 @@ def files_in(paths: list[Path]) -> list[Path]:
 
 
 def stamps(files: Iterable[Path]) -> list[Any]:
-    """They change when a file does, and take no reading."""
+    """Each file's size and time, which show a change without reading it."""
     return [(str(file), file.exists() and (file.stat().st_size, file.stat().st_mtime_ns)) for file in files]
 
 
@@ -182,7 +182,7 @@ class DataSet:
         raise BadInput(f"{self.key}: {path} has the splits {', '.join(splits)}. Name one, as in {how}.")
 
     def files(self, split: str, downloads: bool = False) -> list[Path | HubFile]:
-        """Empty if only `datasets` can read them: for their format, or for options in the data set's card."""
+        """The split's files. Empty if only `datasets` can read them, for their format or the options in the card."""
         names = self.listing.files[split]
         if self.listing.has_options or not all(text_suffix(Path(name)) for name in names):
             return []
@@ -226,7 +226,7 @@ class DataSet:
         import datasets
 
         with self.explained():
-            # `load_dataset` would fetch every split. One alone needs its own cache, or it would pass for all of them.
+            # `load_dataset` would fetch every split. This one gets its own cache, or it would pass for the whole set.
             own = self._cache(split, self.listing.files[split] and self.version(split))
             cache = str(own) if own.exists() or self.listing.is_reachable else None
             builder = self._builder(cache, self.listing.config)

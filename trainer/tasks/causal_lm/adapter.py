@@ -109,7 +109,7 @@ def read_config(settings: LanguageModel) -> Any:
 
 
 def load_weights(model: Any, settings: LanguageModel) -> None:
-    """On a meta model, it only checks that they fit."""
+    """Loads the saved adapter into `model`. On the meta device, it only checks that the shapes fit."""
     from peft import set_peft_model_state_dict
 
     weights = _weights(settings)
@@ -134,7 +134,7 @@ def mismatch(settings: LanguageModel, cause: str) -> BadInput:
 
 
 def save(model: Any, state: dict[str, Tensor], folder: Path, settings: LanguageModel, base: dict[str, Any]) -> None:
-    """`base` is what to note of the base, beside its `model` keys."""
+    """Writes the adapter for peft. `base` and the `model` keys that shaped the base go into base_model.json."""
     # An adapter that peft saved may bring its own frozen embeddings, which the new one needs too.
     frozen = {name for name, p in model.named_parameters(remove_duplicate=False) if not p.requires_grad}
     kept = {name: weight for name, weight in _weights(settings).items() if name in frozen} if settings.adapter else {}
@@ -158,7 +158,7 @@ def _weights(settings: LanguageModel) -> dict[str, Tensor]:
 
 
 def _folder(key: str, name: str, revision: str | None) -> Path | None:
-    """None if it is no adapter."""
+    """The local folder of the adapter `name`, downloaded if need be. None if `name` is not an adapter."""
     try:
         if not find_adapter_config_file(name, revision=revision):
             return None

@@ -23,11 +23,11 @@ from trainer.tasks.causal_lm.keys import LanguageModel
 
 ROUTERS = {"gate", "router"}  # they are tiny, and rounding would send tokens to other experts
 READ_BY_MAMBA = {"x_proj", "dt_proj", "out_proj"}  # its kernels take these layers' weights as plain matrices
-CONVERTING_BYTES = 8  # for each element of the fused weight that is loading, counted from the code that widens MXFP4
+CONVERTING_BYTES = 8  # RAM for each element of a fused weight while it loads, counted from transformers' MXFP4 code
 
 
 class BaseModel:
-    """A run, `predict` and `export --merge` all build it here, so that an adapter meets the base that it knows."""
+    """A run, `predict` and `export --merge` all build the base here, so an adapter always gets the same one."""
 
     def __init__(self, settings: LanguageModel) -> None:
         self.settings = settings
@@ -113,7 +113,7 @@ class BaseModel:
 
 
 def auto_class_of(config: Any) -> Any:
-    """The one that builds the class that the config names, which is the class that a server loads."""
+    """The auto class for the architecture that the config names, which is the one that a server loads."""
     multimodal = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type)
     is_named = multimodal and multimodal in (config.architectures or [multimodal])
     return AutoModelForImageTextToText if is_named and not config.is_encoder_decoder else AutoModelForCausalLM
@@ -157,6 +157,7 @@ def _check_quantization(config: Any, settings: LanguageModel) -> str | None:
 
 
 def _unsuited(model: nn.Module) -> list[str]:
+    """The linear layers that must not be quantized."""
     return [
         f"{path}.{name}"
         for path, module in model.named_modules()

@@ -10,7 +10,6 @@ from torch.nn import functional as F
 
 from trainer.core.compat import FakeTensor
 from trainer.runtime.cpu_tuning import product
-from trainer.tasks.causal_lm import compat
 
 CHUNK_TOKENS = 512
 CHUNK_BYTES = 2**29
@@ -71,7 +70,9 @@ def cross_entropy(
     """The losses of `targets`, which follow the tokens at `places` of the flat input; and the model's output."""
     install(model)  # it does nothing, unless resizing the vocabulary or peft has made a new head
     head = model.get_output_embeddings() if logits else None
-    if head is None or not all(isinstance(layer, Linear) for layer in compat.alternatives(head)):
+    copies = getattr(head, "modules_to_save", None)  # peft hands each call to a trained copy, or to the original
+    layers = [head.original_module, *copies.values()] if head and copies else [head]
+    if head is None or not all(isinstance(layer, Linear) for layer in layers):
         output = model(**inputs)
         scores = output.logits.flatten(0, 1).index_select(0, places)
         output.logits = None  # they are large

@@ -18,7 +18,7 @@ MAMBAS = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}  # on wh
 
 
 def lora_config(shapes: Any, settings: LanguageModel, towers: Sequence[str] = (), packs_experts: bool = False) -> Any:
-    """None where every weight trains. Neither `towers` nor experts in 4 bits get an adapter."""
+    """peft's config, or None without LoRA. Neither `towers` nor experts in 4 bits get an adapter."""
     if not settings.lora_rank:
         if settings.lora_train or settings.lora_targets != ALL_LINEAR:
             key = "lora_train" if settings.lora_train else "lora_targets"
@@ -174,7 +174,7 @@ def _embeddings(model: Any) -> list[str]:
 
 
 def _linear_layers(model: Any, left_out: Sequence[str]) -> set[str]:
-    """By the ends of their paths, such as self_attn.q_proj."""
+    """The names of the linear layers inside a block, such as self_attn.q_proj."""
     paths = [path for path, module in model.named_modules() if isinstance(module, nn.Linear)]
     kept = [path for path in paths if not _inside(path, [*left_out, _embeddings(model)[1]])]
     return {re.sub(r".*\.\d+\.", "", path) for path in kept}
@@ -198,7 +198,7 @@ def _named(name: str, paths: Iterable[str]) -> bool:
 
 
 def _require_every_target(model: Any) -> None:
-    """peft is content with one. By now it has turned the names of experts' layers into those of their fused weights."""
+    """peft complains only if no target matches at all. Its config has the experts under their fused names by now."""
     config, adapted = model.peft_config["default"], [*model.targeted_module_names, *model.targeted_parameter_names]
     for name in sorted([*(config.target_modules or ()), *(config.target_parameters or ())]):
         if not _named(name, adapted):

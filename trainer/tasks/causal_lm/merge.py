@@ -26,7 +26,7 @@ handles = is_adapter
 
 @torch.no_grad()
 def merge(adapter: Path, folder: Path, options: Options) -> None:
-    """In the adapter's dtype, which is its run's precision. Each sum is taken in fp32, and waits in a file."""
+    """Writes the merged model in the adapter's dtype. Each layer is merged in fp32, then moved to disk to save RAM."""
     from peft.tuners.lora import LoraLayer
 
     dtype = next(iter(load_file(adapter / "adapter_model.safetensors").values())).dtype
@@ -54,7 +54,7 @@ def merge(adapter: Path, folder: Path, options: Options) -> None:
         model = model.merge_and_unload()
         with deepspeed_hidden():
             model_folder.save(model, model.state_dict(), draft, base.settings)
-        # The stop tokens and the prompts' format.
+        # The adapter's other files hold the stop tokens and the format of the prompts.
         ignored = shutil.ignore_patterns("adapter_*", "README.md", BASE_KEYS, *vocabulary.TOKENIZER_FILES)
         shutil.copytree(adapter, draft, dirs_exist_ok=True, ignore=ignored)
         if base.settings.tokenizer:

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
+from transformers.integrations import sdpa_attention
 
 from trainer.core.errors import BadInput
-from trainer.tasks.causal_lm import attention, compat, head
+from trainer.tasks.causal_lm import attention, head
 from trainer.tasks.causal_lm.encode import IGNORED
 
 
@@ -31,7 +32,7 @@ class Balance:
         return cls(weight, chosen) if weight is not None and chosen else None
 
     def summed_loss(self, router_logits: Sequence[Tensor], owners: Tensor, terms: Tensor) -> Tensor:
-        """Each row's own loss, times its count of terms. Taken over a micro-batch, it would depend on the plan."""
+        """Each row's own loss, times its supervised tokens. A loss over the micro-batch would depend on the plan."""
         experts = router_logits[0].shape[-1]
         chances, choices = (torch.zeros(len(owners), experts, device=owners.device) for _ in range(2))
         for logits in router_logits:
@@ -55,12 +56,12 @@ class Method:
     our_attention: bool = False
     masks: bool = True  # transformers builds the attention's mask
     positions: bool = False  # padded rows need position_ids
-    logits: head.Logits | None = None  # known, so the head can run in chunks
+    logits: head.Logits | None = None  # what the model does to the head's output. If that is known, the head is chunked
     balance: Balance | None = None
     warnings: tuple[str, ...] = ()
 
     def install(self, model: Any) -> Any:
-        compat.repeat_heads_in_transformers()
+        repeat_heads_in_transformers()
         if self.our_attention:
             set_attention(model, attention.NAME)
         _install_rotary(model)
@@ -124,6 +125,12 @@ def set_attention(model: Any, name: str) -> None:
     )
 
 
+def repeat_heads_in_transformers() -> None:
+    """For padded rows. Below capability 8, SDPA takes grouped heads only in its quadratic kernel."""
+    if torch.cuda.is_initialized() and torch.cuda.get_device_capability() < (8, 0):
+        sdpa_attention.use_gqa_in_sdpa = lambda *args, **kwargs: False
+
+
 def transformer_in(model: nn.Module) -> Any:
     """The model itself, or the one that its adapter wraps."""
     for module in model.modules():
@@ -136,7 +143,7 @@ def _install_rotary(model: nn.Module) -> None:
     """Rotary embeddings that change with the length of the input are made to go by each row's own length."""
     for module in model.modules():
         kind = getattr(module, "rope_type", None)
-        if kind == "dynamic":  # it waits for the device to look for rows past the model's positions, and none is
+        if kind == "dynamic":  # it would wait for the GPU to check for overlong rows, and we have none
             module.rope_type = "default"  # type: ignore[assignment]
         if kind == "longrope" and not hasattr(module, "goes_by_rows"):
             module.register_forward_hook(_each_row_by_its_length, with_kwargs=True)

@@ -15,7 +15,7 @@ from trainer.tasks.causal_lm.reader import column, has_tokens
 from trainer.tasks.loading import Splits
 
 BAR_WIDTH = 40
-STREAMED_ROWS = 1000  # that are read for the histogram
+STREAMED_ROWS = 1000  # rows of a stream that the histogram is made from
 Decode = Callable[[list[int]], str]
 
 

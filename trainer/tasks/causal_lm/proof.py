@@ -15,7 +15,7 @@ from transformers import logging
 from transformers.initialization import no_init_weights
 
 from trainer.core.errors import first_line
-from trainer.tasks.causal_lm import attention, compat, head
+from trainer.tasks.causal_lm import attention, head
 from trainer.tasks.causal_lm.method import Balance, Method, collate, needs_positions, set_attention
 
 VOCABULARY = 96
@@ -98,14 +98,14 @@ def _prove(model: Any, may_pack: bool) -> Method:
 
 def _layout(model: Any, rows: list[dict[str, np.ndarray]], expected: Tensor, may_pack: bool) -> Method | None:
     """The first method under which each row has the logits that it has alone. It stays installed."""
-    own_attention = compat.attention_of(model.config)
+    own_attention = model.config._attn_implementation  # transformers has no public way to read it
     for method in FASTEST_FIRST[0 if may_pack else 1 :]:
         method = replace(method, positions=needs_positions(model))
         batch = collate(rows, method.packs)
         with suppress(Exception):
             set_attention(model, own_attention)
             method.install(model)
-            if method.our_attention != (compat.attention_of(model.config) == attention.NAME):
+            if method.our_attention != (model.config._attn_implementation == attention.NAME):
                 continue
             logits = model(**method.inputs(batch)).logits.flatten(0, 1)[batch["owners"] < len(rows)]
             if (logits - expected).abs().max() <= 1e-3 * expected.std():
@@ -132,8 +132,9 @@ def _same(loss: Tensor, expected: Tensor) -> bool:
 def miniature(original: Any, max_length: int) -> Any:
     """It reads no layer of `original`, which may be in 4 bits, and draws from torch's global generator."""
     config = type(original.config).from_dict(_shrunk(original.config.to_dict(), max_length))
-    attention = None if compat.attention_of(original.config) == "sdpa" else "eager"  # None: SDPA, where a part has it
-    compat.choose_kernels(config, attention, experts="eager")  # the grouped kernel takes only some widths
+    # A model's own class takes no arguments for its kernels. None is SDPA, in the parts that have it.
+    config._attn_implementation = None if original.config._attn_implementation == "sdpa" else "eager"
+    config._experts_implementation = "eager"  # the grouped kernel takes only some widths
     with no_init_weights():  # so the layers that are dropped never take memory
         model = type(original)(config)
     _drop_repeated_layers(model)

@@ -18,7 +18,7 @@ from trainer.tasks.keys import Source
 from trainer.tasks.sources import DataSet, without_eval
 from trainer.utils.files import digest_of, reading
 
-MAX_NAMED = 50  # of the unused columns, and of the kinds of loss
+MAX_NAMED = 50  # a warning names at most this many unused columns, or kinds of dropped content
 Record = dict[str, Any]  # a row's ids and labels as bytes, with its length, its count of loss terms and its checksum
 
 
@@ -29,9 +29,7 @@ class Report:
     split: int = 0
     empty: int = 0  # with nothing to learn
     unused: list[str] = field(default_factory=list)  # columns
-    losses: dict[str, tuple[int, str]] = field(
-        default_factory=dict
-    )  # what was left out: its count of rows, and the first
+    losses: dict[str, tuple[int, str]] = field(default_factory=dict)  # what was left out: how often, and first where
     stops: list[int] = field(default_factory=list)  # the tokens that end the answers
     formats: dict[str, int] = field(default_factory=dict)  # each with its count of rows
 

@@ -51,7 +51,7 @@ class CausalLM(Task):
         self.text = TextData(settings, self.data, self.max_length, rows)
         self._new_tokens = vocabulary.new_tokens(self.text)
         self.vocabulary = self.text.vocabulary = max(rows, vocabulary.token_count(self.text.tokenizer, rows))
-        self._notes: dict[str, Any] = {}  # each is found when it is first needed, unless a stored run has it
+        self._notes: dict[str, Any] = {}  # filled as needed, or by `recall` from a stored run
         self._in_run = False
 
     def build_model(self) -> nn.Module:
@@ -128,7 +128,7 @@ class CausalLM(Task):
 
     def recall(self, notes: dict[str, Any] | None) -> None:
         self._in_run = True
-        # A run from before there were notes has transformers' text class, no frozen tower, and 16-bit experts.
+        # Earlier releases stored no notes. Their runs have the text model alone, and experts in 16 bits.
         self._notes = {"markers": [], "text_class": True} if notes == {} else dict(notes or {})
         if self._notes.get("text_class"):
             self.base.auto_class, self.base.packs_experts = AutoModelForCausalLM, False
@@ -151,7 +151,7 @@ class CausalLM(Task):
         if self.text.tokenizer is not None:
             source = self.settings.tokenizer or self.settings.name
             vocabulary.save_tokenizer(self.text.tokenizer, [source], self.settings, folder)
-        taught = self._notes | self.text.taught()  # a stored run's, where its data has not been read
+        taught = self._notes | self.text.taught()  # `export` reads no data, and has only the stored notes
         vocabulary.save_stops(model, self.text.tokenizer, taught.get("stops", []), self.settings, folder)
         self.text.export(folder, taught.get("formats", {}))
 
@@ -192,7 +192,7 @@ class CausalLM(Task):
         return sorted(found - set(self._new_tokens))
 
     def _method_of(self, model: Any) -> Method:
-        """A subclass may have built a model of its own, which then needs a proof of its own."""
+        """A subclass may have built another model, for which packing and the chunked head must be checked again."""
         if not hasattr(model, "loss_method"):
             method = proof.fastest_method(model, self.max_length, may_pack=self.method.packs)
             if method.packs != self.method.packs:

@@ -30,9 +30,9 @@ RECORD = "training_format.json"  # in an export: the format that `predict` lays 
 
 # What reading takes in host memory, each an upper bound of what was measured.
 LIBRARY_BYTES = 16 * 2**20
-BYTES_PER_CHARACTER = 40  # of the longest row, with its copies
-BYTES_PER_TOKEN = 8 * 2**10  # of max_length: the tokenizer's work on a row, and the rows that wait to be written
-BYTES_PER_WORD = 512  # of the vocabulary, which is described to the cache
+BYTES_PER_CHARACTER = 40  # for each character of the longest row, with its copies
+BYTES_PER_TOKEN = 8 * 2**10  # for each token of max_length: the tokenizer's work, and rows not yet written
+BYTES_PER_WORD = 512  # for each token of the vocabulary, which is hashed for the cache's key
 
 
 class TextData:

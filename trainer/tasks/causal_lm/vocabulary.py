@@ -39,7 +39,7 @@ def token_count(tokenizer: Any, rows: int) -> int:
 
 
 def new_tokens(text: TextData) -> range:
-    """The ids that were never trained. They may lie inside the embedding, which many models pad."""
+    """The ids that model.tokenizer adds to the base's. They may fit inside the embedding, which many models pad."""
     settings, rows = text.settings, text.vocabulary
     count = token_count(text.tokenizer, rows)
     earlier = adapter.tokenizer_of(settings.adapter)
@@ -108,7 +108,10 @@ def _untrained_tokens(tokenizer: Any, model: Any, stored: dict[str, Tensor]) -> 
 
 
 def save_tokenizer(tokenizer: Any, sources: list[str], settings: LanguageModel, folder: Path) -> None:
-    """Copies the first source that loads as this tokenizer, since older libraries read that too. Else it saves it."""
+    """Copies the files of the first source that gives this tokenizer, since older libraries can read those.
+
+    If no source does, as when a subclass has added tokens, transformers writes new files.
+    """
     for source in sources:
         _remove_tokenizer(folder)
         files = _files_of(source, settings)

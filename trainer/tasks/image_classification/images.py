@@ -26,8 +26,8 @@ from trainer.tasks.sources import DataSet, cached_table, files_below, stamps, wa
 
 PHOTO_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif", ".tif", ".tiff", ".ppm", ".pgm"}
 LABEL_COLUMNS = ("label", "labels", "class", "category")
-SAMPLED_IMAGES = 2000  # whose sizes stand for all of them
-UNSEEN_BYTES = 50 * 2**20  # to decode an image on the hub or in Parquet: 4 megapixels
+SAMPLED_IMAGES = 2000  # the plan reads the sizes of about this many
+UNSEEN_BYTES = 50 * 2**20  # assumed for decoding an image that the plan cannot see: 4 megapixels
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ def joined(parts: list[Images], classes: list[str]) -> Images:
 
 
 def most_decoding_bytes(source: Source, at_least: int | None) -> int:
-    """For one image, by the headers of the largest files and of some that are evenly spaced."""
+    """The most RAM that decoding one image takes, by the headers of the largest files and of an even sample."""
     files = (file for folder in matches(source.path) for file in files_below(folder))
     paths = [file for file in files if file.suffix.lower() in PHOTO_SUFFIXES]
     if not paths:

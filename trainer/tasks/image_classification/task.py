@@ -142,7 +142,7 @@ class ImageClassification(Task):
         return round(self._decoding_bytes * self.pixels.memory_factor)
 
     def reading_bytes(self) -> int:
-        """Threads check the images first. The plan always holds `decoding_bytes` for one."""
+        """Before training, several threads decode every image once. The plan already counts one of them."""
         return max(0, self.loader_workers - 1) * self._training_decoding_bytes
 
     def lighter_settings(self) -> list[dict[str, Any]]:
@@ -238,7 +238,7 @@ class ImageClassification(Task):
         return self._stored_classes or self._classes
 
     def _two_or_more(self, names: list[str]) -> list[str]:
-        """Sources share the classes that have the same name."""
+        """The distinct class names of all sources. Fewer than two are refused."""
         if len(classes := list(dict.fromkeys(names))) < 2:
             first = self.data.sources("train")[0]
             raise BadInput(
