@@ -50,7 +50,7 @@ def fit(recipe: Recipe, task: Task | None = None, overrides: Overrides = (), on_
     with setup.joined(config.hardware) as group, _letting_go_on_error(), ExitStack() as workers:
 
         def fork_workers(split: Split) -> None:
-            # Before this process has read a row or built the model, whose open files and memory they would inherit.
+            # Fork before any row is read or the model is built, or the workers would inherit open files and weights.
             workers.enter_context(split.start_workers(group))
 
         splits = Splits(_task(config, task), config.train.seed, config.hardware.workers, fork_workers)
@@ -62,7 +62,7 @@ def fit(recipe: Recipe, task: Task | None = None, overrides: Overrides = (), on_
 
 
 def _run(config: Config, splits: Splits, folder: RunFolder, group: WatchedGroup, on_step: OnStep | None) -> None:
-    """In the order that fails earliest and costs least. `cleanup` undoes it all, in reverse."""
+    """The cheap checks come first, so that a mistake shows early. `cleanup` undoes each stage, in reverse order."""
     task, train = splits.task, config.train
     with ExitStack() as cleanup:
         # The plan, before any weight is loaded.
@@ -98,11 +98,11 @@ def _run(config: Config, splits: Splits, folder: RunFolder, group: WatchedGroup,
         checkpoints = Checkpointer(folder, engine, loader, stopping, memory)
         checkpoints.resume()
         cleanup.enter_context(stopping.catching_signals())
-        memory.take_peaks()  # so that the first step's are its own
+        memory.take_peaks()  # discard the peaks of loading, so that the first step does not report them
         group.watchdog.training = True
         checks.try_loss(config, engine, loader, eval_loader, memory.phase)
         initial = {} if resumed.done else loop.evaluate(engine, eval_loader, memory.phase, "eval/initial_")
-        if initial and not task.has_after_step:  # which may give the metric later
+        if initial and not task.has_after_step:  # after_step may return the monitored metric later
             stopping.require_monitor([name.replace("initial_", "", 1) for name in initial])
 
         # The loop.
@@ -131,14 +131,15 @@ def _train(
     train, resumed = engine.train, checkpoints.resume_point
     steps = loader.split.count_steps(train)
 
-    # An error or a kill may have come between a step's save and its end.
+    # The last run may have saved a step, and then died before it had evaluated or logged that step.
     if resumed.unlogged:
         evaluates = resumed.ends_here or loop.is_due(resumed.done, train.eval_every, steps)
         metrics = _complete_step(engine, eval_loader if evaluates else None, resumed.unlogged, memory.phase)
         stopping.note(metrics)
         logger.log(metrics)
     elif resumed.checkpoint and (saved := checkpoint.metrics_of(resumed.checkpoint)):
-        _complete_step(engine, None, saved, memory.phase)  # an earlier resume logged it, but saved nothing since
+        # An earlier resume may have logged the step, while the checkpoint still lacks what after_step changes.
+        _complete_step(engine, None, saved, memory.phase)
     if resumed.ends_here or stopping.out_of_patience:
         return resumed.done
 
@@ -175,7 +176,7 @@ def _task(config: Config, task: Task | None) -> Task:
 
 @contextmanager
 def _letting_go_on_error() -> Iterator[None]:
-    """A notebook keeps the last traceback, whose frames would keep the model on the GPU."""
+    """Clears an error's local variables. A notebook keeps the last traceback, and so would keep the model too."""
     try:
         yield
     except (TrainerError, KeyboardInterrupt) as error:

@@ -47,9 +47,9 @@ def main() -> NoReturn:
         with _naming_deleted_parts():
             status = _dispatch(sys.argv[1:])
     except TrainerError as error:
-        # Under another launcher, every rank finds a mistake in the recipe, and the first of each machine says so.
+        # Under torchrun or srun, every rank finds the same mistake in the recipe. Only one on each machine prints it.
         local_rank = os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0"))
-        dist = sys.modules.get("torch.distributed")  # once the ranks have joined, a bad row is one rank's alone
+        dist = sys.modules.get("torch.distributed")  # once training runs, an error may be on one rank only
         echo = isinstance(error, BadInput) and local_rank != "0" and not (dist and dist.is_initialized())
         if reports.supervised() or not (error.relayed or echo):
             reports.post_failure(reports.Failure(str(error), error.status))
@@ -107,10 +107,11 @@ def _flag_hint(flag: str) -> str:
     """For a flag of another trainer, such as --lr or --learning-rate=5e-6."""
     flag = flag.partition("=")[0]
     name = flag.removeprefix("--").replace("-", "_").lower()
-    keys = list(flatten(Config(output="any").model_dump()))
+    keys = list(flatten(Config(output="any").model_dump(exclude={"model", "data"})))
     for task in BUILT_IN.values():
         keys += [f"model.{key}" for key in task.model.model_fields] + [f"data.{key}" for key in task.data.model_fields]
     short = {key.rpartition(".")[2]: key for key in reversed(keys)}
+    short |= {"model": "model.name", "data": "data.train", "num_workers": "hardware.workers"}
     start = f"{flag} is not an option. A setting is written key=value, as in train.lr=1e-5."
     if name in keys or name in short:
         return f"{start} For this one, set {short.get(name, name)}."

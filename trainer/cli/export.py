@@ -114,7 +114,7 @@ def _read_data(splits: Any, record: dict[str, Any]) -> None:
 
 
 def _started_in(run: Path, config: Config) -> Path:
-    """The run's working directory, where its relative `output` shows it. A task may need it for its own files."""
+    """The directory that the run started in, worked out from a relative `output`. A task may read files there."""
     output = Path(config.output).parts
     return run.parents[len(output) - 1] if output and run.parts[1:][-len(output) :] == output else Path.cwd()
 

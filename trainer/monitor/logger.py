@@ -21,12 +21,12 @@ if TYPE_CHECKING:
 
 PLOT_SECONDS = 600
 LINE_SECONDS = 5  # between plain lines of progress
-WARNING_RATIO = 1.1  # measured over predicted memory, from which there is a warning
-WAITING_FRACTION, WAITING_SECONDS = 0.2, 3  # of the steps' time, and in all, from which waiting for rows is named
+WARNING_RATIO = 1.1  # warn when measured memory is this many times the prediction
+WAITING_FRACTION, WAITING_SECONDS = 0.2, 3  # warn once the wait for rows exceeds both: of the steps' time, and in all
 
 
 class MetricsLogger:
-    """Every rank may hold one, and the first one's writes."""
+    """Every rank calls it, but only the first rank writes."""
 
     def __init__(self, folder: RunFolder, plan: Plan) -> None:
         self.folder, self.plan = folder, plan
@@ -34,7 +34,7 @@ class MetricsLogger:
         self._warned: set[str] = set()
         self._waited = self._stepped = 0.0  # seconds
         self._plotted = time.monotonic()
-        self._chart: Path | None = None  # if the latest step drew it
+        self._chart: Path | None = None  # memory.png, if it was drawn at the latest step
 
     def __enter__(self) -> "MetricsLogger":
         self.folder.group.on_first_rank(self._open)
@@ -72,7 +72,7 @@ class MetricsLogger:
         self._chart = self._plot() if due else None
         if self.wandb:
             self.wandb.log(metrics, self._chart)
-        if metrics["step"] > self.folder.resume_point.done:  # or an earlier process took it, and this one evaluated it
+        if metrics["step"] > self.folder.resume_point.done:  # otherwise an earlier process trained this step
             self.progress.show(metrics)
             self._compare_memory(metrics)
         if metrics["step"] > self.folder.resume_point.done + 1:  # a first step waits for the workers to get ahead
@@ -103,10 +103,9 @@ class MetricsLogger:
         terminal.warn(f"The steps spend {fraction:.0%} of their time waiting for rows (train/data_seconds). {cure}")
 
     def _plot(self) -> Path | None:
-
         self._plotted, path = time.monotonic(), self.folder.path / "memory.png"
         if history := self.folder.history():
-            with suppress(OSError):  # a full disk is reported by what matters more
+            with suppress(OSError):  # if the disk is full, the next checkpoint or log line will say so
                 plot(history, path)
                 return path
         return None

@@ -24,8 +24,8 @@ STEP_PHASES = ("forward", "backward", "optimizer")
 class Peak(NamedTuple):
     """One rank's bytes in one phase."""
 
-    allocated: int = 0  # on the device; blocks that are merely cached are given back under pressure, and do not count
-    outside: int = 0  # on the device, beside torch's allocator
+    allocated: int = 0  # GPU memory in tensors; torch's cache of free blocks does not count
+    outside: int = 0  # GPU memory outside torch's allocator, such as the CUDA context
     host: int = 0
 
 
@@ -38,7 +38,8 @@ class MemoryMonitor:
         self._phase = "loading"
         self._host: dict[str, int] = {}
         self._device: dict[str, int] = {}
-        self._helpers = self._highest = 0
+        self._helpers = 0  # host bytes of the launcher, the data workers and wandb's service
+        self._highest = 0  # this rank's host bytes, at their peak over the whole run
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._sample_often, daemon=True)
         self._thread.start()
@@ -118,6 +119,7 @@ class MemoryMonitor:
         return self._highest * self.group.local_size + self._helpers
 
     def _leave_kill_message(self) -> None:
+        """Linux kills a process that runs out of RAM with no warning, so the explanation is written in advance."""
         fate = "ran out, if it was the kernel that killed it,"
         reports.post_kill_message(self.group.rank, self._explain(self.plan.host, self._machine_peak(), fate))
 
@@ -138,6 +140,6 @@ class MemoryMonitor:
 
 
 def _outside_allocator(plan: Plan) -> int:
-    """The CUDA context and NCCL's buffers. The driver's figure includes other programs', hence the bound."""
+    """The CUDA context and NCCL's buffers. It is capped, since the driver also counts other programs' memory."""
     free, total = torch.cuda.mem_get_info()
     return int(min(total - free - torch.cuda.memory_reserved(), 2 * plan.device.parts.get("runtime", 0) * GIB))

@@ -31,7 +31,7 @@ class Wandb:
             own = _own_settings()
             mode = own.mode if config.wandb.mode == "auto" else config.wandb.mode
             if mode in ("online", "run") and _has_login(own.base_url):
-                online_id, run_id = run_id, f"{run_id}-offline"  # its service keeps the id of a failed attempt in use
+                online_id, run_id = run_id, f"{run_id}-offline"  # wandb refuses to reuse a failed attempt's id
                 self._start("online", online_id)
         if mode != "disabled" and self.run is None:
             with self._warning_on_error():
@@ -45,7 +45,7 @@ class Wandb:
     def close(self, failed: bool, chart: Path | None = None) -> None:
         with self._cleanup, self._warning_on_error():
             if self.run is not None:
-                self.run.summary.update(_image(chart))  # logging it would use up a step that a resumed run needs
+                self.run.summary.update(_image(chart))  # `log` would use up the step number that a resume needs
                 self.run.finish(exit_code=int(failed))
 
     def _start(self, mode: Any, run_id: str) -> None:
@@ -128,5 +128,5 @@ def _session() -> Iterator[None]:
 
 
 def _image(chart: Path | None) -> dict[str, Any]:
-    """A picture stays in the run folder. wandb's own charts are artifacts, which an offline run keeps outside it."""
+    """An image is stored in the run folder. A wandb chart is an artifact, which an offline run stores elsewhere."""
     return {CHART: wandb.Image(str(chart))} if chart else {}
