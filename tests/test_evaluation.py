@@ -174,3 +174,4 @@ def test_patience_and_the_best_step_go_by_the_monitored_metric(tmp_path, capsys)
     ):
         fit(tmp_path / "b", Scored(), monitor="eval/f2")
     assert not (tmp_path / "b").exists()
+    assert "A lower eval/f2 counts as better" in capsys.readouterr().err

@@ -1,5 +1,6 @@
 """A task's own DataLoader, scheduler and after_step, and what a run says of its rows."""
 
+import copy
 import json
 import os
 import random
@@ -14,7 +15,14 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader, DistributedSampler, Subset, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    Subset,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+    get_worker_info,
+)
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_cosine_schedule_with_warmup
 
 import trainer
@@ -99,6 +107,40 @@ def test_a_sampler_with_state_and_no_length_resumes(tmp_path):
         run("a", None)
     run("a", 2)
     assert column(run("a", 6), "train/input") == column(run("b", 6), "train/input")
+
+
+class ShufflingInPlace:
+    def __init__(self):
+        self.order, self.passes = list(range(12)), []
+
+    def __len__(self):
+        return 12
+
+    def __iter__(self):
+        random.shuffle(self.order)
+        self.passes.append([index / 10 for index in self.order])
+        return iter(self.order)
+
+
+def test_the_checks_before_a_run_use_up_no_pass_of_its_sampler(tmp_path):
+    for epochs in (1, 2):  # the second run resumes, and so makes other checks
+        sampler = ShufflingInPlace()
+        lines = fit(tmp_path / "shuffled", Line(DataLoader(ROWS, sampler=sampler), ROWS[:2]), epochs=epochs)
+    assert column(lines, "train/input") == pytest.approx(np.reshape(sampler.passes, (6, 4)).mean(1).tolist())
+    once = fit(tmp_path / "once", Line(DataLoader(ROWS, sampler=iter(range(12)))), max_steps=3)
+    assert column(once, "train/input") == pytest.approx([0.15, 0.55, 0.95])
+
+
+def test_a_worker_init_fn_gets_the_users_dataset_and_a_seed_that_follows_the_runs(tmp_path):
+    def start(_):
+        info = get_worker_info()
+        info.dataset.read = lambda _: torch.tensor([1 + info.seed % 1000 / 1000, 1.0])
+
+    def first_input(seed):
+        loader = DataLoader(Lazy(ROWS.__getitem__, 4), num_workers=1, worker_init_fn=start)
+        return fit(tmp_path / str(seed), Line(loader), max_steps=1, seed=seed)[0]["train/input"]
+
+    assert len({value for value in map(first_input, (1, 2)) if value >= 1}) == 2
 
 
 def test_a_loader_is_not_a_stream_of_batches_and_what_it_loses_is_named(tmp_path, capsys):
@@ -208,7 +250,13 @@ def test_the_rows_of_a_step_are_those_that_it_trained_on(tmp_path, capsys):
 
 @pytest.mark.parametrize(
     ("flag", "hint"),
-    [("--lr 5e-6", "set train.lr"), ("--batch-size=8", "set train.batch_size"), ("--bf16", "set plan.precision")],
+    [
+        ("--lr 5e-6", "set train.lr"),
+        ("--batch-size=8", "set train.batch_size"),
+        ("--bf16", "set plan.precision"),
+        ("--model gpt2", "set model.name"),
+        ("--metric_for_best_model f1", "set train.monitor"),
+    ],
 )
 def test_a_flag_gets_the_name_of_its_key(flag, hint):
     with pytest.raises(trainer.BadInput, match=hint):
@@ -310,3 +358,52 @@ def test_samples_are_those_of_the_model_at_each_evaluation(tmp_path, tiny_lm, to
     model, tokenizer = (kind.from_pretrained(tmp_path / "model") for kind in (AutoModelForCausalLM, AutoTokenizer))
     tokens = model.generate(**tokenizer("Once upon a time", return_tensors="pt"), max_new_tokens=8, do_sample=False)
     assert list(samples) == ["2", "3"] and samples["3"] == repr(tokenizer.decode(tokens[0]))
+
+
+@on_both_engines
+def test_a_moving_average_in_frozen_weights_is_not_rounded_to_16_bits(tmp_path, stage):
+    class Drifting(Line):
+        def build_model(self):
+            model = super().build_model()
+            model.average = nn.Parameter(torch.ones(2, 2), requires_grad=False)
+            return model
+
+        def after_step(self, model, metrics):
+            model.average.data.mul_(0.999)  # in bf16, that rounds back to 1
+
+    for steps in (1, 3):
+        fit(tmp_path, Drifting(), "plan.precision=bf16", f"plan.zero_stage={stage}", max_steps=steps)
+    (part,) = tmp_path.glob("checkpoints/step-3/*.safetensors")  # the export is in bf16
+    average = load_file(part)["weight/average"]
+    torch.testing.assert_close(average, torch.full((2, 2), 0.999**3))
+
+
+def test_a_deep_copy_of_the_model_runs_on_its_own_weights(tmp_path):
+    class Copying(Line):
+        def build_model(self):
+            blocks = [nn.Sequential(nn.Linear(2, 2), norm(2)) for norm in (nn.LayerNorm, nn.BatchNorm1d)]
+            return nn.Sequential(*blocks)
+
+        def after_step(self, model, metrics):
+            copied = copy.deepcopy(model).eval()
+            for block in copied:
+                block[1].weight.zero_(), block[1].bias.fill_(7)
+            return {f"block/{number}": block(torch.ones(2, 2)).mean() for number, block in enumerate(copied)}
+
+    plan = ["plan.precision=bf16", "plan.half_weights=true", "plan.checkpointing=true"]
+    (line,) = fit(tmp_path, Copying(), *plan, max_steps=1)
+    assert line["block/0"] == line["block/1"] == 7
+
+
+def test_freezing_a_weight_in_after_step_is_refused_and_loses_no_step(tmp_path):
+    class Freezing(Line):
+        freezes = True
+
+        def after_step(self, model, metrics):
+            model[1].bias.requires_grad_(not (Freezing.freezes and metrics["step"] == 2))
+
+    with pytest.raises(trainer.BadInput, match=r"requires_grad of 1\.bias"):
+        fit(tmp_path, Freezing())
+    assert (tmp_path / "checkpoints/step-2").exists()
+    Freezing.freezes = False
+    assert column(fit(tmp_path, Freezing()), "step") == [1, 2, 3]

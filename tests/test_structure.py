@@ -109,7 +109,7 @@ def test_the_loop_takes_no_step_past_its_last():
 
 def test_a_program_that_never_stops_its_workers_still_ends():
     program = (
-        "from trainer.core import group, workers; running = workers.Workers(str, 1, group.Group('cpu')); "
+        "from trainer.core import group, workers; running = workers.Workers(str, 1, group.Group('cpu'), str, 0); "
         "running.submit(iter([7]), pin=False); print(running.take())"
     )
     assert Job([sys.executable, "-c", program], cold=True).succeed(timeout=90).stdout == "7\n"

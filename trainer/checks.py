@@ -18,7 +18,7 @@ from trainer.core.errors import BadInput, TrainerError
 from trainer.core.loop import Phase
 from trainer.core.objective import evaluating
 from trainer.core.optimizer import learning_rates
-from trainer.core.streams import STREAM_BLOCK, shuffles, unused_options
+from trainer.core.streams import STREAM_BLOCK, unused_options
 from trainer.core.task import Task
 from trainer.core.torch_utils import seed_everything
 from trainer.engines.any_optimizer import traits
@@ -47,10 +47,12 @@ def require_usable_data(train: Train, splits: Splits) -> None:
     if splits.training.is_streamed and train.shuffle:
         warnings.append("train.shuffle is not used: a stream is read in its own order. Set it to false.")
     sampler = splits.training.sampler
-    if sampler is not None and "shuffle" in train.model_fields_set and train.shuffle != shuffles(sampler):
+    if sampler is not None and "shuffle" in train.model_fields_set and train.shuffle != sampler.shuffles:
         warnings.append("train.shuffle is not used: the DataLoader's sampler sets the order.")
     if splits.evaluation is None and train.monitor != Train().monitor:
         warnings.append("train.monitor is not used: there are no rows to evaluate on.")
+    elif "loss" not in train.monitor and "monitor_mode" not in train.model_fields_set:
+        warnings.append(f"A lower {train.monitor} counts as better. Set train.monitor_mode to max, or to min if so.")
     for split in filter(None, (splits.training, splits.evaluation)):
         warnings += _loader_warnings(split, train)
     for warning in dict.fromkeys(warnings):

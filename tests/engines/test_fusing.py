@@ -47,6 +47,27 @@ def test_a_norm_is_fused_only_where_it_equals_torchs(name, is_plain):
     assert ("aten::rms_norm" in operations) == is_plain
 
 
+class OwnRMSNorm(torch.nn.Module):
+    def __init__(self, of_variance=None, after=None, dim=-1):
+        super().__init__()
+        self.weight, self.eps = torch.nn.Parameter(torch.randn(4)), 1e-6
+        self.of_variance, self.after, self.dim = of_variance, after, dim
+
+    def forward(self, inputs):
+        variance = (self.of_variance or torch.clone)(inputs.square().mean(self.dim, keepdim=True))
+        return (self.after or torch.clone)(inputs * (variance + self.eps).rsqrt() * self.weight)
+
+
+def test_each_norm_of_a_class_keeps_its_own_values_and_gradients():
+    options = [{}, {"after": torch.tanh}, {"after": torch.nn.SiLU()}, {"of_variance": torch.detach}, {"dim": 2}]
+    norms = torch.nn.ModuleList(OwnRMSNorm(**each) for each in options)
+    inputs = torch.randn(2, 3, 5, 4, requires_grad=True)
+    for norm, fast in zip(norms, fused(norms), strict=True):
+        results = [(outputs, torch.autograd.grad(outputs.sum(), inputs)) for outputs in (fast(inputs), norm(inputs))]
+        torch.testing.assert_close(*results)
+    assert "forward" in vars(fused(norms)[0])
+
+
 @pytest.mark.parametrize(
     ("options", "is_plain"), [({"use_rslora": True}, True), ({"use_dora": True}, False), ({"lora_bias": True}, False)]
 )
@@ -56,6 +77,27 @@ def test_plain_lora_adds_into_the_bases_output(options, is_plain):
     *found, operations = loss_gradients_and_operations(fused(model))
     torch.testing.assert_close(found, loss_gradients_and_operations(model)[:2], atol=1e-5, rtol=1e-4)
     assert ("aten::addmm_" in operations) == is_plain
+
+
+def test_fused_blocks_share_one_compiled_graph():
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph.forward
+
+    class Block(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = OwnRMSNorm()
+
+        def forward(self, inputs):
+            return inputs + self.norm(inputs)
+
+    inputs = torch.randn(2, 4)
+    for block in fused(torch.nn.ModuleList([Block(), Block()])):
+        torch.testing.assert_close(torch.compile(block.forward, backend=backend)(inputs), block(inputs))
+    assert len(graphs) == 1
 
 
 def test_gradients_that_the_products_add_follow_a_plain_loop(tiny_lm, token_file, tmp_path, monkeypatch):

@@ -15,7 +15,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from trainer.core.config import Settings
-from trainer.core.torch_utils import pinned
+from trainer.core.torch_utils import pinned, wrap_forward
 
 # Pinned blocks are cached by size, rounded up to a power of two. With one size, any micro-batch reuses them all.
 PIECE_BYTES = 2**23
@@ -37,27 +37,28 @@ def find_blocks(module: nn.Module) -> list[nn.Module]:
 
 def recompute(block: nn.Module, settings: Settings) -> None:
     """Makes `block` keep only its inputs. It is not wrapped, so that its parameters keep their names."""
-    forward = block.forward
+    wrap_forward(block, partial(_checkpointed, settings))
 
-    def checkpointed(*args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return forward(*args, **kwargs)
-        count, names = len(args), list(kwargs)
 
-        def run(*inputs: Any) -> Any:
-            return forward(*inputs[:count], **dict(zip(names, inputs[count:], strict=True)))
+def _checkpointed(
+    settings: Settings, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    count, names = len(args), list(kwargs)
 
-        with offloading(settings.pin_memory) if settings.offload_activations else nullcontext():
-            return checkpoint(
-                run,
-                *args,
-                *kwargs.values(),  # torch offloads positional inputs only, and finds the GPU's RNG by them
-                use_reentrant=False,
-                context_fn=lambda: (nullcontext(), frozen_statistics(block)),
-                determinism_check="none",  # it compares shapes, and ZeRO-3 empties a weight between its uses
-            )
+    def run(*inputs: Any) -> Any:
+        return forward(*inputs[:count], **dict(zip(names, inputs[count:], strict=True)))
 
-    block.forward = checkpointed
+    with offloading(settings.pin_memory) if settings.offload_activations else nullcontext():
+        return checkpoint(
+            run,
+            *args,
+            *kwargs.values(),  # torch offloads positional inputs only, and finds the GPU's RNG by them
+            use_reentrant=False,
+            context_fn=lambda: (nullcontext(), frozen_statistics(block)),
+            determinism_check="none",  # it compares shapes, and ZeRO-3 empties a weight between its uses
+        )
 
 
 class frozen_statistics:

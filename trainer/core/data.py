@@ -11,12 +11,12 @@ from itertools import chain, count, islice
 from typing import Any
 
 import numpy as np
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset, default_collate, get_worker_info
 
 from trainer.core.config import Train
 from trainer.core.errors import BadInput, TrainerError, first_line
 from trainer.core.group import Group
-from trainer.core.streams import Stream, as_one_rank, count_sampled_rows, one_pass, peek, sampler_of
+from trainer.core.streams import Sampled, Stream, as_one_rank, peek
 from trainer.core.task import Rows, Task
 from trainer.core.torch_utils import cpu_random_state_kept, seed_cpu, seed_everything
 from trainer.core.workers import Workers
@@ -68,7 +68,8 @@ class Split:
         self.is_streamed = self.rows is not None and not _is_indexed(self.rows)
         if self.is_streamed:
             if not isinstance(self.rows, Iterable):
-                raise BadInput(f'Task.dataset("{name}") returned a {type(source).__name__}, which is not iterable.')
+                kind = type(self.rows).__name__
+                raise BadInput(f'Task.dataset("{name}") gave a {kind}, which is not iterable, and lacks len or [].')
             self.rows = Stream(self.rows, lambda: _rows_of(self._open()), seed)
         self.known_rows = peek(self.rows)  # all the rows, or the first few of a stream
 
@@ -76,7 +77,7 @@ class Split:
         self.collate: Callable[[list[Any]], Any] = task.collate
         self.sampler, self.workers = None, default_workers(task)
         if self.loader is not None:
-            self.sampler = None if self.is_streamed else sampler_of(self.loader, seed)
+            self.sampler = None if self.is_streamed else Sampled(self.loader, seed)
             self.workers = self.loader.num_workers or self.workers
             if self.loader.collate_fn is not default_collate:
                 self.collate = self.loader.collate_fn
@@ -92,7 +93,7 @@ class Split:
     def epoch_rows(self) -> int | None:
         """The number of rows in an epoch. None for a stream, or a sampler with no length."""
         if self.sampler is not None:
-            return count_sampled_rows(self.sampler, self.seed)
+            return self.sampler.count_rows()
         return None if self.is_streamed else len(self.rows)
 
     def count_steps(self, train: Train) -> int:
@@ -154,13 +155,12 @@ class Split:
     def start_workers(self, group: Group) -> Workers:
         """The first call starts the worker processes, and later calls return the same ones."""
         if self._workers is None:
-            init = None if self.loader is None else self.loader.worker_init_fn
-            self._workers = Workers(self.make_batch, self.workers, group, init)
+            self._workers = Workers(self.make_batch, self.workers, group, self._init_worker, self.seed)
         return self._workers
 
     def _draws_in_own_order(self, epoch: int, size: int) -> Iterator[Draw]:
         """A stream gives the rows themselves, and a sampler their indices."""
-        items = iter(self.rows) if self.is_streamed else one_pass(self.sampler, self.seed, epoch)
+        items = iter(self.rows) if self.sampler is None else self.sampler.epoch(epoch)
         for start in count(0, size):
             taken = list(islice(items, size))
             if not taken:
@@ -170,6 +170,12 @@ class Split:
                 yield Draw(epoch, indices=places, seeds=places, rows=taken)
             else:
                 yield Draw(epoch, indices=np.array(taken), seeds=places)
+
+    def _init_worker(self, number: int) -> None:
+        if self.loader is not None and self.loader.worker_init_fn:
+            # It expects to find the user's dataset there, and not the one that makes whole batches.
+            object.__setattr__(get_worker_info(), "dataset", self.loader.dataset)
+            self.loader.worker_init_fn(number)
 
     def _epochs(self, first: int, train: Train) -> Iterator[Draw]:
         for epoch in count(first):

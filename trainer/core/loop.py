@@ -169,6 +169,7 @@ def after_step(engine: Engine, metrics: Metrics, phase: Phase) -> Metrics:
         with torch.no_grad(), engine.objective.autocast():
             returned = task.after_step(engine.model, dict(metrics)) or {}
         engine.model.train()
+        _require_same_trainable(engine)
         try:
             own = {str(name): float(value) for name, value in returned.items()}
         except (AttributeError, TypeError, ValueError, RuntimeError):
@@ -177,6 +178,18 @@ def after_step(engine: Engine, metrics: Metrics, phase: Phase) -> Metrics:
             raise BadInput(f"Task.after_step returns {min(taken)}, which the run logs itself. Rename it.")
     # The first rank's values, so that all ranks agree on when to stop.
     return engine.group.gather(own)[0] | {"train/after_step_seconds": time.perf_counter() - started}
+
+
+def _require_same_trainable(engine: Engine) -> None:
+    parameters = dict(engine.model.named_parameters())
+    changed = [name for name, p in parameters.items() if p.requires_grad != (name in engine.trainable)]
+    for name in changed:
+        parameters[name].requires_grad_(name in engine.trainable)  # so that the step can still be saved
+    if changed:
+        raise BadInput(
+            f"Task.after_step sets requires_grad of {changed[0]}, but the optimizer keeps the weights that it began "
+            "with. To train in stages, start a new run for each, and load the last one's export in build_model."
+        )
 
 
 def means(sums: Counter[str], count: float, group: Group, prefix: str) -> Metrics:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from types import MethodType
 from typing import Any
 
 import torch
@@ -117,6 +118,8 @@ class Compiler:
         self._failed = False
 
     def compile(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        if isinstance(forward, MethodType):  # it stays a method, so that a deep copy of the block runs its own weights
+            return MethodType(self.compile(forward.__func__), forward.__self__)
         # Micro-batches differ in size from the start, so a first compilation for one size would be wasted.
         return torch.compile(forward, backend=self, dynamic=True)
 

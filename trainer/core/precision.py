@@ -1,6 +1,6 @@
 """Mixed precision: the dtype of each of a model's tensors, and what its layers need in order to run in it."""
 
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from trainer.core import terminal
 from trainer.core.compat import tree_map_only
 from trainer.core.config import Settings
+from trainer.core.torch_utils import wrap_forward
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -27,19 +28,21 @@ def narrowed(dtype: torch.dtype) -> torch.dtype:
     return {torch.float64: torch.float32, torch.complex128: torch.complex64}.get(dtype, dtype)
 
 
-def held_as(parameter: Tensor, settings: Settings) -> torch.dtype:
+def held_as(parameter: Tensor, settings: Settings, frozen_in_fp32: bool = False) -> torch.dtype:
     """The dtype in which a run holds this parameter."""
     if not parameter.is_floating_point():
         return narrowed(parameter.dtype)
+    if not parameter.requires_grad and frozen_in_fp32:
+        return torch.float32
     if not parameter.requires_grad and parameter.ndim >= 2:
         return DTYPES[settings.precision]  # a frozen matrix needs no master, and autocast would round it anyway
     return weight_dtype(settings)
 
 
-def place_parameters(model: nn.Module, settings: Settings, device: torch.device) -> None:
+def place_parameters(model: nn.Module, settings: Settings, device: torch.device, frozen_in_fp32: bool = False) -> None:
     """Casts the parameters and moves them to the device, one by one, so that no second whole copy ever exists."""
     for parameter in model.parameters():
-        dtype, layout = held_as(parameter, settings), torch.contiguous_format
+        dtype, layout = held_as(parameter, settings, frozen_in_fp32), torch.contiguous_format
         # A CPU tensor is copied, since it may be mapped from its file, or kept by `unrounded_weights`.
         parameter.data = parameter.data.to(device, dtype, copy=parameter.is_cpu, memory_format=layout)
     for layer in quantized_layers(model):
@@ -70,11 +73,11 @@ def adapt_layers(model: nn.Module, settings: Settings) -> None:
 
 def _adapt(module: nn.Module, dtype: torch.dtype) -> None:
     if dtype != torch.float32 and isinstance(module, NORMS):
-        _accept_any_dtype(module)
+        wrap_forward(module, _accept_any_dtype)
     if dtype != torch.float32 and isinstance(module, UNCAST):
         _narrow_inputs(module, dtype)
     if isinstance(module, nn.modules.batchnorm._BatchNorm):
-        _accept_one_value(module)
+        wrap_forward(module, _accept_one_value)
     if isinstance(module, nn.Embedding | nn.EmbeddingBag):
         module.sparse = False  # AdamW's update is dense, and DDP would expect a sparse gradient
 
@@ -86,40 +89,30 @@ def _narrow_inputs(module: nn.Module, dtype: torch.dtype) -> None:
     module.register_forward_pre_hook(narrow, with_kwargs=True)
 
 
-def _accept_one_value(norm: nn.Module) -> None:
+def _accept_one_value(norm: nn.Module, forward: Callable[..., Tensor], inputs: Tensor) -> Tensor:
     """BatchNorm refuses one value per channel, as one row may give. Then it uses its running statistics."""
-    forward = norm.forward
-
-    def accepting(inputs: Tensor) -> Tensor:
-        training = norm.training
-        norm.training = training and inputs.numel() > inputs.shape[1]
-        try:
-            return forward(inputs)
-        finally:
-            norm.training = training
-
-    norm.forward = accepting
+    training = norm.training
+    norm.training = training and inputs.numel() > inputs.shape[1]
+    try:
+        return forward(inputs)
+    finally:
+        norm.training = training
 
 
-def _accept_any_dtype(norm: nn.Module) -> None:
+def _accept_any_dtype(norm: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """A norm's kernel refuses 16-bit weights with fp32 inputs or statistics, so then its weights are cast to fp32."""
-    forward = norm.forward
     plain = type(norm).forward in (nn.LayerNorm.forward, nn.GroupNorm.forward)
-
-    def accepting(*args: Any, **kwargs: Any) -> Any:
-        if plain and args and getattr(norm.weight, "dtype", None) == args[0].dtype:
-            # The kernel sums in fp32 by itself. A GPU's autocast would widen the weights, the input and the output.
-            with torch.autocast(args[0].device.type, enabled=False):
-                return forward(*args, **kwargs)
-        weights = {name: weight.float() for name, weight in norm.named_parameters(recurse=False)}
-        vars(norm).update(weights)  # an instance attribute hides the parameter of the same name
-        try:
+    if plain and args and getattr(norm.weight, "dtype", None) == args[0].dtype:
+        # The kernel sums in fp32 by itself. A GPU's autocast would widen the weights, the input and the output.
+        with torch.autocast(args[0].device.type, enabled=False):
             return forward(*args, **kwargs)
-        finally:
-            for name in weights:
-                del vars(norm)[name]
-
-    norm.forward = accepting
+    weights = {name: weight.float() for name, weight in norm.named_parameters(recurse=False)}
+    vars(norm).update(weights)  # an instance attribute hides the parameter of the same name
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        for name in weights:
+            del vars(norm)[name]
 
 
 def quantized_layers(model: nn.Module) -> list[Any]:
@@ -133,10 +126,10 @@ def compute_4_bit_in(model: nn.Module, dtype: torch.dtype) -> None:
         if layer.weight.dtype != torch.uint8:  # a checkpoint may store the bits as floats, which a cast would ruin
             layer.weight.data = layer.weight.data.view(torch.uint8).view(-1, 1)
         layer.quant_state.dtype = dtype
-        layer.forward = partial(_forward_4_bit, layer)
+        wrap_forward(layer, _forward_4_bit)
 
 
-def _forward_4_bit(layer: Any, inputs: Tensor) -> Tensor:
+def _forward_4_bit(layer: Any, _: Any, inputs: Tensor) -> Tensor:
     """As nn.Linear under autocast.
 
     The layer's own forward casts its bias in place. On a CPU with bf16 arithmetic, it also repacks its weight at the

@@ -5,7 +5,7 @@ import operator
 import random
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import AbstractContextManager
-from itertools import chain, count, islice
+from itertools import chain, count, islice, tee
 from types import SimpleNamespace
 from typing import Any
 
@@ -68,58 +68,57 @@ def peek(dataset: Any) -> Any:
     return dataset.head if isinstance(dataset, Stream) else dataset
 
 
-class Flattened:
-    """The rows of a batch sampler, in its order."""
+class Sampled:
+    """The row numbers that a DataLoader's sampler gives, for all the ranks together, and seeded for each epoch."""
 
-    def __init__(self, sampler: Any) -> None:
-        self.sampler = sampler
+    def __init__(self, loader: DataLoader[Any], seed: int) -> None:
+        self._seed = seed
+        batches = loader.batch_sampler
+        self._gives_batches = type(batches) is not BatchSampler
+        sampler: Any = batches.sampler if type(batches) is BatchSampler else batches
+        if isinstance(sampler, DistributedSampler):  # it may have been told its rank
+            sampler = copy.copy(sampler)
+            sampler.num_replicas, sampler.rank, sampler.seed = 1, 0, sampler.seed + seed
+            sampler.num_samples = sampler.total_size = len(sampler.dataset)
+        self._sampler = sampler
+        self.shuffles = not isinstance(sampler, SequentialSampler) and getattr(sampler, "shuffle", True)
+        # A pass may change the sampler, as a shuffle in place does. Checks look at the first epoch too, on some ranks
+        # and not after a resume, so that epoch is drawn once and kept.
+        self._first_epoch = self._blocks(0)
 
-    def __iter__(self) -> Iterator[int]:
-        return chain.from_iterable(self.sampler)
+    def count_rows(self) -> int | None:
+        """The rows in an epoch. None if the sampler has no length."""
+        if not isinstance(self._sampler, Sized):
+            return None
+        return sum(1 for _ in self.epoch(0)) if self._gives_batches else len(self._sampler)
+
+    def epoch(self, number: int) -> Iterator[int]:
+        if number > 0:
+            return chain.from_iterable(self._blocks(number))
+        self._first_epoch, blocks = tee(self._first_epoch)
+        return chain.from_iterable(blocks)
+
+    def _blocks(self, epoch: int) -> Iterator[np.ndarray]:
+        for number in count():
+            with cpu_random_state_kept():
+                block_seed = seed_cpu(self._seed, epoch, number)
+                if number == 0:
+                    _start_epoch(self._sampler, epoch, block_seed)
+                    indices = chain.from_iterable(self._sampler) if self._gives_batches else iter(self._sampler)
+                block = list(islice(indices, SAMPLER_BLOCK))
+            try:
+                rows = np.fromiter(map(operator.index, block), np.int64)
+            except TypeError:
+                raise BadInput(f"The DataLoader's sampler must give row numbers, not {block[0]!r:.80}.") from None
+            yield rows
+            if len(block) < SAMPLER_BLOCK:
+                return
 
 
 def as_one_rank() -> AbstractContextManager[None]:
     """Inside it, a DistributedSampler takes all the rows, and needs no process group. The loop deals the rows out."""
     alone = SimpleNamespace(is_available=lambda: True, get_world_size=lambda: 1, get_rank=lambda: 0)
     return patched(distributed, "dist", alone)
-
-
-def sampler_of(loader: DataLoader[Any], seed: int) -> Any:
-    """What gives the loader's row numbers, one by one and for all the ranks together."""
-    batches = loader.batch_sampler
-    if type(batches) is not BatchSampler:
-        return Flattened(batches)
-    sampler = batches.sampler
-    if isinstance(sampler, DistributedSampler):  # it may have been told its rank
-        sampler = copy.copy(sampler)
-        sampler.num_replicas, sampler.rank, sampler.seed = 1, 0, sampler.seed + seed
-        sampler.num_samples = sampler.total_size = len(sampler.dataset)  # type: ignore[arg-type]
-    return sampler
-
-
-def count_sampled_rows(sampler: Any, seed: int) -> int | None:
-    """The rows in an epoch. None if the sampler has no length."""
-    if isinstance(sampler, Flattened) and isinstance(sampler.sampler, Sized):
-        return sum(1 for _ in one_pass(sampler, seed, 0))
-    return len(sampler) if isinstance(sampler, Sized) else None
-
-
-def one_pass(sampler: Any, seed: int, epoch: int) -> Iterator[int]:
-    """An epoch's row numbers. They depend on the seed and the epoch alone, so every rank and a resume get the same."""
-    for number in count():
-        with cpu_random_state_kept():
-            block_seed = seed_cpu(seed, epoch, number)
-            if number == 0:
-                _start_epoch(sampler, epoch, block_seed)
-                indices = iter(sampler)
-            block = list(islice(indices, SAMPLER_BLOCK))
-        try:
-            block = list(map(operator.index, block))
-        except TypeError:
-            raise BadInput(f"The DataLoader's sampler gives {block[0]!r:.80}, but it must give row numbers.") from None
-        yield from block
-        if len(block) < SAMPLER_BLOCK:
-            return
 
 
 def unused_options(loader: DataLoader[Any], train: Train) -> list[str]:
@@ -139,10 +138,6 @@ def unused_options(loader: DataLoader[Any], train: Train) -> list[str]:
         "multiprocessing_context (workers are forked)": loader.multiprocessing_context,
     }
     return [name for name, is_set in found.items() if is_set]
-
-
-def shuffles(sampler: Any) -> bool:
-    return not isinstance(sampler, SequentialSampler) and getattr(sampler, "shuffle", True)
 
 
 def _start_epoch(sampler: Any, epoch: int, seed: int) -> None:

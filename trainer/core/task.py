@@ -85,6 +85,11 @@ class Task(ABC):
         """Whether the task may change weights in place, as pruning does. The engine then copies that to the masters."""
         return self.has_after_step or not self.static_graph
 
+    @property
+    def frozen_in_fp32(self) -> bool:
+        """`after_step` may keep a moving average in frozen weights. In 16 bits, its small updates would round away."""
+        return self.has_after_step and self.saves_frozen
+
     def score(self, outputs: Any) -> Mapping[str, float]:
         """Metrics that are not sums, such as F1, from the "outputs" that `loss` returned for every evaluated row."""
         return {}

@@ -1,10 +1,12 @@
-"""Small helpers on torch: the tensors in a nested batch, pinned memory, and random state."""
+"""Small helpers on torch: the tensors in a nested batch, a wrapped forward, pinned memory, and random state."""
 
 import copy
 import dataclasses
 import random
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,22 @@ from trainer.core import terminal
 from trainer.core.errors import first_line
 
 pinning_failures: list[str] = []  # holds a run's first, so that it warns only once
+
+
+def wrap_forward(module: Any, wrapper: Callable[..., Any]) -> None:
+    """Has a call of `module` run `wrapper(module, its former forward, *args, **kwargs)`.
+
+    The new forward is a method. With a closure over `module`, a deep copy of the model would run the original's
+    weights. With a `partial`, torch.compile would compile each of the model's blocks anew.
+    """
+    former = module.forward
+    is_method = getattr(former, "__self__", None) is module
+    inner = former.__func__ if is_method else lambda _, *args, **kwargs: former(*args, **kwargs)
+
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(self, partial(inner, self), *args, **kwargs)
+
+    module.forward = MethodType(forward, module)
 
 
 def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:

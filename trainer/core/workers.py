@@ -27,7 +27,7 @@ class Workers:
     """`count` processes that call `make_batch(job)`. They are forked here, and end at `close`, or with Python."""
 
     def __init__(
-        self, make_batch: Callable[[Any], Any], count: int, group: Group, init: Callable[[int], None] | None = None
+        self, make_batch: Callable[[Any], Any], count: int, group: Group, init: Callable[[int], None], seed: int
     ) -> None:
         if multiprocessing.current_process().daemon:  # a worker of a multiprocessing.Pool may not have children
             count = 0
@@ -43,7 +43,7 @@ class Workers:
             pin_memory=group.device.type == "cuda",
             timeout=self._timeout,
             worker_init_fn=self._start_worker,
-            generator=Generator(),  # or the loader would advance torch's global generator
+            generator=Generator().manual_seed(seed * group.size + group.rank),  # for get_worker_info().seed
             multiprocessing_context="fork" if count else None,
             prefetch_factor=BATCHES_AHEAD if count else None,
             persistent_workers=count > 0,
@@ -113,8 +113,7 @@ class Workers:
         # The kernel kills this process when the run dies, or it would go on holding the run folder's lock.
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
         gc.freeze()  # a collection would touch, and so copy, every page that it shares with the run
-        if self._init:
-            self._init(number)
+        self._init(number)
 
 
 @dataclass

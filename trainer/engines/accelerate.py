@@ -28,7 +28,7 @@ class AccelerateEngine(BaseEngine):
         super().__init__(objective, train, group)
         settings = objective.settings
         loaded = unrounded_weights(self.trainable, settings)
-        place_parameters(self.model, settings, group.device)
+        place_parameters(self.model, settings, group.device, objective.task.frozen_in_fp32)
         self.optimizer = self._make_optimizer()
         self._allocate_state(list(self.trainable.values()), sharded=False)
         self._write_masters(loaded)

@@ -1,7 +1,6 @@
 """The engines' work on gradients: an accurate 16-bit sum, a fused sum, their norm, and their graph."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from trainer.core.config import Settings
+from trainer.core.torch_utils import wrap_forward
 from trainer.engines.paging import host_zeros
 
 NORM_ROW, NORM_PIECE = 2**12, 2**24  # elements
@@ -112,12 +112,12 @@ def fuse_accumulation(model: Any) -> None:
     for layer in model.modules():
         is_plain = type(layer) is nn.Linear and "forward" not in vars(layer)
         if is_plain and layer.weight.requires_grad and layer.weight.numel() >= LARGE_WEIGHT:
-            layer.forward = partial(_adding_linear, layer)
+            wrap_forward(layer, _adding_linear)
 
 
-def _adding_linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
+def _adding_linear(layer: nn.Linear, _: Any, inputs: Tensor) -> Tensor:
     rows = inputs.reshape(-1, inputs.shape[-1]).to(layer.weight.dtype)
-    return _AddingLinear.apply(rows, layer.weight, layer.bias, layer).unflatten(0, inputs.shape[:-1])
+    return _AddingLinear.apply(rows, layer.weight, layer.bias, layer).view(*inputs.shape[:-1], len(layer.weight))
 
 
 class _AddingLinear(torch.autograd.Function):

@@ -85,7 +85,7 @@ def _count_runtime(terms: Terms, device: Footprint, host: Footprint) -> None:
 def predict_disk(terms: Terms) -> Memory:
     """A new checkpoint is whole before an old one goes, and the export passes through a copy."""
     profile, train = terms.profile, terms.config.train
-    frozen = (terms.width * terms.frozen + profile.quantized_bytes) * profile.task.saves_frozen
+    frozen = (terms.frozen_bytes + profile.quantized_bytes) * profile.task.saves_frozen
     one = sum(profile.trainable) * (4 + terms.state_bytes) + frozen + profile.buffer_bytes
     kept, saves = train.keep * bool(train.save_every) + (train.export == "best"), _most_saves(train)
     disk = Footprint()

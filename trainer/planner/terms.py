@@ -89,6 +89,7 @@ class Terms(ABC):
         # The optimizer's bytes for a parameter, without its master. Beside Muon, AdamW updates all but the matrices.
         own = profile.matrix_elements / self.trainable if optimizer.matrices_only else 1
         self.state_bytes = own * optimizer.state_bytes + (1 - own) * ADAMW_BYTES
+        self.frozen_bytes = self.frozen * (4 if profile.task.frozen_in_fp32 else self.width)
 
     # Limits
 
@@ -172,7 +173,7 @@ class AccelerateTerms(Terms):
     def count_bytes(self, device: Footprint, host: Footprint, accumulates: bool) -> None:
         """Nothing is sharded. DDP needs no buffers, since the gradients are views of its buckets."""
         half, gradients = self.settings.half_weights, weight_dtype(self.settings).itemsize * self.trainable
-        device.hold(weights=gradients + self.width * self.frozen, gradients=gradients)
+        device.hold(weights=gradients + self.frozen_bytes, gradients=gradients)
         self._count_state(self.profile.trainable, device, host)
         self._count_carry(host, self.trainable)
         if half:

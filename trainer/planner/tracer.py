@@ -255,7 +255,7 @@ class DryRun:
 
         def like(tensor: Tensor) -> Tensor:
             is_weight = isinstance(tensor, nn.Parameter)
-            dtype = held_as(tensor, settings) if is_weight else tensor.dtype
+            dtype = held_as(tensor, settings, self._task.frozen_in_fp32) if is_weight else tensor.dtype
             if real and not tensor.is_meta:
                 return tensor.detach().to("cpu", dtype, copy=True)
             if real or not is_weight:

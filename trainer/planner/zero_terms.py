@@ -105,7 +105,7 @@ class ZeroTerms(Terms):
         """Stages 1 and 2."""
         width, bucket, ranks = self.width, self._bucket_bytes(), self.ranks
         share_bytes = [width * sum(group) / ranks for group in groups]
-        device.hold(weights=width * (self.trainable + self.frozen))
+        device.hold(weights=width * self.trainable + self.frozen_bytes)
         # A rank keeps the whole gradient of any parameter that reaches into its share.
         own = sum(min(sum(group), sum(group) / ranks + max(group) * (1 - 1 / ranks)) for group in groups)
         exchange = 2 * bucket + width * self.largest * (ranks > 1)  # the bucket, and a flat copy of what is sent
@@ -189,7 +189,7 @@ def possible_saving(plan: Plan, terms: Terms, rows: int) -> str:
         if terms.optimizer.pages
         else terms.state_bytes + 4 * (held.itemsize == 2)
     )
-    states = plan.trainable * (2 * held.itemsize + state) + terms.frozen * terms.width
+    states = plan.trainable * (2 * held.itemsize + state) + terms.frozen_bytes
     if terms.optimizer.elementwise and not terms.optimizer.known_elementwise:
         return _not_known(terms.config)
     if not terms.optimizer.elementwise:

@@ -3,7 +3,6 @@
 import ctypes
 import os
 import shutil
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from trainer.core.torch_utils import wrap_forward
 from trainer.runtime import compat
 
 # oneDNN keeps a compiled kernel for each shape that it has met, and every pack has a shape of its own.
@@ -38,7 +38,7 @@ def has_arithmetic(precision: str) -> bool:
 def speed_up(model: nn.Module) -> None:
     for module in model.modules():
         if PAYS and type(module) is nn.Linear and "forward" not in vars(module):
-            module.forward = partial(_forward, module)  # type: ignore[method-assign]
+            wrap_forward(module, _forward)
 
 
 def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -54,9 +54,9 @@ def _suits(rows: Tensor, weight: Tensor) -> bool:
     return real and fp32 and PAYS and min(rows.shape[:-1].numel(), *weight.shape) >= SMALLEST_SIDE
 
 
-def _forward(module: nn.Linear, inputs: Tensor) -> Tensor:
+def _forward(module: nn.Linear, forward: Any, inputs: Tensor) -> Tensor:
     if not _suits(inputs, module.weight):
-        return F.linear(inputs, module.weight, module.bias)
+        return forward(inputs)
     return _Linear.apply(inputs.flatten(0, -2), module.weight, module.bias).unflatten(0, inputs.shape[:-1])
 
 

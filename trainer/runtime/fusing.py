@@ -14,9 +14,11 @@ from trainer.core.compat import whole_shape
 from trainer.core.config import Settings
 from trainer.core.objective import Objective
 from trainer.core.task import Task
+from trainer.core.torch_utils import wrap_forward
 from trainer.runtime import cpu_tuning
 
-_is_plain: dict[Any, bool] = {}  # by a norm's class and settings
+MODULE_INTERNALS = vars(nn.Module()).keys()
+_is_plain: dict[Any, bool] = {}  # by a norm's class, shape and own attributes
 
 
 def fused_objective(task: Task, model: nn.Module, settings: Settings, device: torch.device) -> Objective:
@@ -35,33 +37,36 @@ def fuse_rms_norm(module: Any) -> None:
     if "RMSNorm" not in type(module).__name__ or "forward" in vars(module):
         return
     eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
-    if eps is None or module.state_dict().keys() != {"weight"}:
+    if eps is None or module.state_dict().keys() != {"weight"} or list(module.children()):
         return
-    settings = [(name, value) for name, value in vars(module).items() if isinstance(value, int | float | str)]
-    key = type(module), whole_shape(module.weight), repr(settings)
+    attributes = {name: value for name, value in vars(module).items() if name not in MODULE_INTERNALS}
+    key = type(module), whole_shape(module.weight), repr(attributes)
     if key not in _is_plain:
         with ThreadPoolExecutor(1) as thread:  # a new thread is outside the planner's fake tensors
             _is_plain[key] = thread.submit(_equals_torchs, module, eps).result()
     if _is_plain[key]:
-        module.forward = partial(_rms_norm, module, eps)
+        wrap_forward(module, partial(_rms_norm, eps))
 
 
 def _equals_torchs(norm: Any, eps: float) -> bool:
-    """Some classes add 1 to the weight, or normalize in groups. The rows' scales show where eps is added."""
+    """Some classes add 1 to the weight, normalize in groups or over channels, or detach the variance."""
     shape, generator = whole_shape(norm.weight), torch.Generator().manual_seed(0)
     weight = torch.randn(shape, generator=generator)
-    rows = torch.stack([scale * torch.randn(shape, generator=generator) for scale in (eps**0.5, 1, 1000)])[None]
+    scales = (eps**0.5, 1, 1000)  # they show where eps is added
+    rows = torch.stack([scale * torch.randn(1, 2, *shape, generator=generator) for scale in scales]).requires_grad_()
     trial = copy.copy(norm)
     vars(trial)["weight"] = weight  # an instance attribute hides the parameter of the same name
     try:
-        return torch.allclose(trial.forward(rows), F.rms_norm(rows, shape, weight, eps), atol=1e-6)
+        found, wanted = trial.forward(rows), F.rms_norm(rows, shape, weight, eps)
+        (d_found,), (d_wanted,) = (torch.autograd.grad(outputs.sum(), rows) for outputs in (found, wanted))
+        return torch.allclose(found, wanted, atol=1e-6) and bool((d_found - d_wanted).norm() < 1e-4 * d_wanted.norm())
     except Exception:  # it takes other arguments, or another layout
         return False
 
 
-def _rms_norm(norm: Any, eps: float, *args: Any, **kwargs: Any) -> Any:
+def _rms_norm(eps: float, norm: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
     if len(args) != 1 or kwargs or args[0].dtype != norm.weight.dtype:
-        return type(norm).forward(norm, *args, **kwargs)
+        return forward(*args, **kwargs)
     with torch.autocast(args[0].device.type, enabled=False):  # the kernel sums in fp32 by itself
         return F.rms_norm(args[0], norm.weight.shape, norm.weight, eps)
 
@@ -71,18 +76,18 @@ def fuse_lora(module: nn.Module) -> None:
     kinds = [("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear4bit")]
     is_lora = any(type(module) is getattr(sys.modules.get(place), name, None) for place, name in kinds)
     if is_lora and "forward" not in vars(module):
-        module.forward = partial(_lora, module)
+        wrap_forward(module, _lora)
 
 
-def _lora(layer: Any, inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _lora(layer: Any, forward: Any, inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     name = _only_plain_adapter(layer)
     if name is None or args or kwargs:
-        return type(layer).forward(layer, inputs, *args, **kwargs)
+        return forward(inputs, *args, **kwargs)
     rows = inputs.reshape(-1, inputs.shape[-1])  # adding in place to a view would cost a copy in the backward pass
     narrow = layer.lora_A[name](layer.lora_dropout[name](rows)) * layer.scaling[name]
     outputs = layer.base_layer(rows)
     outputs.addmm_(narrow.to(outputs.dtype), layer.lora_B[name].weight.to(outputs.dtype).T)
-    return outputs.unflatten(0, inputs.shape[:-1])
+    return outputs.view(*inputs.shape[:-1], outputs.shape[-1])
 
 
 def _only_plain_adapter(layer: Any) -> str | None:

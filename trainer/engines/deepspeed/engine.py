@@ -46,9 +46,12 @@ class DeepSpeedEngine(BaseEngine):
         if settings.zero_stage == 3:
             compat.shard_weights(objective, settings, config)
         else:
-            place_parameters(self.model, settings, group.device)
+            place_parameters(self.model, settings, group.device, objective.task.frozen_in_fp32)
         self.optimizer = self._make_optimizer(config["zero_optimization"]["sub_group_size"] * group.size)
+        exact = [(p, p.data) for p in self.model.parameters() if objective.task.frozen_in_fp32 and not p.requires_grad]
         self.module, self.zero, _, _ = deepspeed.initialize(model=objective, optimizer=self.optimizer, config=config)
+        for parameter, values in exact:  # DeepSpeed has cast every weight to 16 bits
+            parameter.data = values
         compat.leave_overflow_to_the_loop(self.zero, settings.zero_stage)
         while loaded:
             name, weight = loaded.popitem()
