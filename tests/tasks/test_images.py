@@ -182,6 +182,22 @@ def test_a_run_keeps_its_class_names_when_a_folder_is_renamed(tmp_path):
         trainer.fit(recipe, overrides=["train.max_steps=2"])
 
 
+def test_a_run_of_an_earlier_release_goes_on_cropping_to_an_oblong(tmp_path):
+    banded = Image.new("L", (8, 8), 255)
+    banded.paste(0, (0, 1, 8, 7))  # a crop to 2 x 8 is all black
+    save_classes(tmp_path / "photos", "ab", banded)
+    recipe = HERE | {"model": {"size": "tiny", "image_size": [2, 8]}, "output": tmp_path / "run"}
+    recipe |= {"data": dict.fromkeys(("train", "eval"), tmp_path / "photos"), "train": {"max_steps": 1}}
+    trainer.fit(recipe)
+    record = json.loads((tmp_path / "run/run.json").read_text())
+    del record["notes"]
+    (tmp_path / "run/run.json").write_text(json.dumps(record))
+    loss = trainer.fit(recipe, overrides=["train.max_steps=2"]).metrics["eval/loss"]
+    mean, std = map(torch.tensor, IMAGENET.values())
+    logits = CNNTransformer.from_pretrained(tmp_path / "run/model")((-mean / std).view(1, 3, 1, 1).expand(1, 3, 2, 8))
+    assert loss == pytest.approx(-logits.log_softmax(1).mean().item(), abs=1e-6)
+
+
 def test_the_plan_allows_for_decoding_the_largest_image(tmp_path):
     save_classes(tmp_path / "photos", "ab")
     Image.new("L", (6000, 4000)).save(tmp_path / "photos/a/large.png")

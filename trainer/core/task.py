@@ -165,8 +165,9 @@ class Task(ABC):
         """What the task has learnt from its data or its model, such as class names, as JSON. The run stores it."""
         return {}
 
-    def recall(self, notes: dict[str, Any] | None) -> None:  # noqa: B027
-        """Gets a stored run's `notes` back, before it is resumed or exported. A new run passes None."""
+    def recall(self, notes: dict[str, Any] | None) -> bool | None:
+        """Gets a stored run's `notes` back, or None for a new run. True says that they change what `dataset` gives."""
+        return False
 
     def adapt_to_data(self, rows: Rows) -> bool:
         """Slow work that may change the model's shape, done once the run fits. If True, the run is planned again."""

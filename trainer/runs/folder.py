@@ -68,7 +68,8 @@ class RunFolder:
     def __enter__(self) -> "RunFolder":
         with self._cleanup:  # releases the lock if the folder is refused
             self.resume_point = self.group.on_first_rank(self._open)
-            self.splits.task.recall(self.resume_point.notes)
+            if self.splits.task.recall(self.resume_point.notes):
+                self.splits.reopen()
             opened = self._cleanup.pop_all()
         self._cleanup = opened
         return self

@@ -106,6 +106,11 @@ class Splits:
     def fingerprints(self) -> dict[str, str | None]:
         return self.read_fingerprints()
 
+    def reopen(self) -> None:
+        """Has the task make its splits again when they are next needed."""
+        for name in ("training", "evaluation"):
+            vars(self).pop(name, None)
+
     def read_fingerprints(self) -> dict[str, str | None]:
         seed_everything(self.seed)  # a row may be drawn at random as it is read
         splits = {"data.train": self.training, "data.eval": self.evaluation}

@@ -92,7 +92,7 @@ class ImageClassification(Task):
         kept = sources.hold_out(images.kept, self.data.held_out, split) if own == "train" else images.kept
         if own == split:
             kept = sources.weighted(f"data.{own}", self.data.sources(own), kept, np.cumsum(list(map(len, parts))))
-        return replace(images, kept=kept, trains=split == "train")
+        return replace(images, kept=kept, pixels=self.pixels, trains=split == "train")
 
     def loss(self, model: Any, batch: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
         images, labels = batch
@@ -161,12 +161,13 @@ class ImageClassification(Task):
         has_classes = self._stored_classes or "_train_sources" in vars(self)
         return {"classes": self._model_classes, "crops": self._crops} if has_classes else {}
 
-    def recall(self, notes: dict[str, Any] | None) -> None:
+    def recall(self, notes: dict[str, Any] | None) -> bool:
         self._stored_classes = (notes or {}).get("classes")
         # A run of a release that stored no notes cropped and normalised its images itself, and goes on that way.
         self._crops = notes == {} or (notes or {}).get("crops", False)
         if self._crops and pixels.only_normalises(self._processor):
             self.pixels = Pixels(self.side, self._processor, stretches=not self._shape)
+        return self._crops
 
     def data_fingerprint(self, dataset: Any) -> str:
         return dataset.fingerprint() if isinstance(dataset, Images) else super().data_fingerprint(dataset)
