@@ -127,7 +127,7 @@ def _train(
     memory: MemoryMonitor,
     initial: loop.Metrics,
 ) -> int:
-    """Hands the parts to the loop as callbacks, and returns the number of the last step."""
+    """Runs the loop with `fit`'s callbacks, and returns the number of the last step."""
     train, resumed = engine.train, checkpoints.resume_point
     steps = loader.split.count_steps(train)
 

@@ -1,4 +1,4 @@
-"""What ends a run that could only go wrong: checks before the first step, and after each."""
+"""Checks that stop a run that cannot succeed. Some run before the first step, and some after every step."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -33,8 +33,8 @@ NOISY_TRIALS = (16, 32, 64, 128, 256)  # a loss with noise in it is judged after
 Verdict = Literal["sum", "mean", "interacts"]
 LossOf = Callable[[list[Any]], float]
 
-ROWS_IN_MEMORY, LAZY_ROWS = 20_000, 16  # of each split, that are read to be compared
-SAMPLED_ROWS = 2**22  # that are drawn from a sampler, which may be endless
+ROWS_IN_MEMORY, LAZY_ROWS = 20_000, 16  # how many rows of each split are compared, to find shared ones
+SAMPLED_ROWS = 2**22  # the most rows to draw from a sampler, which may be endless
 
 
 def require_usable_data(train: Train, splits: Splits) -> None:
@@ -88,7 +88,7 @@ def try_loss(
             return engine.forward(split.collate(rows))
 
     def loss_of(rows: list[Any]) -> float:
-        # The first rank's, so that all ranks come to one verdict, by the same calls.
+        # Use the first rank's loss, so that all ranks make the same calls and reach the same verdict.
         return engine.group.gather(float(forward(loader.split, rows)["loss"]))[0]
 
     if eval_loader:
@@ -112,7 +112,7 @@ def try_loss(
 
 
 def _check_interacting_rows(config: Config, loader: BatchLoader) -> None:
-    """Such rows see only those of their own micro-batch, so its size changes the result."""
+    """Warns or refuses if a step is split, since rows can interact only within one micro-batch."""
     ranks, micro_batch = loader.group.size, loader.settings.micro_batch
     step_rows = min(config.train.batch_size, loader.split.epoch_rows or config.train.batch_size)
     rank_rows = math.ceil(step_rows / ranks)
@@ -175,13 +175,16 @@ def _require_gradients(engine: Engine, step: int, first_epoch_steps: int) -> Non
 
 
 def _smallest_rows(loader: BatchLoader, count: int) -> list[Any]:
-    """Those with targets come first."""
+    """The `count` smallest rows, preferring those that have targets."""
     order = np.lexsort((loader.sizes, loader.terms == 0))
     return [read_row(loader.split.known_rows, int(index)) for index in order[:count]]
 
 
 def judge_additivity(loss_of: LossOf, parts: Sequence[list[Any]], tolerance: float, floor: float = 0.0) -> Verdict:
-    """Each part is a list of rows. Rounding may account for `tolerance` of a loss, and for `floor` of any loss."""
+    """Tests whether the loss of two parts together is the sum of their losses. Each part is a list of rows.
+
+    Rounding may explain a relative error of `tolerance`, or an absolute error of `floor`.
+    """
 
     def trial(number: int) -> list[float]:
         first, second = parts[number % len(parts)], parts[(number + 1) % len(parts)]
@@ -210,7 +213,7 @@ def judge_additivity(loss_of: LossOf, parts: Sequence[list[Any]], tolerance: flo
 
 
 def _judge_noisy(trial: Callable[[int], list[float]]) -> Verdict:
-    """For a sum, the loss of both parts has the distribution of the sum of theirs. For a mean, that of half of it."""
+    """Compares distributions. The loss of both parts matches the sum of their losses or, for a mean, half of it."""
     trials: list[list[float]] = []
     for count in NOISY_TRIALS:
         trials += [trial(number) for number in range(len(trials), count)]
@@ -250,21 +253,21 @@ def warn_of_shared_rows(train: Split, evaluation: Split) -> None:
 
 
 def _indices(split: Split) -> np.ndarray:
-    """Of the rows that the split uses. Both splits may be samplers over one dataset."""
+    """The indices of the rows that the split uses. Both splits may be samplers over one dataset."""
     if split.sampler is None:
         return np.arange(len(split.known_rows))
     return next(split.draws(0, SAMPLED_ROWS, shuffle=False)).indices
 
 
 def _keys(split: Split, indices: np.ndarray) -> tuple[np.ndarray, bool]:
-    """Numbers that are equal for equal rows, and whether every row has one."""
+    """A hash for each row that is compared, and whether that covers all the rows."""
     rows = split.known_rows
     is_whole = not split.is_streamed or len(rows) < STREAM_BLOCK
     if (keys := split.task.row_keys(rows)) is not None:
         return np.fromiter((hash(keys[index]) for index in indices), np.int64), is_whole
     source, _ = _under_subsets(rows, indices)
     in_memory = content.is_in_memory(source) or type(source) is TensorDataset
-    # Rows in memory are taken from all over the split. Of a lazy one, the first rows show a split that is read twice.
+    # Sample rows in memory evenly. A lazy dataset is slow, and its first rows suffice to show one split used twice.
     taken = indices[:: len(indices) // ROWS_IN_MEMORY + 1] if in_memory else indices[:LAZY_ROWS]
     hashes = []
     for index in taken.tolist():

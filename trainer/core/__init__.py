@@ -2,7 +2,7 @@
 
 recipes/minimal.py puts it together. To follow a row from the data set to the update, read in this order:
 
-    config.py      `Train` and `Settings`: what to train by, and how to run it
+    config.py      `Train` and `Settings`: the hyperparameters, and how to run on this hardware
     task.py        a `Task` gives the model, the rows and the loss
     data.py        which rows each step takes, and how rows become a batch
     batching.py    a step's rows are shared among the ranks, and packed into micro-batches

@@ -23,7 +23,8 @@ T = TypeVar("T")
 class MicroBatch:
     batch: Any  # as Task.collate made it
     rows: list[int]  # the rows' positions within the step
-    weight: float  # 1, or 0 for a filler: a rank with no rows left repeats some, since all ranks must run as many
+    # It is 1, or 0 for a filler. All ranks must run equally many micro-batches, so one with no rows left repeats some.
+    weight: float
     is_last: bool
 
 
@@ -194,7 +195,7 @@ def _marking_last(items: Iterator[T]) -> Iterator[tuple[T, bool]]:
 
 
 def _tee(items: Iterator[T]) -> tuple[Iterator[T], Iterator[T]]:
-    """Like itertools.tee, but it frees an item once both copies have passed it. That one keeps up to 57."""
+    """Like itertools.tee, which keeps up to 57 used items, but it frees each once both copies have passed it."""
     queues: tuple[deque[T], deque[T]] = deque(), deque()
 
     def copy(own: deque[T]) -> Iterator[T]:

@@ -25,7 +25,7 @@ from trainer.core.compat import whole_shape
 from trainer.core.engine import Engine, LossScale
 from trainer.core.errors import BadInput, TrainerError, first_line
 
-FORMAT = 2  # format 1, with the state of an optimizer other than the built-in AdamW
+FORMAT = 2  # 2 adds the state of an optimizer other than the built-in AdamW; without that, 1 is written
 STATE = "state.json"
 
 SHARD_BYTES = 2**27

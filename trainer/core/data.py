@@ -49,7 +49,8 @@ class Draw:
 
     epoch: int
     indices: np.ndarray  # in the dataset or the stream
-    seeds: np.ndarray  # for each row's augmentation: its index or, as a sampler may repeat it, its place in the epoch
+    # These seed each row's augmentation: its index or, since a sampler may repeat a row, its position in the epoch.
+    seeds: np.ndarray
     rows: list[Any] | None = None  # a stream's rows themselves, since they cannot be fetched by index
 
     def part(self, places: list[int]) -> "Draw":

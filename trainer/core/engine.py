@@ -51,7 +51,10 @@ class Engine(ABC):
 
     @abstractmethod
     def micro_step(self, is_last: bool, is_filler: bool) -> AbstractContextManager[None]:
-        """Surrounds one micro-batch's forward and backward pass. A filler leaves BatchNorm's statistics alone."""
+        """Surrounds one micro-batch's forward and backward pass.
+
+        A filler (see `MicroBatch.weight`) must leave BatchNorm's statistics alone.
+        """
 
     @abstractmethod
     def forward(self, batch: Any) -> dict[str, Any]:

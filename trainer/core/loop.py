@@ -108,7 +108,7 @@ def accumulate_gradients(engine: Engine, step: Step, phase: Phase) -> Counter[st
     """Forward and backward on each of this rank's micro-batches. It returns the totals of what `Task.loss` gave."""
     group = engine.group
     seed_everything(engine.train.seed, step.number, group.rank)  # so that a resumed run draws the same dropout
-    # The step's loss is a mean over all ranks' rows. The engine averages the ranks' gradients, and `size` undoes that.
+    # The loss is a mean over all ranks' rows. The engine averages the ranks' gradients, and `group.size` undoes that.
     scale = group.size / (step.loss_count or 1)
     sums: Counter[str] = Counter()
     for micro in step.micro_batches:

@@ -87,7 +87,7 @@ class Task(ABC):
 
     @property
     def frozen_in_fp32(self) -> bool:
-        """`after_step` may keep a moving average in frozen weights. In 16 bits, its small updates would round away."""
+        """Frozen weights stay in fp32 if `after_step` may keep a moving average in them: 16 bits would lose updates."""
         return self.has_after_step and self.saves_frozen
 
     def score(self, outputs: Any) -> Mapping[str, float]:

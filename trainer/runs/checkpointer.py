@@ -1,4 +1,4 @@
-"""A run's checkpoints: it goes on from one, saves more, and ends on the one to export."""
+"""A run's checkpoints: resuming from one, saving new ones, and loading the one to export."""
 
 import math
 from typing import Any
@@ -36,7 +36,7 @@ class Checkpointer:
             )
 
     def save(self, metrics: dict[str, Any], ends_here: bool) -> None:
-        """Saves the step that `metrics` describe, unless that is done, and deletes what `train.keep` does not keep."""
+        """Saves the step that `metrics` describe, if it is not saved yet, and prunes checkpoints to `train.keep`."""
         train = self.engine.train
         if ends_here:
             self.folder.mark_last_step(metrics["step"])
@@ -47,11 +47,11 @@ class Checkpointer:
                 checkpoint.save(self.engine, self.path, metrics, self.loader.position(metrics["step"]))
             self._saved = metrics["step"]
         keep = train.keep if train.save_every else 1
-        # The other ranks wait here, where a slow disk meets no time limit.
+        # The other ranks wait in `on_first_rank`, which does not time out while a slow disk makes progress.
         self.engine.group.on_first_rank(lambda: checkpoint.prune(self.path, keep, self.stopping.step_to_export))
 
     def load_step_to_export(self, last: int) -> int:
-        """Under `train.export: best`, the engine gets that step's weights back."""
+        """Returns the step to export. Under `train.export: best`, it loads the best step's checkpoint first."""
         step = self.stopping.step_to_export or last
         if step != last:
             step = self.engine.group.on_first_rank(lambda: self._best_kept(step, last))

@@ -1,4 +1,4 @@
-"""The trained model, out of any engine or out of a checkpoint, and into a folder."""
+"""Exports the trained model to a folder, from any engine or from a checkpoint."""
 
 import json
 import os
@@ -33,7 +33,7 @@ def export(engine: Engine, folder: Path) -> None:
     engine.share_buffers()
     if engine.group.rank > 0:
         for _ in _weights(engine):
-            pass  # each is gathered from every rank
+            pass  # this rank only sends its shards to the first
         return
     with engine.group.watchdog.long_task():
         new = folder.with_name(f".{folder.name}.new")
@@ -82,7 +82,7 @@ def _files_in(folder: Path) -> list[str]:
 def export_checkpoint(task: Task, checkpoint: Path, dtype: torch.dtype, folder: Path) -> None:
     """What `export` would have written at that step, with no engine."""
     weights, buffers = _map_checkpoint(checkpoint)
-    # Our own exports read nothing but `state`, so a model whose weights would fill RAM is built without them.
+    # The built-in exports read only `state`, so the model is built on the meta device if its weights would use RAM.
     is_ours = type(task).export_model.__module__.startswith("trainer.")
     is_mapped = task.maps_weights and task.saves_frozen  # an adapter's base may be quantized as it loads
     model = build_on_meta(task) if is_ours and not is_mapped else task.build_model()
@@ -97,7 +97,7 @@ def export_checkpoint(task: Task, checkpoint: Path, dtype: torch.dtype, folder: 
 
 
 def export_tensors(checkpoint: Path, dtype: torch.dtype, folder: Path) -> None:
-    """For a run whose task is not at hand: the weights and buffers by name."""
+    """Writes the weights and buffers by name, for a run whose task cannot be loaded."""
     with atomic_folder(folder) as draft, TemporaryDirectory(dir=draft, ignore_cleanup_errors=True) as scratch:
         tensors = spill(_tensors(*_map_checkpoint(checkpoint), dtype), scratch)
         save_file(tensors, draft / "model.safetensors")

@@ -27,7 +27,7 @@ from trainer.runs.identity import EXPORT_KEYS, MAY_BRANCH, Identity
 from trainer.tasks.loading import Splits
 
 FORMAT = 1
-# What a run writes over. Any other file in its folder stays.
+# A run overwrites these files, and leaves any other file in its folder alone.
 WRITTEN = ["recipe.yaml", "plan.json", "metrics.jsonl", "memory.png", "checkpoints/step-*"]
 WRITTEN += [f"model/{name}" for name in export.USUAL_FILES]
 
@@ -46,7 +46,7 @@ class ResumePoint:
 
     done: int = 0  # steps
     finished: bool = False  # nothing is left to do
-    checkpoint: Path | None = None  # to go on from
+    checkpoint: Path | None = None  # the checkpoint to resume from
     unlogged: dict[str, Any] | None = None  # the metrics of a step that was saved, but not yet evaluated and logged
     ends_here: bool = False  # no step is left to take, but the evaluation or the export may be
     eval_losses: dict[int, float] = field(default_factory=dict)  # `train.monitor` at each step that was evaluated
@@ -106,7 +106,7 @@ class RunFolder:
         return self.group.on_first_rank(self._result)
 
     def goal(self) -> list[Any]:
-        """The number of steps, and the patience. A run that ended early goes on only if one of them changes."""
+        """The number of steps, and the patience. A run that stopped early continues only if one of them changes."""
         return [self.splits.training.count_steps(self.config.train), self.config.train.patience]
 
     def _open(self) -> ResumePoint:
@@ -166,7 +166,7 @@ class RunFolder:
         if not error and (edits := identity.edits(record, "source")):  # after an error, an edit is the repair
             return f"its task's code has changed ({', '.join(edits):.300})"
 
-        # These may differ though the command is the same: a mended row, a file that the task writes, a start time.
+        # These can change under the same command: the user fixed a row, or the task writes a file or holds the time.
         unclear = ["its data"] if rows else identity.other_files(record)
         if not error:
             unclear += identity.edits(record, "values")
@@ -181,7 +181,8 @@ class RunFolder:
         """Where the stored run stands. It refuses a recipe or a task that would not continue that run."""
         record, train, steps = self.record, self.config.train, self.goal()[0]
         finished = record["finished"] or 0
-        if finished and record.get("goal") == self.goal():  # it may have ended early, and would again
+        # If it stopped early, the same goal would stop it there again.
+        if finished and record.get("goal") == self.goal():
             steps = finished
         if change := self._difference(record):
             self._refuse(change)
@@ -215,7 +216,7 @@ class RunFolder:
         )
 
     def _difference(self, record: dict[str, Any], free: Collection[str] = ()) -> str | None:
-        """What keeps this run from going on from `record`. After a bad row, the data may have been mended."""
+        """The change that prevents a resume from `record`, if any. After a bad row, the data is allowed to change."""
         if change := self.identity.other_settings(record, free):
             return change
         edited = self.identity.other_files(record)
@@ -239,7 +240,7 @@ class RunFolder:
             terminal.warn(f"The task's code has changed ({edits:.300}). The run goes on with the new code.")
 
     def _require_same_layers(self, model: nn.Module) -> None:
-        """A checkpoint would load into a model with other layers between its weights, or with another frozen base."""
+        """Refuses changed layers without weights, or changed frozen weights. Loading a checkpoint notices neither."""
         self.identity.note_model(model)
         for key, digest in self._expected.items():
             if self.identity.built.get(key) != digest:
@@ -287,7 +288,7 @@ class RunFolder:
             # wandb already has the steps up to `logged`.
             logged = max([old["logged"], *(line["step"] for line in history)])
             self.record |= {"wandb_id": old["wandb_id"], "logged": logged}
-        if start.resumes and "contents" in old:  # a file that the first start did not find is the task's output
+        if start.resumes and "contents" in old:  # if a file was absent at the first start, the task wrote it
             inputs = {name: digest for name, digest in facts["contents"].items() if name in old["contents"]}
             self.record |= {"contents": inputs, "state": old.get("state", [])}
         self.note(notes=self.splits.task.notes(), ends=old.get("ends") if start.ends_here else None)
@@ -302,7 +303,7 @@ class RunFolder:
             self._write(deepspeed.name, json.dumps(secrets.mask(plan.deepspeed), indent=1))
         elif wrote_deepspeed:
             deepspeed.unlink(missing_ok=True)
-        stored = recipe.resolved(self.config) | {"overwrite": False}  # or running it would replace a finished run
+        stored = recipe.resolved(self.config) | {"overwrite": False}  # or a rerun of it would replace a finished run
         YAML().dump(stored, text := StringIO())
         self._write("recipe.yaml", text.getvalue())
 

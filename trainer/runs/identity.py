@@ -35,13 +35,13 @@ EXPORT_KEYS = {"export", "monitor", "monitor_mode"}  # the `train` keys that cho
 MAY_CHANGE = {"epochs", "max_steps", "eval_every", "patience", "save_every", "keep", *EXPORT_KEYS}  # on a resume
 MAY_BRANCH = {"train.lr", "train.min_lr", "train.schedule", "train.warmup_steps", "train.clip"}  # with `resume_from`
 SPLITS = {"data.train": "train", "data.eval": "eval"}
-FEW = 16  # a longer list or dict in a dataset is taken for data, and a shorter one is searched for arrays
+FEW = 16  # in a dataset, a longer list or dict is treated as data, and a shorter one is searched for arrays
 
 Record = dict[str, Any]  # a run folder's run.json
 
 
 class Identity:
-    """Models, data and files count by their content, wherever they lie. Secrets do not count."""
+    """Models, data and files are compared by content, not by path. Secrets are ignored."""
 
     def __init__(self, config: Config, splits: Splits) -> None:
         self.config, self.splits, self.task = config, splits, splits.task
@@ -86,7 +86,7 @@ class Identity:
             self.built["frozen"] = digest([p.data for p in model.parameters() if not p.requires_grad])
 
     def other_settings(self, record: Record, free: Collection[str] = ()) -> str | None:
-        """How the recipe's keys or the base model differ from the record's, if they do. The keys in `free` may."""
+        """How the recipe or the base model differs from the record, or None. The keys in `free` are ignored."""
         # A key that names a file may change if the file is the same, or if a bad row in it had to be mended.
         moved = self.contents.keys() & record.get("contents", {}).keys()
         if record.get("error") != "input":
@@ -105,7 +105,7 @@ class Identity:
         return _other_model(record["model"], self._model) if record.get("model") and self._model else None
 
     def other_rows(self, record: Record) -> str | None:
-        """How the data differs from the record's, if it does. Another tokenizer shows here, as other rows."""
+        """How the data differs from the record, or None. A changed tokenizer shows up here, as changed rows."""
         for key in SPLITS:
             if not self._has_same_rows(record, key):
                 is_new = record["identity"].get("model.tokenizer") != self._keys().get("model.tokenizer")
@@ -149,7 +149,7 @@ class Identity:
         return True
 
     def _varies(self, key: str) -> bool:
-        """A dataset may augment its rows with a random generator of its own."""
+        """Whether the rows differ between reads, as when a dataset augments them with its own random generator."""
         return any(self.splits.read_fingerprints()[key] != self.splits.fingerprints[key] for _ in range(3))
 
     def _model_and_data(self) -> dict[str, Any]:
@@ -175,7 +175,7 @@ class Identity:
     def _find_files(self) -> dict[str, list[Any]]:
         """The task's values that name files, and the recipe's that name files or folders."""
         found: dict[str, list[Any]] = dict(self.code.files)
-        # A built-in task's model counts by its tensors, and its data by its rows.
+        # A built-in task's model is compared by its tensors, and its data by its rows.
         counted = {"model.name", "model.adapter", "model.tokenizer", *SPLITS} if self._sections else ()
         for key, value in flatten({"model": self.config.model, "data": self.config.data}).items():
             values = [] if key in counted or secrets.is_secret(key, value) else list(leaves(value))
@@ -184,7 +184,7 @@ class Identity:
         return found
 
     def _read_contents(self) -> dict[str, str]:
-        """Digests of those files, and of the data in memory. A folder with no weights in it counts by its name."""
+        """Digests of `self.files` and of the data in memory. A folder without weights is compared by name only."""
         contents = {}
         for name, values in self.files.items():
             with suppress(OSError):  # if the task needs the file, it will say so
@@ -214,7 +214,7 @@ class Identity:
 
 
 def _differing(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    """The names that both have, with other values."""
+    """The keys that both dicts have, but with different values."""
     return sorted(name for name in before.keys() & now.keys() if before[name] != now[name])
 
 
@@ -264,7 +264,7 @@ def describe_model(name: str, weights: bool, revision: str | None = None, adapte
         whole = model_folder.digest_tensors(tensors)
     except BadInput:
         raise
-    except Exception as error:  # the hub's client, safetensors and pickle each raise their own
+    except Exception as error:  # the hub's client, safetensors and pickle share no exception type
         raise_if_connection_failed("model.name", name, error)
         raise BadInput(f"model.name: {name} cannot be read: {first_line(error)}") from None
     kept = {key: value for key, value in config.items() if key not in ("_name_or_path", "transformers_version")}

@@ -17,7 +17,7 @@ OnStep = Callable[[dict[str, Any]], Any]
 
 
 class Stopping:
-    """All ranks ask together, and get the same answer."""
+    """Decides when to stop. All ranks call it together, and get the same answer."""
 
     def __init__(self, train: Train, group: Group, scores: dict[int, float], on_step: OnStep | None) -> None:
         self.train, self.group, self.on_step = train, group, on_step
@@ -43,7 +43,7 @@ class Stopping:
 
     @property
     def step_to_export(self) -> int | None:
-        """None for the last."""
+        """The best step under `train.export: best`. None means the last step."""
         return self.best_step if self.train.export == "best" else None
 
     @property
@@ -72,7 +72,8 @@ class Stopping:
     @contextmanager
     def catching_signals(self) -> Iterator[None]:
         def note(number: int, _: FrameType | None) -> None:
-            if self._received == number == signal.SIGINT and not reports.supervised():  # the launcher counts its own
+            # A second Ctrl-C stops at once. Under the launcher, it is the launcher that counts them.
+            if self._received == number == signal.SIGINT and not reports.supervised():
                 raise KeyboardInterrupt
             self._received = number
 

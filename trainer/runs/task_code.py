@@ -28,7 +28,7 @@ from trainer.utils import files
 
 LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 MAX_ITEMS = 100  # a longer container is data, and is not searched for code, files or secrets
-VERSIONS = {"transformers_version", "peft_version"}  # in a library's config
+VERSIONS = {"transformers_version", "peft_version"}  # keys of a library's config that are not compared
 
 
 class TaskCode:
@@ -74,7 +74,7 @@ class TaskCode:
         if isinstance(value, nn.Module):
             self._add(
                 f"{name} (weights)", list(value.parameters())
-            )  # a value of their own, since training changes them
+            )  # the weights get their own digest, since training changes them
             return [repr(value), *(self._name(f"{name}.{n}".rstrip("."), m) for n, m in value.named_modules())]
         if isinstance(value, partial):
             return self._describe(name, (value.func, value.args, value.keywords))
@@ -135,7 +135,7 @@ class TaskCode:
         names += [alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names]
         modules = {}
         for name in filter(None, names):
-            with suppress(ImportError, ValueError):  # the function itself will say so
+            with suppress(ImportError, ValueError):  # the function will raise this itself when it runs
                 if (spec := importlib.util.find_spec(name.partition(".")[0])) and self._is_own(name, spec.origin):
                     modules[name] = importlib.import_module(name)
         return modules
@@ -170,7 +170,7 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 
 def _syntax_tree(function: FunctionType) -> ast.AST | None:
-    """It has no docstrings. None for a lambda or code typed at Python's prompt, which count by their compiled form."""
+    """The function's AST, without docstrings. None for a lambda or REPL code, which are compared by bytecode."""
     code = function.__code__
     linecache.checkcache(code.co_filename)
     try:  # inspect.getsource would search every module for a notebook's cell

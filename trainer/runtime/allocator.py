@@ -1,4 +1,4 @@
-"""The allocators during a run: torch's of GPU memory and of pinned memory, and malloc.
+"""Configures the allocators for a run: torch's GPU and pinned-memory allocators, and malloc.
 
 What the user put in PYTORCH_ALLOC_CONF is kept.
 """
@@ -31,13 +31,13 @@ def users_settings() -> str:
 
 
 def configure(settings: str) -> None:
-    """The user's are given again, since torch resets some of those that it is not given."""
+    """Applies `settings` along with the user's own, since torch resets some settings that a call leaves out."""
     compat.set_allocator(",".join(filter(None, [users_settings(), settings])))
 
 
 @contextmanager
 def expandable_segments(device: torch.device) -> Iterator[None]:
-    """Micro-batches differ in size, and fixed segments would fragment. A vGPU or WSL2 may have no others."""
+    """Micro-batches differ in size, so fixed segments would fragment. A vGPU or WSL2 may lack expandable ones."""
     if users_settings():
         yield
         return
@@ -59,7 +59,7 @@ def expandable_segments(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def capped(memory: Memory) -> Iterator[None]:
-    """Holds the allocator to the plan's limit, less what lies outside it."""
+    """Caps torch's allocator at the plan's GPU limit, minus the memory outside it, such as the CUDA context."""
     before = torch.cuda.get_per_process_memory_fraction()
     total = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory / GIB
     allowed = (memory.limit_gib or total) - memory.parts.get("runtime", 0)
@@ -79,7 +79,7 @@ def pinned_bytes(size: float, settings: Settings) -> int:
 
 
 def stop_rounding_pinned(settings: Settings) -> None:
-    """Of large blocks, for the rest of the process, since some may be freed after the run.
+    """Stops torch from rounding large pinned blocks up. It is never undone, since some may be freed after the run.
 
     They must not be cached either: torch 2.13 hands a cached block out for any size up to the next power of two.
     """
@@ -96,18 +96,18 @@ def _pins_exactly(settings: Settings) -> bool:
 
 @contextmanager
 def malloc_held_below(limit_bytes: float) -> Iterator[None]:
-    """Freed memory is given back near the limit, and when it would add to the most that was ever in use.
+    """Has malloc return freed memory to the OS near the limit, and before it would raise the process's peak.
 
-    The plan has no say here, so that a measurement can show a wrong prediction.
+    It ignores the plan's predicted peak, so that a measurement can still show a wrong prediction.
     """
     libc, stopped = ctypes.CDLL(None), threading.Event()
-    libc.malloc_trim(0)  # what planning and reading the data have left
+    libc.malloc_trim(0)  # release what planning and reading the data have freed
 
     def watch() -> None:
         in_use = most_in_use = 0
         while not stopped.wait(0.02):
             now, budget = resident(), min(SHARE_OF_LIMIT * limit_bytes, SLACK * most_in_use)
-            # If the last trim left it above the budget, that much is in use, and another would gain nothing.
+            # What remains after a trim is really in use, so trim again only once memory has grown past that.
             in_use = min(in_use, now)
             if now > max(budget, in_use + TRIM_STEP_BYTES):
                 libc.malloc_trim(0)

@@ -19,30 +19,30 @@ from trainer.runtime import cpu_tuning
 from trainer.utils import files
 from trainer.utils.schema import Section, Size
 
-NCCL_GIB = 0.4  # on each device; an estimate
+NCCL_GIB = 0.4  # NCCL's memory on each GPU; an estimate
 
-PRODUCT_SHARE = 0.8  # of the data sheet, that a large matrix product reaches on a GPU whose file does not say
-BANDWIDTH_SHARE = 0.8  # of the data sheet, that a large element-wise kernel reaches
-CPU_SHARE = 0.8  # of its best timings, that a CPU keeps up through a step; measured
-FP32_SLOWER = 8  # than 16 bits, for a card whose file does not say
+PRODUCT_SHARE = 0.8  # the fraction of peak FLOP/s that a large matmul reaches, if the GPU's file does not say
+BANDWIDTH_SHARE = 0.8  # the fraction of peak bandwidth that a large element-wise kernel reaches
+CPU_SHARE = 0.8  # the fraction of its best speed that a CPU sustains through a step; measured
+FP32_SLOWER = 8  # how many times slower fp32 is than 16 bits, if the GPU's file does not say
 TIMED_SECONDS = 0.02  # an operation is made larger until it takes this long
 
 
 class Card(Section):
-    """A file of `configs/`. The defaults for a card follow from these facts."""
+    """One kind of GPU, or the CPU, as a file of `configs/` describes it. Its defaults follow from these facts."""
 
     name: str
     matches: str | None = None  # a pattern for the name that the driver reports
     capability: Amount  # CUDA's compute capability; 0 for the CPU
     memory_gib: Amount
     peer_to_peer: bool = True
-    tflops: Size = 100  # the data sheet's, dense and in 16 bits; MFU is a fraction of it
+    tflops: Size = 100  # the data sheet's dense 16-bit peak; MFU is a fraction of it
     product_tflops: Size | None = None  # what a large 16-bit matrix product reaches
     fp32_tflops: Size | None = None  # the same in fp32
     bandwidth_gbs: Size = 900
     link_gbs: Size = 12  # PCIe in practice, each way, from pinned memory
     nvlink_gbs: Size | None = None  # between the GPUs of a machine, each way
-    compile_speedup: Size = 1  # of a micro-batch under torch.compile, as measured on this card
+    compile_speedup: Size = 1  # torch.compile's speed-up of a micro-batch, as measured on this GPU
     timed: bool = False  # its speeds are not known, so a plan times them
     runtime_gib: Amount = 0.8
 
@@ -52,7 +52,7 @@ class Card(Section):
 
     @property
     def has_bf16(self) -> bool:
-        """With it come TF32 and FlashAttention. torch's own test also says yes when it would emulate."""
+        """Such a GPU also has TF32 and FlashAttention. torch's own check would count emulated bf16 too."""
         return self.capability >= 8
 
     @property
@@ -60,18 +60,19 @@ class Card(Section):
         return "bf16" if self.has_bf16 else "fp16" if self.is_gpu else "fp32"
 
     def runtime_among(self, count: int) -> float:
-        """The GiB that lie outside torch's allocator, on each of `count` devices."""
+        """The GiB used outside torch's allocator, on each of `count` GPUs."""
         return self.runtime_gib + (NCCL_GIB if count > 1 else 0)
 
 
 def find_card(hardware: Hardware) -> Card:
-    """The card that the recipe names, or else this machine's."""
+    """The GPU that the recipe names, or else this machine's."""
     known = files.shipped("configs")
     if hardware.card is None and torch.cuda.device_count():
         return _installed_card([Card.parse(files.read_yaml(path)) for path in known.values()])
     name = hardware.card or "cpu"
     if name.lower() not in known and not name.endswith((".yaml", ".yml")):
-        begun = [each for each in known if each.startswith(name.lower())]  # v100 is nearer to h100 than to v100_16gb
+        # Prefer a prefix match: by spelling alone, v100 is nearer to h100 than to v100_16gb.
+        begun = [each for each in known if each.startswith(name.lower())]
         raise BadInput(
             f"hardware.card is {name}, which is not known.{nearest(name.lower(), begun or known)} "
             f"It can be auto, {', '.join(known)} or the path of a card's YAML."
@@ -113,15 +114,15 @@ def _installed_card(known: list[Card]) -> Card:
     unknown: dict[str, Any] = {"timed": True}
     if generation.isdigit() and lanes.isdigit():
         unknown["link_gbs"] = 12 * 2 ** (int(generation) - 3) * int(lanes) / 16
-    # No GeForce card since the RTX 30 series has peer-to-peer.
+    # No GeForce GPU since the RTX 30 series has peer-to-peer.
     return Card.parse({"name": properties.name, "peer_to_peer": "GeForce" not in properties.name, **facts, **unknown})
 
 
 @dataclass(frozen=True)
 class Speeds:
-    """Of one rank, in FLOP and bytes a second."""
+    """One rank's speeds, in FLOP/s and bytes per second."""
 
-    peak: float  # the FLOP/s that MFU is a share of
+    peak: float  # the FLOP/s that MFU is a fraction of
     products: float
     memory: float
     link: float  # to host RAM or to another rank, one way, from pinned memory
@@ -135,7 +136,7 @@ def stated_speeds(card: Card, dtype: torch.dtype) -> Speeds:
 
 
 def timed_speeds(card: Card, dtype: torch.dtype, ranks: int) -> Speeds:
-    """Of this machine's device, where `ranks` run side by side."""
+    """Measures this machine's GPU or CPU. On a CPU, the `ranks` divide its cores among them."""
     if card.is_gpu:
         products, memory = _time("cuda", dtype, 0)
         return replace(stated_speeds(card, dtype), peak=products, products=products, memory=memory)
@@ -151,7 +152,7 @@ def timed_speeds(card: Card, dtype: torch.dtype, ranks: int) -> Speeds:
 def _time(device: str, dtype: torch.dtype, threads: int) -> tuple[float, float]:
     side, largest = 128, 8192 if device == "cuda" else 1024
     while True:
-        # Not zeros or ones, on which a GPU draws less power and runs faster than it can keep up.
+        # Avoid zeros and ones: on those a GPU draws less power, and runs faster than it does on real data.
         matrix = torch.linspace(0, 1e4, side * side, device=device).sin_().view(side, side).to(dtype)
         seconds = _seconds(device, cpu_tuning.product, matrix, matrix)
         if seconds > TIMED_SECONDS or side >= largest:

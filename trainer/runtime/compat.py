@@ -13,12 +13,12 @@ CAN_PIN_EXACTLY = torch.__version__ >= "2.13"  # older allocators refuse `pinned
 
 
 def default_store() -> Any:
-    """That of the default process group, which the caller of `fit` may have made."""
+    """The store of the default process group, which the caller of `fit` may have made."""
     return c10d._get_default_store()
 
 
 def collectives_started() -> int:
-    """Over all process groups. It shows progress where no Python runs, as in a backward pass."""
+    """The count over all process groups. It shows progress where no Python runs, as in a backward pass."""
     return sum(group._get_sequence_number_for_group() for group in list(c10d._world.pg_map))
 
 
@@ -37,7 +37,7 @@ def empty_host_cache() -> None:
 
 
 def onednn_supports(precision: str) -> bool:
-    """Whether this CPU has arithmetic in bf16 or fp16. torch emulates either without a word."""
+    """Whether this CPU has native bf16 or fp16 arithmetic. torch silently emulates either."""
     return getattr(torch.ops.mkldnn, f"_is_mkldnn_{precision}_supported")()
 
 

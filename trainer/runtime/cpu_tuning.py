@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from trainer.core.torch_utils import wrap_forward
 from trainer.runtime import compat
 
-# oneDNN keeps a compiled kernel for each shape that it has met, and every pack has a shape of its own.
+# oneDNN caches a compiled kernel for each shape, and every packed micro-batch has a new one, so limit the caches.
 ENVIRONMENT = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128", "LRU_CACHE_CAPACITY": "32"}
 # torch uses MKL for linear layers, which leaves AMD's AVX-512 idle.
 # Measured: oneDNN is twice as fast as MKL on a Zen 5, and a third slower on a Zen 3, which has no AVX-512.
@@ -23,7 +23,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def tune_process() -> None:
-    """Neither setting can be undone, so only the command makes them, before any arithmetic starts a thread."""
+    """Only the CLI calls this, since it cannot be undone. It must run before any arithmetic starts a thread."""
     torch.set_flush_denormal(True)  # floats under 1e-38 count as zero: Intel's CPUs are slow on them
     if "MALLOC_MMAP_THRESHOLD_" not in os.environ:  # freed memory is reused, which saves page faults in each step
         libc = ctypes.CDLL(None)
@@ -42,7 +42,7 @@ def speed_up(model: nn.Module) -> None:
 
 
 def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """F.linear, for where no gradient is recorded."""
+    """F.linear, for use where no gradient is recorded."""
     if _suits(rows, weight):
         return compat.onednn_linear(rows, weight, bias)
     return F.linear(rows, weight, bias)

@@ -18,7 +18,7 @@ from trainer.core.torch_utils import wrap_forward
 from trainer.runtime import cpu_tuning
 
 MODULE_INTERNALS = vars(nn.Module()).keys()
-_is_plain: dict[Any, bool] = {}  # by a norm's class, shape and own attributes
+_is_plain: dict[Any, bool] = {}  # whether a norm equals F.rms_norm, cached by its class, shape and attributes
 
 
 def fused_objective(task: Task, model: nn.Module, settings: Settings, device: torch.device) -> Objective:
@@ -42,14 +42,14 @@ def fuse_rms_norm(module: Any) -> None:
     attributes = {name: value for name, value in vars(module).items() if name not in MODULE_INTERNALS}
     key = type(module), whole_shape(module.weight), repr(attributes)
     if key not in _is_plain:
-        with ThreadPoolExecutor(1) as thread:  # a new thread is outside the planner's fake tensors
+        with ThreadPoolExecutor(1) as thread:  # the planner's fake-tensor mode does not reach a new thread
             _is_plain[key] = thread.submit(_equals_torchs, module, eps).result()
     if _is_plain[key]:
         wrap_forward(module, partial(_rms_norm, eps))
 
 
 def _equals_torchs(norm: Any, eps: float) -> bool:
-    """Some classes add 1 to the weight, normalize in groups or over channels, or detach the variance."""
+    """Whether `norm` equals F.rms_norm. Some add 1 to the weight, use groups or channels, or detach the variance."""
     shape, generator = whole_shape(norm.weight), torch.Generator().manual_seed(0)
     weight = torch.randn(shape, generator=generator)
     scales = (eps**0.5, 1, 1000)  # they show where eps is added
@@ -72,7 +72,7 @@ def _rms_norm(eps: float, norm: Any, forward: Any, /, *args: Any, **kwargs: Any)
 
 
 def fuse_lora(module: nn.Module) -> None:
-    """peft makes the adapter's whole output, scales it and adds it. Here its product adds into the base's output."""
+    """peft computes the adapter's output, scales it and adds it. Here one addmm_ adds it into the base's output."""
     kinds = [("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear4bit")]
     is_lora = any(type(module) is getattr(sys.modules.get(place), name, None) for place, name in kinds)
     if is_lora and "forward" not in vars(module):
@@ -91,7 +91,7 @@ def _lora(layer: Any, forward: Any, inputs: Tensor, *args: Any, **kwargs: Any) -
 
 
 def _only_plain_adapter(layer: Any) -> str | None:
-    """None for all that is left to peft: no adapter or several, a merged one, DoRA, or one with a bias."""
+    """The active adapter's name. None leaves the layer to peft: no adapter or several, merged, DoRA, or a bias."""
     names = [name for name in layer.active_adapters if name in layer.lora_A]
     if len(names) != 1 or layer.disable_adapters or layer.merged or layer.lora_variant:
         return None

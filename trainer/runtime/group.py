@@ -23,7 +23,7 @@ _keys = itertools.count()  # every rank draws the same keys in the same order, o
 
 
 def started_as_rank() -> bool:
-    """Whether a launcher started this process. Slurm's variables are put in torchrun's terms."""
+    """Whether a launcher started this process. It also translates Slurm's variables into torchrun's."""
     env = os.environ
     # A batch script's own shell has SLURM_NTASKS too, but only srun starts that many.
     tasks = env.get("SLURM_STEP_NUM_TASKS", "1" if env.get("ENVIRONMENT") == "BATCH" else env.get("SLURM_NTASKS"))
@@ -36,7 +36,7 @@ def started_as_rank() -> bool:
 
 
 class WatchedGroup(Group):
-    """It also runs under Slurm, and waits for the first rank's work for as long as that makes progress."""
+    """A Group that also runs under Slurm, and that waits for the first rank as long as it makes progress."""
 
     def __init__(self, device_type: str, timeout_s: float) -> None:
         started_as_rank()
@@ -90,13 +90,13 @@ class WatchedGroup(Group):
             self.store.set(key, "failed")
             raise
         self.store.compare_set(key, "", "done")
-        self.gather(None)  # a faster machine waits here: in NCCL, it would time out on another's download
+        self.gather(None)  # Wait here, over gloo: in NCCL, a faster machine would time out during another's download.
 
     def _key(self) -> str:
         return f"trainer/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_keys)}"
 
     def _await(self, key: str) -> None:
-        self.watchdog.heartbeat()  # the rank that is waited for is now behind this one
+        self.watchdog.heartbeat()  # move ahead, so that the watchdog blames the awaited rank for a stall
         while not self.store.check([key]):  # a blocking wait would lock the watchdog out of the store
             if reports.any_failure():  # torchrun would wait half a minute before it killed this rank
                 raise TrainerError("Another rank failed.")

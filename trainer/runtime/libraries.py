@@ -34,7 +34,7 @@ def quiet_libraries() -> None:
 
 
 def quiet_model_libraries() -> None:
-    """For a command, before they are imported. Not when it trains a user's task, whose mistakes they may report."""
+    """The CLI calls it before importing them, except for a user's own task, whose mistakes they may report."""
     if not os.environ.get("TRAINER_VERBOSE"):
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
         os.environ.setdefault("DATASETS_VERBOSITY", "error")
@@ -44,14 +44,14 @@ def quiet_model_libraries() -> None:
 
 
 def turn_off_hub_code() -> None:
-    """For the models that this process loads from now on. A variable that the user set is kept."""
+    """Stops models that load from now on from running hub code. A variable that the user set is kept."""
     for name, value in NO_HUB_CODE.items():
         os.environ.setdefault(name, value)
 
 
 @contextmanager
 def without_hub_code() -> Iterator[None]:
-    """Also for a model that the caller of `fit` loaded earlier, which would fetch kernels at its next train()."""
+    """Turns hub code off, even for a model loaded before `fit`, which would fetch kernels at its next train()."""
     with environment({}):
         turn_off_hub_code()
         modeling = sys.modules.get("transformers.modeling_utils")

@@ -25,7 +25,7 @@ _PROPORTIONAL = re.compile(rb"Pss_(?:Anon|Shmem):\s+(\d+)")
 
 @dataclass(frozen=True)
 class Machine:
-    """The limits, in GiB, of one device, one machine's RAM and the run folder's disk."""
+    """The limits, in GiB, of one GPU, one machine's RAM and the run folder's disk."""
 
     card: Card
     count: int
@@ -72,7 +72,7 @@ def running_machine(config: Config, count: int, machines: int) -> Machine:
 
 
 def free_device_gib(card: Card, count: int) -> float:
-    """Of the fullest GPU. The driver is asked from outside, since asking torch costs a context on each."""
+    """The free memory of the fullest GPU. It asks nvidia-smi, since torch would create a CUDA context on each."""
     rooms = []
     for index in range(min(count, torch.cuda.device_count())):
         # A run's own processes may already hold their contexts, which the plan counts.
@@ -90,7 +90,7 @@ def _used_bytes(index: int) -> int:
 
 
 def free_host_gib() -> float:
-    """The RAM that a run can have, with what its processes already hold."""
+    """The RAM that a run can use, including what its processes already hold."""
     return min(host_limits().values())
 
 
@@ -107,14 +107,14 @@ def host_limits() -> dict[str, float]:
 
 
 def free_disk_gib(output: Path) -> float:
-    """The free space, and that of the run's own checkpoints, which newer ones replace."""
+    """The free disk space, plus the size of the run's own checkpoints, which newer ones replace."""
     existing = next(folder for folder in (output.absolute(), *output.absolute().parents) if folder.exists())
     replaced = sum(path.stat().st_size for path in output.glob("checkpoints/*/*"))
     return (shutil.disk_usage(existing).free + replaced) / GIB
 
 
 def _cgroup_rooms(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> Iterator[int]:
-    """The bytes left under each control group above this process. The page cache can be taken back."""
+    """The bytes left in each cgroup that contains this process. The page cache counts as free."""
     for line in membership.read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers and "memory" not in controllers:
@@ -130,12 +130,12 @@ def _cgroup_rooms(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("
 
 
 def resident() -> int:
-    """This process's bytes. It is read many times a second, so the file stays open."""
+    """This process's resident bytes, without mapped files. It is read many times a second, so the file stays open."""
     return _total(_RESIDENT, os.pread(_status_file(os.getpid()), 2**16, 0))
 
 
 def held_by_helpers(with_launcher: bool) -> int:
-    """The bytes of this process's children, such as wandb's, and of the launcher, with shared pages once."""
+    """The RAM of this process's children, such as wandb's, and of the launcher. Shared pages count once."""
     pids = [child.pid for child in psutil.Process().children(recursive=True)]
     if with_launcher and reports.supervised():
         pids.append(os.getppid())

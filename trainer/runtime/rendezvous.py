@@ -23,7 +23,7 @@ NCCL_ADVICE = (
 GLOO_ADVICE = "Set GLOO_SOCKET_IFNAME to the network interface by which the machines reach each other."
 SLOW_ADVICE = "If it was only slow, raise hardware.timeout_s."
 _own_groups: list[Any] = []  # default groups that were made here, and not by the caller of `fit`
-_cpu_groups: dict[Any, Any] = {}  # by default group; like it, they outlive a run
+_cpu_groups: dict[Any, Any] = {}  # one gloo group for each default group; both outlive a run
 
 
 def start_seconds(timeout_s: float, size: int) -> float:
@@ -32,7 +32,7 @@ def start_seconds(timeout_s: float, size: int) -> float:
 
 
 def connect(device: torch.device, key: str, timeout: timedelta, start_s: float) -> None:
-    """Makes the default process group. `key` is a place of its own in the launcher's store."""
+    """Makes the default process group. `key` is a unique prefix in the launcher's store."""
     gpu = _start_gpu(device) if device.type == "cuda" else ""  # this can take minutes, so before any clock starts
     store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
     store = dist.PrefixStore(key, store)
@@ -77,7 +77,7 @@ def cpu_group(key: str, timeout: timedelta, start_s: float) -> Any:
         _cpu_groups[world] = group
 
     if world not in _cpu_groups:
-        store = compat.default_store()  # if the caller of `fit` made the default group, ranks come at any time
+        store = compat.default_store()  # if the caller of `fit` made the default group, the ranks may arrive far apart
         store.set(f"{key}/{rank}", "")
         store.wait([f"{key}/{other}" for other in range(dist.get_world_size())], timeout)
         _within(start_s, start, cpu, f"a test of gloo on rank {rank}", f"{GLOO_ADVICE} {SLOW_ADVICE}")
@@ -85,7 +85,7 @@ def cpu_group(key: str, timeout: timedelta, start_s: float) -> Any:
 
 
 def _start_gpu(device: torch.device) -> str:
-    """Starts CUDA, and names the GPU. Its index would not do: Slurm can show each rank another GPU as number 0."""
+    """Starts CUDA, and names the GPU by UUID. An index is ambiguous: Slurm can show each rank its GPU as number 0."""
     torch.cuda.synchronize(device)
     return f"GPU-{torch.cuda.get_device_properties(device).uuid} of {socket.gethostname()}"
 

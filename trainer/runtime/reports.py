@@ -22,7 +22,7 @@ OOM_RETRIES = 3
 class Failure(NamedTuple):
     message: str
     status: int
-    lost_contact: bool = False  # it is what a rank sees when another has died
+    lost_contact: bool = False  # this failure is only a sign that another rank has died
 
 
 def supervised() -> bool:
@@ -44,12 +44,12 @@ def post_out_of_memory(settings: dict[str, Any]) -> None:
 
 
 def post_kill_message(rank: int, message: str) -> None:
-    """What to show if this rank is killed, and can say nothing more."""
+    """Leaves a message for the launcher to show if this rank is killed."""
     _post(f"kill-message-{rank}", message)
 
 
 def failed_settings() -> list[dict[str, Any]]:
-    """Those of this run's earlier attempts, oldest first."""
+    """The settings that ran out of memory in this run's earlier attempts, oldest first."""
     return json.loads(os.environ.get(FAILED, "[]"))
 
 
@@ -59,7 +59,7 @@ def any_failure() -> bool:
 
 
 def explain(exit_codes: dict[int, int], folder: Path, signals: list[int]) -> TrainerError:
-    """In the launcher, which has received `signals`: why the ranks ended. Some were ended for another's sake."""
+    """Tells the launcher why the ranks ended, given the `signals` it received. Some ended only because another did."""
     posted = {path.name: path for path in folder.iterdir()}
     failure = Failure(*_read(posted["failure"])) if "failure" in posted else None
     silent = [rank for rank in exit_codes if f"failure-{rank}" not in posted]
@@ -84,7 +84,7 @@ def explain(exit_codes: dict[int, int], folder: Path, signals: list[int]) -> Tra
 
 
 def _post(name: str, value: Any) -> Path | None:
-    """The file is whole or absent, whenever this rank is killed. None with no launcher, or on a full disk."""
+    """Writes a report atomically, since the rank may be killed. It returns None with no launcher, or a full disk."""
     if supervised():
         with suppress(OSError):
             draft = Path(os.environ[FOLDER], f"{name}.{os.getpid()}-{threading.get_ident()}")

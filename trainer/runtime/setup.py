@@ -1,4 +1,4 @@
-"""What the libraries and the GPU are told for a run."""
+"""Configures the libraries and the GPU for a run."""
 
 import gc
 import logging
@@ -36,7 +36,7 @@ def joined(hardware: Hardware) -> Iterator[WatchedGroup]:
         group = WatchedGroup("cuda" if card.is_gpu else "cpu", hardware.timeout_s)
         if card.is_gpu:
             undo.callback(compat.empty_host_cache)  # torch would keep the pinned blocks
-        undo.callback(gc.collect)  # an engine is full of cycles, and the next run needs its memory
+        undo.callback(gc.collect)  # an engine has reference cycles, and the next run needs its memory
         undo.callback(group.watchdog.stop)
         yield group
 

@@ -13,8 +13,8 @@ import torch.distributed as dist
 from trainer.core.group import Watchdog
 from trainer.runtime import compat, reports
 
-GRACE_SECONDS = 4  # for the stalled rank to speak for itself, before another speaks for it
-# Between two looks, about a second apart, a busy rank has used or received at least this much.
+GRACE_SECONDS = 4  # the stalled rank has this long to report its own stack, before another rank reports it
+# Between two polls, about a second apart, a busy rank's `_effort` or `_received` grows by at least this much.
 BUSY_EFFORT, BUSY_BYTES = 0.1, 10**6  # the ranks' own messages take fewer bytes
 
 
@@ -23,13 +23,13 @@ class StallWatchdog(Watchdog):
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout_s: float) -> None:
         self.store, self.rank, self.size, self.timeout_s = store, rank, size, timeout_s
-        self.training = False  # before training, ranks that are level may all be loading
+        self.training = False  # before training, ranks with equal progress may all just be loading
         self._beats = 0
         self._in_long_task = False
         self._watched = threading.get_ident()
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
-        # A lone process that is not the launcher's may be a notebook's, or stopped in a debugger.
+        # Do not watch a single process with no launcher: it may be a notebook, or be stopped in a debugger.
         if size > 1 or reports.supervised():
             self._thread.start()
 
@@ -52,7 +52,7 @@ class StallWatchdog(Watchdog):
 
     def _watch(self) -> None:
         seen, since, effort, received, busy_ticks = None, time.monotonic(), _effort(), _received(), 0
-        with suppress(dist.DistError):  # the store is gone: the run is ending, or else the alarm ends it
+        with suppress(dist.DistError):  # the store is gone: the run is ending, or `_exchange`'s timer will end it
             while not self._stopped.wait(min(1.0, self.timeout_s / 4)):
                 before, effort = effort, _effort()
                 busy_ticks += self._in_long_task and effort - before > BUSY_EFFORT
@@ -71,7 +71,7 @@ class StallWatchdog(Watchdog):
         """Every rank's state. The store is on the first machine, and a call to one that is lost may never return."""
         lost = ("the first machine has not answered", f"Rank {self.rank} is at")
         alarm = threading.Timer(self.timeout_s + GRACE_SECONDS, self._end_run, lost)
-        alarm.start()  # a daemon, as this thread is
+        alarm.start()  # it is a daemon thread, since this one is
         self.store.set(str(self.rank), state)
         keys = [str(rank) for rank in range(self.size)]
         states = [self.store.get(key) if self.store.check([key]) else b"0 0" for key in keys]
