@@ -1,4 +1,4 @@
-"""A recipe -> its plan, with its time and its reasons. A run goes ahead only if that fits, and is for its model."""
+"""Makes a recipe's plan, with its time and its reasons. A run starts only if the plan fits and matches its model."""
 
 import math
 from collections.abc import Iterator
@@ -82,7 +82,7 @@ def _warnings(plan: Plan, planner: Planner) -> Iterator[str]:
 
 
 def own_workload(planner: Planner, dataset: Split) -> Workload:
-    """Of a stream, the first rows stand for all."""
+    """The typical row and the mean step size of the real data. A stream is judged by its first rows."""
     profile, step_rows, known = planner.profile, float(planner.config.train.batch_size), dataset.known_rows
     sizes = np.asarray(profile.task.row_sizes(known))
     if dataset.epoch_rows:  # an epoch's last step may be short
@@ -122,7 +122,10 @@ def with_time(plan: Plan, planner: Planner, dataset: Split | None) -> Plan:
 
 
 def _typical(sizes: np.ndarray, terms: np.ndarray) -> int:
-    """The row nearest the mean size and the mean share of loss terms. The share counts more: it sets a head's work."""
+    """The index of the row nearest to the mean size and to the mean fraction of target tokens.
+
+    The fraction weighs more, since it sets the work of the model's output layer.
+    """
     share = terms / np.maximum(sizes, 1) - terms.sum() / sizes.sum()
     return int(np.argmin(4 * np.abs(share) + np.abs(np.log(np.maximum(sizes, 1) / sizes.mean()))))
 
@@ -141,7 +144,7 @@ def plan_for_run(config: Config, splits: Splits, group: Group) -> Plan:
 
 
 def require_planned(task: Task, model: nn.Module, plan: Plan) -> None:
-    """The plan says nothing of another model than the one that it was made for."""
+    """Refuses a model whose parameter counts differ from those that the plan was made for."""
     if any(map(nn.parameter.is_lazy, model.parameters())):
         return  # it has no size before its first batch
     # Under deepspeed.zero.Init, a parameter is empty.

@@ -12,10 +12,10 @@ from torch.utils._pytree import tree_all, tree_leaves, tree_map
 
 __all__ = ["FakeTensor", "FakeTensorMode", "TorchDispatchMode", "tree_all", "tree_leaves", "tree_map"]
 
-# Each family's only common class.
+# These private classes are the only common bases of the BatchNorm layers and of the convolutions.
 BatchNorm, Convolution = nn.modules.batchnorm._BatchNorm, nn.modules.conv._ConvNd
 
-# The kernels that public functions reach, which is what a dispatch mode sees.
+# A dispatch mode sees these private kernels, and not the public functions that call them.
 aten = torch.ops.aten
 ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu
 ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward
@@ -25,7 +25,7 @@ UNSAFE_VIEW = aten._unsafe_view
 
 
 def storage_id(storage: torch.UntypedStorage) -> int:
-    """A fake or meta storage has no address to tell it by."""
+    """Identifies a storage. A fake or meta one has no data pointer to use for that."""
     return storage._cdata
 
 
@@ -38,5 +38,5 @@ def in_backward_pass() -> bool:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    """By torch.compile(module), or by module.compile()."""
+    """Whether torch.compile(module) or module.compile() was applied."""
     return hasattr(module, "_orig_mod") or module._compiled_call_impl is not None

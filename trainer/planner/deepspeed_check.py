@@ -222,7 +222,7 @@ def _parse(config: dict[str, Any]) -> Any:
 
 
 def _refusals(config: dict[str, Any]) -> Iterator[Finding]:
-    """It stops at its first objection, so it gets one section more at a time. ZeRO's is first: others depend on it."""
+    """DeepSpeed's errors. It stops at the first, so sections are added one by one, from ZeRO's, which others need."""
     accepted: dict[str, Any] = dict(ANY_BATCH)
     faults: list[tuple[str, str]] = []
     for name in sorted(config, key=lambda name: name != ZERO):
@@ -233,14 +233,14 @@ def _refusals(config: dict[str, Any]) -> Iterator[Finding]:
             for fault in error.errors():
                 reason = "it has no such key" if fault["type"] == "extra_forbidden" else fault["msg"]
                 faults.append((".".join([name, *map(str, fault["loc"])]), reason))
-        except Exception as error:  # it objects with assertions and errors of every kind
+        except Exception as error:  # DeepSpeed raises assertions and errors of every kind
             faults.append((name, first_line(error)))
     for key, reason in (*faults, *_late_refusals(_parse(copy.deepcopy(accepted)))):
         yield Finding("error", key, f"DeepSpeed refuses it: {reason}.", "Correct it, or remove it.")
 
 
 def _late_refusals(parsed: Any) -> Iterator[tuple[str, str]]:
-    """What DeepSpeed's config classes let pass, and its engine then stops at."""
+    """Values that DeepSpeed's config classes accept, but that its engine then rejects."""
     from deepspeed.runtime.config import DtypeEnum
 
     zero = parsed.zero_config

@@ -176,14 +176,14 @@ def _offloaded(flat: dict[str, Any], stage: Any) -> list[str]:
 
 
 def _without(config: dict[str, Any], keys: set[str], prefix: str = "") -> dict[str, Any]:
-    """An empty section goes too: laid over a generated one, it would clear it."""
+    """`config` without `keys`. Empty sections are dropped too, or merging would clear the generated ones."""
     kept = {key: value for key, value in config.items() if f"{prefix}{key}" not in keys}
     kept |= {key: _without(value, keys, f"{prefix}{key}.") for key, value in kept.items() if isinstance(value, dict)}
     return {key: value for key, value in kept.items() if value != {}}
 
 
 def _typed(value: Any) -> Any:
-    """As DeepSpeed reads it. JSON's 1e9 is a float, but it counts elements."""
+    """Converts values to the types that DeepSpeed means. JSON's 1e9, say, is a float, but it counts elements."""
     if isinstance(value, dict):
         return {key: item if key.endswith(("_name", "_path")) else _typed(item) for key, item in value.items()}
     if isinstance(value, str):

@@ -16,7 +16,7 @@ from trainer.planner import compat
 from trainer.planner.compat import FakeTensor, TorchDispatchMode
 
 aten = torch.ops.aten
-MOST_REAL_FLOPS = 1e9  # in one operation
+MOST_REAL_FLOPS = 1e9  # a real operation with more FLOPs than this is not computed
 HALVES = (torch.float16, torch.bfloat16)
 ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
 # These do not read their first argument, or read only the part that they pick from it.
@@ -43,7 +43,7 @@ def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     _require_one_dtype(op, args)
     if is_fake and op is aten.mkldnn_rnn_layer and args[-1]:
         return (*func(*args, **kwargs)[:3], args[0].new_empty(_lstm_bytes(args[0], args[10]), dtype=torch.uint8))
-    if is_fake and op is compat.GROUPED_PRODUCT:  # fake tensors have it in bf16 alone
+    if is_fake and op is compat.GROUPED_PRODUCT:  # fake tensors support it only in bf16
         return func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(args[0].dtype)
     if op in COSTLY and not any(isinstance(tensor, FakeTensor) for tensor in tensors_in(args)):
         meta_args, meta_kwargs = map_tensors((args, kwargs), lambda tensor: tensor.to("meta"))
@@ -58,7 +58,7 @@ def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _require_one_dtype(op: Any, args: Any) -> None:
-    """Real tensors raise this, and fake ones do not."""
+    """Raises on mixed dtypes, as real tensors do. Fake tensors would accept them."""
     if op in INDEXED:
         left, right = args[0], tensors_in(args)[-1]
     elif op in MULTIPLYING:
@@ -80,16 +80,16 @@ def _lstm_bytes(inputs: Tensor, hidden: int) -> int:
 
 
 class AsOnGpu(TorchFunctionMode):
-    """Where a GPU's kernels and autocast keep other tensors than the CPU's do."""
+    """Makes a trace on the CPU keep the tensors that a GPU's kernels and autocast would keep."""
 
     IN_FP32 = frozenset({F.layer_norm, F.group_norm, F.softmax, F.log_softmax, torch.softmax, Tensor.softmax})
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is torch.autograd.backward:  # given tensors, it would recompute checkpoints outside this mode
+        if func is torch.autograd.backward:  # given tensors, activation checkpointing would rerun outside this mode
             with self:
                 return func([get_gradient_edge(tensor) for tensor in args[0]], **kwargs)
-        # Only the CPU's attention goes quadratic for dropout.
+        # With dropout, the CPU's attention takes quadratic memory and a GPU's does not, so turn dropout off.
         if func is F.scaled_dot_product_attention:
             named = dict(zip(("attn_mask", "dropout_p", "is_causal"), args[3:], strict=False))
             args, kwargs = args[:3], kwargs | named | {"dropout_p": 0.0}
@@ -146,7 +146,7 @@ def workspace(func: Any, args: Any, kwargs: dict[str, Any], made: float, on_gpu:
 def _fused_attention(tokens: Tensor, heads: int, masks: list[Tensor | None], on_gpu: bool) -> float:
     """The fast path that torch's Transformer layers take in eval mode. It holds all the scores at once."""
     rows, length, _ = tokens.shape
-    masked = any(mask is not None for mask in masks)  # then the softmax and the mask are apart from them
+    masked = any(mask is not None for mask in masks)  # a mask makes the softmax and the mask separate tensors
     bytes_per_score = 2 * tokens.itemsize + 2 if masked else 0 if on_gpu else tokens.itemsize
     return rows * heads * length**2 * bytes_per_score + 4 * tokens.nbytes
 
@@ -158,15 +158,15 @@ def _fused_attention(tokens: Tensor, heads: int, masks: list[Tensor | None], on_
 class Work:
     flops: float = 0
     kernels: float = 0
-    traffic: float = 0  # bytes that are read and written by the operations whose time depends on that
+    traffic: float = 0  # bytes that memory-bound operations read and write
     offloaded: float = 0  # bytes that go to host RAM
-    offloads: float = 0  # the count of tensors that do
+    offloads: float = 0  # the number of tensors that go to host RAM
     attention_flops: float = 0  # the part of `flops` that attention kernels do
     convolution_flops: float = 0  # the part of `flops` that convolutions do
 
 
 def work_of(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Work:
-    """For an operation that is not a view."""
+    """The work of one operation, which must not be a view."""
     op = func.overloadpacket
     if op in ALLOCATIONS or op is compat.UNSAFE_VIEW or torch.Tag.inplace_view in func.tags:
         return Work()

@@ -19,7 +19,7 @@ class Layout:
 
     @property
     def takes_fp32_weights(self) -> bool:
-        """Under mixed precision."""
+        """Whether the model's weights can stay in fp32 under mixed precision."""
         return self.engine == "accelerate"
 
     @property
@@ -52,7 +52,7 @@ def layout_of(settings: Settings) -> Layout:
 
 
 def allowed_layouts(plan: PlanConfig) -> list[Layout]:
-    """Simplest first. It raises BadInput if there is none."""
+    """The layouts that the recipe allows, simplest first. It raises BadInput if there is none."""
     needs_fp32_weights = plan.half_weights is False and plan.precision in ("bf16", "fp16")
     allowed = [
         layout

@@ -1,4 +1,4 @@
-"""Planning runs a user's code on tensors with no values. This takes back whatever that code kept of them.
+"""Planning runs a user's code on fake and meta tensors. This removes any that the code kept, as in a cache.
 
 A forked child would keep nothing, but it cannot run autograd or CUDA once its parent has.
 """
@@ -21,15 +21,15 @@ from trainer.core.torch_utils import random_state_kept
 
 LARGE = 256  # a container with more items holds data, and is not looked into
 _CACHE = type(functools.cache(len))
-_CODE = (type, ModuleType, FunctionType, FrameType)  # through which everything can be reached
+_CODE = (type, ModuleType, FunctionType, FrameType)  # not followed, since everything is reachable through them
 _LIBRARIES = tuple(sysconfig.get_paths()[place] for place in ("stdlib", "purelib", "platlib"))
 
 
 @contextmanager
 def leaving_nothing(task: Any, classes: Iterable[type] = ()) -> Iterator[None]:
-    """Watches `task`, the modules that are the user's own, and those that define `classes`.
+    """Undoes what the block leaves in `task`, in the user's modules, and in the modules that define `classes`.
 
-    A namespace or container that gains a tensor with no values is put back whole, and a cache is emptied.
+    A namespace or container that gains a fake or meta tensor is restored, and such a cache is emptied.
     """
     imported = set(sys.modules)
     watched = {name for name in imported if _is_users(name)}
@@ -54,7 +54,7 @@ def _holders(roots: list[Any], watched: set[str]) -> Iterator[Any]:
     seen, waiting = set(), list(roots)
     while waiting:
         value = waiting.pop()
-        kind = type(value)  # isinstance would wake a lazy proxy
+        kind = type(value)  # isinstance would make a lazy proxy load its object
         if kind in (str, int, float, bool) or id(value) in seen:
             continue
         seen.add(id(value))
@@ -113,7 +113,7 @@ def _put_back(holder: Any, before: dict[Any, Any]) -> None:
 
 
 def _forget_modules(names: set[str]) -> None:
-    """One that was first imported just now made its constants with no values. It is imported again when needed."""
+    """Unloads the user's modules that were first imported while planning and hold fake or meta tensors."""
     for name in filter(_is_users, names):
         own = vars(sys.modules[name]).values()
         classes = [dict(vars(value)) for value in own if issubclass(type(value), type) and value.__module__ == name]

@@ -16,14 +16,14 @@ from trainer.runtime.allocator import pinned_bytes
 
 HOST_MARGIN, DEVICE_MARGIN, DISK_MARGIN = 0.05, 0.08, 0.02
 
-# Host GiB that do not depend on the model. All but the last, an estimate, are measured on CPU.
+# Host memory that does not depend on the model's size. CUDA_RANK_GIB is an estimate; the rest are measured on CPU.
 RANK_GIB = 0.35  # Python, torch, the libraries and their caches, in each rank
 TRANSFORMERS_GIB = 0.1  # more for a model of that library
 CUDA_BUILD_GIB = 0.12  # more for a CUDA build of torch with no GPU, in each rank and in the launcher
 WORKER_GIB = 0.01  # the pages that a loader's worker does not share with its rank
 MACHINE_GIB = 0.2  # the launcher and wandb's service
 CUDA_RANK_GIB = 1.0  # the CUDA driver and NCCL, in each rank
-CPU_QUANTIZING_BYTES = 14  # for each weight of a layer, counted from bitsandbytes' code
+CPU_QUANTIZING_BYTES = 14  # bytes per weight while a CPU quantizes a layer, counted from bitsandbytes' code
 
 
 def predict(terms: Terms, cost: Cost, accumulates: bool) -> tuple[Memory, Memory, int]:
@@ -39,7 +39,7 @@ def predict(terms: Terms, cost: Cost, accumulates: bool) -> tuple[Memory, Memory
     terms.count_bytes(device, host, accumulates)
     if profile.quantized:
         _count_quantizing(terms, device)
-    # The data is read before the model is loaded, so that phase takes off all that was counted above.
+    # The data is read before the model is loaded, so that phase subtracts everything counted above.
     absent = {part: -size for part, size in host.held.items()}
     host.during("reading", **absent | {"data": profile.reading_bytes})
     _count_runtime(terms, device, host)
@@ -51,7 +51,7 @@ def predict(terms: Terms, cost: Cost, accumulates: bool) -> tuple[Memory, Memory
 
 
 def _count_offloaded(cost: Cost, host: Footprint) -> None:
-    if host.pins:  # torch keeps pinned blocks for the next micro-batch. Each tensor's last one may be nearly empty
+    if host.pins:  # torch caches pinned blocks for the next micro-batch; a tensor's last block may be nearly empty
         host.hold(pinned=cost.offloaded, pinned_rounding=cost.offloads * PIECE_BYTES)
     else:
         host.during("forward", activations=cost.offloaded)
@@ -59,7 +59,7 @@ def _count_offloaded(cost: Cost, host: Footprint) -> None:
 
 
 def _count_quantizing(terms: Terms, device: Footprint) -> None:
-    """Each layer is quantized on the device, and the other weights are cast there, before any optimizer exists."""
+    """Each layer is quantized on the GPU, and the other weights are cast there, before any optimizer exists."""
     quantizing = max(terms.profile.quantized) * (4 if terms.on_gpu else CPU_QUANTIZING_BYTES)
     casting = max(terms.profile.frozen, default=0) * terms.width * terms.on_gpu
     device.during("quantizing", **{part: -device.held[part] for part in ("gradients", "optimizer")})
@@ -83,7 +83,7 @@ def _count_runtime(terms: Terms, device: Footprint, host: Footprint) -> None:
 
 
 def predict_disk(terms: Terms) -> Memory:
-    """A new checkpoint is whole before an old one goes, and the export passes through a copy."""
+    """A new checkpoint is written before an old one is deleted, and the export needs a temporary copy."""
     profile, train = terms.profile, terms.config.train
     frozen = (terms.frozen_bytes + profile.quantized_bytes) * profile.task.saves_frozen
     one = sum(profile.trainable) * (4 + terms.state_bytes) + frozen + profile.buffer_bytes

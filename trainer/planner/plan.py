@@ -24,12 +24,12 @@ REMARKS = {
 
 @dataclass(frozen=True)
 class Memory:
-    """The fullest device, a machine's RAM or the disk, at its peak."""
+    """The predicted peak use of one resource: the fullest GPU, a machine's RAM or the disk."""
 
     name: str
     peak_gib: float
     limit_gib: float | None  # None for the disk of another machine
-    margin: float  # the share of the limit that is left free, for the prediction's error
+    margin: float  # the fraction of the limit that is left free, to allow for prediction error
     phase: str
     parts: dict[str, float]
 
@@ -63,7 +63,7 @@ class Plan(Settings):
 
     @property
     def in_memory(self) -> bool:
-        """Whether it fits, the disk aside."""
+        """Whether it fits in GPU memory and host RAM, ignoring the disk."""
         return not (self.device.short_gib or self.host.short_gib)
 
     def to_dict(self) -> dict[str, Any]:
@@ -77,7 +77,7 @@ class Plan(Settings):
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Plan":
         memories: dict[str, Any] = {name: Memory(**values[name]) for name in ("device", "host", "disk")}
-        half = {"half_weights": values["zero_stage"] > 0 and values["precision"] != "fp32"}  # before it was a key
+        half = {"half_weights": values["zero_stage"] > 0 and values["precision"] != "fp32"}  # older plans lack this key
         return cls(**half | values | memories)
 
 
@@ -89,7 +89,7 @@ def show_plan(plan: Plan) -> None:
 
 
 def as_html(plan: Plan) -> str:
-    """For a notebook, where no error follows to say why a plan does not fit."""
+    """The plan as HTML for a notebook. It also says why a plan does not fit, since no error follows there."""
     console = Console(file=io.StringIO(), width=120, record=True, force_jupyter=False)
     notes = [f"warning: {warning}" for warning in plan.warnings] + ([] if plan.fits else [refusal(plan)])
     for part in (*_parts(plan), *map(terminal.plain, notes)):

@@ -31,7 +31,7 @@ from trainer.tasks import quantized
 from trainer.tasks.loading import Splits
 
 IMPORTS_BYTES = GIB // 3  # what a process holds before it has any data
-REHEARSED_ROWS = 2  # a run evaluates so many training rows at once before its first step, whatever its plan
+REHEARSED_ROWS = 2  # `checks.try_loss` evaluates this many training rows at once, whatever the plan
 # How many rows of a split are read to find the largest, where the task does not give their sizes.
 MOST_LAZY_ROWS, MOST_ROWS_IN_A_LIST = 48, 100_000
 KEPT_ROWS = 8
@@ -102,7 +102,7 @@ class Profile:
 
     @property
     def obstacle(self) -> str:
-        """Why they are not traced."""
+        """Why the activations could not be traced."""
         return self._training.obstacle
 
     def warnings(self) -> list[str]:
@@ -141,7 +141,7 @@ class Profile:
         return self._training.takes_half_weights.get(settings.precision, True)
 
     def cost(self, settings: Settings) -> Cost:
-        """Of a micro-batch that is made of the largest row."""
+        """The cost of a micro-batch that is filled with copies of the largest row."""
         rows = self._rows_in(settings)
         if (key := (rows, traced_settings(settings))) not in self._costs:
             self._costs[key] = self._cost(settings, rows)
@@ -152,13 +152,13 @@ class Profile:
         if trained is None:
             return _estimate(self.skeleton, self._dry_run.blocks * settings.checkpointing, self._one_row, rows)
         evaluated = [(self._eval, int(min(math.ceil(settings.micro_batch / self._eval.size), self._eval.count)))]
-        if self.row_size == 1:  # where rows have sizes, the run rehearses the smallest
+        if self.row_size == 1:  # if rows have sizes, `try_loss` takes the smallest, which cannot set the peak
             evaluated.append((self._train, REHEARSED_ROWS))
         peaks = [self._evaluation_peak(settings, split, count, trained.peak) for split, count in evaluated]
         return replace(trained, evaluation_peak=max(peaks))
 
     def work(self, row: Any, size: int, settings: Settings, rows: int) -> Cost:
-        """Of `rows` copies of any row, for their time. If that cannot be traced, it is a fraction of a full one's."""
+        """The cost of `rows` copies of `row`, for timing. If that cannot be traced, the largest row's is scaled."""
         if row is not self.row and not self._training.failed:
             with suppress(TrainerError):  # the run names a bad row when it comes to it
                 if traced := self._tracer(row, self._train.collate, training=True).cost(settings, rows):
@@ -171,7 +171,8 @@ class Profile:
         row, settings = split.rows[0], replace(settings, checkpointing=False)
         tracer = self._tracer(row, split.collate, training=False)
         if one := tracer.cost(settings, 1):
-            # Rows take no more together than apart, so a sum below training's peak saves a trace.
+            # A batch needs no more memory than its rows do one by one. If that sum is below training's peak, skip a
+            # trace.
             if rows * one.peak <= training_peak:
                 return rows * one.peak
             if together := tracer.cost(settings, rows):
@@ -230,7 +231,7 @@ def _estimate(model: nn.Module, recomputed: list[nn.Module], one_row: Any, rows:
     inputs = [leaf for leaf in leaves(one_row) if isinstance(leaf, Tensor)]
     layers = _layers(model)
     positions = rows * _positions(layers[0], max((tensor.numel() for tensor in inputs), default=1))
-    # Later convolutions have more channels at fewer places, so the first stands for each.
+    # Later convolutions have more channels but fewer positions, so each is counted like the first.
     channels = next((layer.out_channels for layer in layers if isinstance(layer, compat.Convolution)), 0)
 
     def widths(module: nn.Module) -> list[int]:

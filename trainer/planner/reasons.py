@@ -55,7 +55,7 @@ def give_reasons(plan: Plan, planner: Planner) -> Iterator[str]:
 
 
 def explain_time(plan: Plan, time: StepTime, planner: Planner, on_full_rows: bool) -> Iterator[str]:
-    """What is slow beside the GPU's own work, and what would shorten it."""
+    """Names each large cost other than the GPU's compute, and what would reduce it."""
     requested, machine, on_gpu = planner.requested, planner.machine, planner.machine.card.is_gpu
     spread = ["a larger train.batch_size, which spreads it over more rows"]
     pin, over_pcie = ["pinned memory"] * (on_gpu and not plan.pin_memory), " over PCIe" * on_gpu
@@ -173,7 +173,7 @@ def _offloaded_activations(plan: Plan, planner: Planner) -> str:
 
 
 def _outcome(other: Candidate, plan: Plan, planner: Planner) -> str:
-    """How `other` would fare beside `plan`."""
+    """A phrase that compares `other` with `plan`, in memory or in time."""
     for short in (other.plan.device, other.plan.host):
         if short.short_gib and short.limit_gib:
             return (
@@ -188,7 +188,7 @@ def _outcome(other: Candidate, plan: Plan, planner: Planner) -> str:
 
 
 def suggest(planner: Planner) -> Iterator[list[str]]:
-    """Overrides that fit. Those that keep the result come first, and none is a longer form of an earlier one."""
+    """Overrides that make the run fit. Those that keep the result come first, and none contains an earlier one."""
     found: list[Change] = []
     for change in _changes(planner):
         if change and not any(earlier.items() <= change.items() for earlier in found):
@@ -212,7 +212,7 @@ def _changes(planner: Planner) -> list[Change]:
 
 
 def _fitting(planner: Planner, change: Change) -> Change | None:
-    """`change` if it fits, with the largest value that does in the place of a range."""
+    """`change` if it fits, or None. A range in it is replaced by the largest value that fits."""
     if not (key := next((key for key, value in change.items() if isinstance(value, range)), "")):
         return change if _changed(planner, change).anything_fits() else None
     largest = _largest(lambda value: _changed(planner, change | {key: value}), change[key])

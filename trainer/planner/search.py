@@ -29,7 +29,7 @@ from trainer.runtime.reports import OOM_RETRIES
 
 WORTHWHILE = 1.025  # twice the micro-batch must be this much faster to be worth its memory
 SIMPLER = 1.02  # prefer fp32 weights, and the simplest layout, unless the other is at least 2% faster
-LEANER = 0.85  # after running out of memory, the next plan may take this fraction of the bytes
+LEANER = 0.85  # after running out of memory, the next plan may use this fraction of the failed plan's bytes
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,11 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Workload:
-    """The rows that plans are timed on. Whatever they are, a plan must fit on full ones."""
+    """The rows that plans are timed on. Memory is always planned for the largest row instead."""
 
     row: Any  # a typical one
     row_size: int
-    step_size: float  # the mean of one GPU's part of a step
+    step_size: float  # one GPU's mean rows or tokens in a step
 
 
 class Planner:
@@ -172,7 +172,7 @@ class Planner:
         return kind(settings, self.config, self.profile, self.machine, self.optimizer)
 
     def fit(self, settings: Settings, traced: bool = True) -> Candidate:
-        """`settings` with as little paged as the GPU needs, in whole percent."""
+        """Assesses `settings` with the least paging of the optimizer's state that fits the GPU, in whole percent."""
         if not self.may_page or not layout_of(settings).pages:
             return self.assess(settings, traced)
         resident = self.assess(replace(settings, paged_share=0.0), traced)
@@ -205,7 +205,7 @@ class Planner:
         return Candidate(plan, load, max(device.short_gib * (1 - device.margin) * GIB, load - self.ceiling))
 
     def step_time(self, settings: Settings) -> StepTime:
-        """From one trace of the smallest micro-batch, which serves all the larger ones."""
+        """The predicted time of a step. One trace of the smallest micro-batch is scaled to all larger ones."""
         work = self.workload
         rows = math.ceil(self.smallest / work.row_size)
         cost = self.profile.work(work.row, work.row_size, replace(settings, micro_batch=self.smallest), rows)
@@ -217,7 +217,7 @@ class Planner:
         return self.step_time(before).total / self.step_time(after).total
 
     def doubled(self, plan: Plan) -> Plan | None:
-        """None if the micro-batch cannot grow."""
+        """`plan` with twice the micro-batch, or None if that cannot grow."""
         if plan.micro_batch >= self.largest or self.requested.micro_batch or self.profile.method == "unknown":
             return None
         return replace(plan, micro_batch=min(2 * plan.micro_batch, self.largest))
@@ -233,12 +233,12 @@ class Planner:
         return [next((each for each in grown[::-1] if self.fit(each).fits), plan)] if batch_norm else grown
 
     def usable(self, settings: Settings) -> bool:
-        """A loss that fails on half weights keeps fp32 ones, where the recipe leaves that open."""
+        """False if the loss fails with these settings' 16-bit weights, and the recipe allows fp32 ones instead."""
         avoidable = not self.requested.half_weights and self.layouts[0].takes_fp32_weights
         return not avoidable or self.profile.works_with(settings)
 
     def _leanest(self) -> Candidate | None:
-        """The plan with the least GPU memory, after a run ran out and no plan saves the usual 15%."""
+        """After an out-of-memory error, the plan with the least GPU memory. It is used if none saves the usual 15%."""
         if not self.after_failure:
             return None
         roomy = Planner(self.config, self.profile, self.machine)

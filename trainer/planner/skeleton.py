@@ -36,17 +36,17 @@ def build_skeleton(task: Task, seed: int) -> Skeleton:
         planned = copy.copy(task)
         if not task.maps_weights:
             return Skeleton(model, planned, sum(p.nbytes for p in model.parameters() if not is_quantized(p)))
-        added = _sizes(model) - _sizes(task.build_skeleton() if inherited else model)  # by a subclass, in fp32
+        added = _sizes(model) - _sizes(task.build_skeleton() if inherited else model)  # a subclass's additions, in fp32
         return Skeleton(model, planned, 4 * sum(added.elements()) + task.loading_bytes())
 
 
 def build_on_meta(task: Task) -> nn.Module:
-    """`build_model` with no weights or, if it cannot do without their values, with them."""
+    """Runs `build_model` on the meta device or, if it needs the weights' values, with real weights."""
     attempt = copy.copy(task)
     try:
         with leaving_nothing(task):
             model = Task.build_skeleton(attempt)
-    except Exception:  # a true fault is raised again here
+    except Exception:  # if the error is a real bug, the call below raises it again
         return task.build_model()
     vars(task).update(vars(attempt))
     return model
@@ -90,7 +90,7 @@ def _refuse_shared_memory(model: nn.Module) -> None:
 
 
 def _overlap(first: Tensor, second: Tensor) -> bool:
-    """Disjoint parts of one block, such as an LSTM's weights, may share it."""
+    """Whether two tensors share an element. Some, such as an LSTM's weights, only share a storage."""
     (start, stop), (other_start, other_stop) = _extent(first), _extent(second)
     if max(start, other_start) >= min(stop, other_stop):
         return False

@@ -17,7 +17,7 @@ ATTENTION_RATE, CONVOLUTION_RATE = 0.7, 0.5  # as fractions of a large matrix pr
 BOTH_WAYS = 0.7
 # Estimates.
 CPU_CALL_SECONDS = 1e-5  # for Python to start a kernel on the CPU
-KERNEL_SECONDS = 3e-6  # for a GPU to fill with a kernel and drain
+KERNEL_SECONDS = 3e-6  # a GPU's fixed cost to start and finish a kernel
 HOST_COPY = 100e9  # a machine's bytes a second, for all its PCIe copies
 NETWORK = 10e9  # bytes a second between machines
 OVERLAP = 0.5  # the fraction of a micro-batch's time that communication can overlap with
@@ -56,12 +56,12 @@ def predict(terms: Terms, speeds: Speeds, cost: Cost, traced_size: float, step_s
 
 
 def _micro_batch(terms: Terms, speeds: Speeds, cost: Cost, scale: float) -> float:
-    """`scale` is the micro-batch's size over the traced one's."""
+    """One micro-batch's seconds. `scale` is its size divided by that of the traced micro-batch."""
     settings, profile, width = terms.settings, terms.profile, terms.width
     trainable, held, passes = sum(profile.trainable), weight_dtype(settings).itemsize, 2 + settings.checkpointing
     is_fused = can_fuse_accumulation(settings, terms.ranks, profile.task.static_graph)
 
-    # The bytes that a micro-batch moves however small it is: in its products, and in kernels of their own.
+    # These bytes move however small the micro-batch is: some inside its matmuls, and some in separate kernels.
     weights = passes * width * (trainable + terms.frozen + sum(profile.quantized))
     gradients = width * trainable * (2 if is_fused else 1)
     casts = min(cost.traffic, passes * (held + width) * trainable * (held != width))  # autocast's

@@ -28,13 +28,14 @@ from trainer.runtime.limits import Machine
 
 PARTS = "weights gradients optimizer activations buffers pinned pinned_rounding data runtime checkpoints model".split()  # noqa: SIM905
 
-TENSOR_SECONDS = 5e-5  # of Python, for each parameter tensor in a pass over them; an estimate
+TENSOR_SECONDS = 5e-5  # Python's time for each parameter tensor, in a loop over them; an estimate
 ADAMW_BYTES = 8
-STEP_BYTES = 16  # for each element of the tensor that another optimizer is stepping: its fp32 gradient and temporaries
+# Other optimizers take these bytes for each element of the tensor being updated: its fp32 gradient and temporaries.
+STEP_BYTES = 16
 
 # Counted from the code: the bytes that an update reads and writes for each parameter, by the weights' dtype.
 UPDATE_BYTES = {torch.float32: 36, torch.float16: 46, torch.bfloat16: 68}
-EDIT_BYTES = {torch.float32: 0, torch.float16: 22, torch.bfloat16: 8}  # more, to find the weights that a task edited
+EDIT_BYTES = {torch.float32: 0, torch.float16: 22, torch.bfloat16: 8}  # extra, to detect a task's edits
 SAVED_BY_8_BITS = 16
 
 
@@ -94,7 +95,7 @@ class Terms(ABC):
     # Limits
 
     def obstacle(self) -> str | None:
-        """Why this layout cannot train this model, with the cure."""
+        """Why this layout cannot train this model, and how to fix that. None if it can."""
         return find_obstacle(self.settings, self.profile.task, self.config.train, self.optimizer)
 
     def is_last_resort(self) -> bool:
@@ -112,7 +113,7 @@ class Terms(ABC):
         """The elements that this rank's optimizer is handed, and their dtype."""
 
     def pageable_bytes(self) -> tuple[int, int]:
-        """The optimizer's state that can be paged, and the staging buffers that paging takes on the device."""
+        """The bytes of optimizer state that can be paged, and of the staging buffers that paging needs on the GPU."""
         elements, dtype = self.optimized()
         width = state_width(dtype, self.optimizer.moments)
         return width * elements, paging.STAGING_BUFFERS * width * chunk_elements(elements)
@@ -124,11 +125,12 @@ class Terms(ABC):
             masters = 4 * sum(sizes) * (dtype.itemsize == 2)
             home.hold(optimizer=self.state_bytes * sum(sizes) + masters)
             stepped = STEP_BYTES * min(self.largest, max(sizes))
-            home.during("optimizer", buffers=stepped + masters * (not self.optimizer.separable))  # or all gradients
+            # Unless its updates are known to be separable, the optimizer is given all the fp32 gradients at once.
+            home.during("optimizer", buffers=stepped + masters * (not self.optimizer.separable))
             return
         share, width = self.settings.paged_share, state_width(dtype, self.optimizer.moments)
         paged = list(compress(sizes, paging.choose_paged(sizes, share))) if share else []
-        # Whole tensors are paged, so a GPU keeps at most this fraction, however the engine cuts them.
+        # Paging moves whole tensors, so a GPU keeps at most this fraction, however the engine splits them.
         home.hold(optimizer=width * ((1 - share) * sum(sizes) if self.on_gpu else sum(sizes) - sum(paged)))
         home.hold(optimizer=(self.state_bytes - 2 * self.optimizer.moments.itemsize) * sum(sizes))  # 8-bit scales
         if not paged:
@@ -141,7 +143,7 @@ class Terms(ABC):
             host.hold(pinned_rounding=sum(paging.pack_blocks(tensors)[0]) - width * sum(paged))
 
     def _count_carry(self, host: Footprint, elements: float) -> None:
-        """The fp32 sums of a step with many micro-batches, for so many elements of 16-bit gradients."""
+        """Adds the fp32 sums in host RAM into which a step with many micro-batches carries its 16-bit gradients."""
         rows_at_once = max(1, self.settings.micro_batch // self.profile.row_size)
         if count_carries(self.settings, math.ceil(self.config.train.batch_size / self.ranks / rows_at_once)):
             host.hold(**{"pinned" if host.pins else "gradients": 4 * elements})
@@ -157,7 +159,7 @@ class Terms(ABC):
     def update_seconds(self, memory_speed: float) -> float: ...
 
     def carry_seconds(self, micro_batches: int, link_speed: float) -> float:
-        """Each carry takes the fp32 sums to the GPU and back."""
+        """The time to add 16-bit gradients into their fp32 sums, which travel from host RAM to the GPU and back."""
         elements = self.trainable / (self.ranks if self.settings.zero_stage > 1 else 1)
         return count_carries(self.settings, micro_batches) * 8 * elements / link_speed
 
@@ -166,7 +168,11 @@ class Terms(ABC):
 
     @abstractmethod
     def exchange_seconds(self, micro_batches: int, per_element: float, exposed: Callable[[float], float]) -> float:
-        """`per_element` is an all-gather's time, and `exposed` what is left of a time that a micro-batch overlaps."""
+        """The time spent in communication between ranks.
+
+        `per_element` is an all-gather's time for one element. `exposed(seconds)` is the part that compute does not
+        hide.
+        """
 
 
 class AccelerateTerms(Terms):

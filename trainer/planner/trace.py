@@ -21,7 +21,7 @@ from trainer.planner.kernels import Work
 
 @dataclass(frozen=True)
 class Cost(Work):
-    """A micro-batch's work, and its bytes beside the model's own."""
+    """A micro-batch's work, and the memory that it needs on top of the model's states."""
 
     peak: float = 0  # inputs, activations and the gradients being made, without what is offloaded
     late_peak: float = 0  # the same, once half of the gradients are finished
@@ -54,7 +54,7 @@ class ConstantLoss(Exception):
 
 @dataclass(frozen=True)
 class Budget:
-    """It counts operations and not seconds, so that the same model always gets the same plan."""
+    """The limits of a trace. They count operations, not seconds, so that a model always gets the same plan."""
 
     recorded: float = math.inf  # operations of the forward pass that autograd records
     operations: float = math.inf
@@ -71,7 +71,7 @@ def trace(objective: Objective, batch: Any, counter: "Counter", kinds: list[Any]
         for parameter in model.parameters():
             if parameter.requires_grad:
                 stack.enter_context(parameter.register_post_accumulate_grad_hook(counter.take_gradient))
-        # Any such mode turns off the fast path of torch's Transformer layers. On a GPU, only autocast does.
+        # Any TorchFunctionMode turns off the fast path of torch's Transformer layers. On a GPU, only autocast does.
         if counter.on_gpu and (model.training or objective.compute_dtype != torch.float32):
             stack.enter_context(kernels.AsOnGpu())
         loss = objective(map_tensors(batch, Tensor.clone))["loss"]
@@ -110,7 +110,7 @@ class Counter(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is torch.ops.prim.device.default and isinstance(args[0], FakeTensor):
-            return args[0].fake_device  # half of all calls ask this
+            return args[0].fake_device  # a shortcut, since half of all calls ask for the device
         if func.namespace == "prim":
             return func(*args, **kwargs)
         self._spend()
@@ -130,7 +130,7 @@ class Counter(TorchDispatchMode):
         self._known.update(compat.storage_id(tensor.untyped_storage()) for tensor in tensors)
 
     def take_gradient(self, parameter: Tensor) -> None:
-        """Every engine moves a finished gradient into memory that is counted apart."""
+        """Drops a finished gradient, since every engine moves it into memory that is counted separately."""
         parameter.grad = None
         self.end_span(parameter.numel())
 
@@ -194,17 +194,20 @@ class _Pass:
 
 @dataclass
 class _Sample:
-    """The block of a kind that did run."""
+    """The measurements of the one block of a kind that was really run."""
 
     forward: _Pass
     output: Any
-    kept: float = 0  # bytes, until its backward pass
+    kept: float = 0  # the bytes that it keeps until its backward pass
     backward: _Pass | None = None
     skipped: list[Span] = field(default_factory=list)  # the backward passes of the others
 
 
 class Repeats:
-    """`kinds` has each block's `kind_of`. The first block always runs, since it may make what the others share."""
+    """Skips blocks that repeat. `kinds` has each block's `kind_of`.
+
+    The first block always runs, since it may make tensors that the others share.
+    """
 
     def __init__(self, blocks: list[nn.Module], kinds: list[Any], counter: Counter) -> None:
         self._counter = counter

@@ -1,4 +1,4 @@
-"""The ladder of ways to trace a task: on fake tensors or real ones, and whole or on less of the micro-batch."""
+"""The ways to trace a task, tried in turn: on fake or real tensors, and on all or part of the micro-batch."""
 
 import copy
 import math
@@ -28,7 +28,7 @@ from trainer.planner.trace import Budget, ConstantLoss, Cost, Counter, TooLong, 
 from trainer.runtime import limits
 from trainer.runtime.fusing import fused_objective
 
-# The ladder, best first. Each name is what the plan calls its activations.
+# The ways, best first. The plan uses these names to say how it knows the activations.
 TRACED = "traced"  # on fake tensors
 MEASURED = "measured"  # on real tensors, for a model that needs values
 BOUNDED = "bounded"  # on fake tensors, where each mask keeps every element
@@ -36,8 +36,8 @@ BOUNDED = "bounded"  # on fake tensors, where each mask keeps every element
 # A forward pass with more operations than these allow has a loop in it.
 OPERATIONS, OPERATIONS_PER_MODULE, MOST_OPERATIONS = 600, 25, 30_000
 REAL_BYTES = 16 * GIB  # the most that a trace on real tensors allocates in all, which bounds its time
-PATIENCE = 8  # times the usual operations, when no shorter row is left to try
-SHORTEST = 16  # the shortest cut of a row; its half and its quarter are traced too
+PATIENCE = 8  # multiplies the budget of operations, when no shorter row is left to try
+SHORTEST = 16  # the shortest length that a row is cut to; a half and a quarter of it are traced too
 LARGE_BATCH_BYTES = 2**26  # a larger batch is not collated: its shapes follow from those of one row and two
 
 Collate = Callable[[list[Any]], Any]
@@ -45,17 +45,17 @@ Collate = Callable[[list[Any]], Any]
 
 @dataclass(frozen=True)
 class Way:
-    """One rung of the ladder."""
+    """One way to trace: the kind of tensors, and how much of the micro-batch is run."""
 
     name: str
-    skips: bool  # blocks that repeat
+    skips: bool  # whether repeated blocks are skipped
     most_rows: float = math.inf  # the cost of more rows is extrapolated
     cut: tuple[int, int] | None = None  # the length of an axis of the row, and the length that it is cut to
     patient: bool = False
 
 
 class Tracer:
-    """Finds the cost of copies of the first of `rows`. The others stand in for it, if its loss is constant."""
+    """Finds the cost of a micro-batch of copies of `rows[0]`. If its loss has no gradient, the next row is tried."""
 
     def __init__(self, dry_run: "DryRun", rows: list[Any], collate: Collate, training: bool) -> None:
         self._dry_run, self._rows, self._collate, self._training = dry_run, rows, collate, training
@@ -66,7 +66,7 @@ class Tracer:
         self.takes_half_weights: dict[str, bool] = {}  # by precision
 
     def cost(self, settings: Settings, rows: int) -> Cost | None:
-        """None if it cannot be traced."""
+        """The cost of `rows` copies of the row, or None if that cannot be traced."""
         if self.way:
             with suppress(Exception):  # these settings may need another way
                 return self._in_either_dtype(self.way, settings, rows).cost()
@@ -89,12 +89,12 @@ class Tracer:
                 if too_long:  # skipping no block would take longer still
                     break
             obstacles.append(obstacle)
-            if too_long and name == TRACED:  # and so would real tensors
+            if too_long and name == TRACED:  # real tensors would take too long as well
                 break
         return None, obstacles
 
     def _short_enough(self, whole: Way, settings: Settings, rows: int) -> Way:
-        """`whole`, or the same on the most of the micro-batch that the budget allows."""
+        """`whole` if it is within the budget, or else the same way on as much of the micro-batch as is."""
         with suppress(TooLong):
             self._in_either_dtype(whole, settings, rows)
             return whole
@@ -107,7 +107,7 @@ class Tracer:
         return patient
 
     def _shorter_ways(self, whole: Way, rows: int) -> Iterator[Way]:
-        """The model may loop over the rows, or over a long axis of each. Cuts are powers of two, as chunks are."""
+        """Fewer rows, then shorter ones: the model may loop over either. Lengths are powers of two, like its chunks."""
         while min(rows, whole.most_rows) > 2:
             rows = max(2, rows // 8)
             yield replace(whole, most_rows=rows)
@@ -118,7 +118,7 @@ class Tracer:
                     yield replace(whole, most_rows=2, cut=(axis, length), patient=length == SHORTEST)
 
     def _in_either_dtype(self, way: Way, settings: Settings, rows: int) -> Trace:
-        """If a trace fails only with 16-bit weights, the way is sound, and the loss needs fp32 weights."""
+        """Traces with the settings' weights or, if that fails, with fp32 ones. It records which worked."""
         if weight_dtype(settings) == torch.float32:
             return self._trace(way, settings, rows)
         if self.takes_half_weights.get(settings.precision, True):
@@ -149,11 +149,11 @@ class Tracer:
         if way.name == MEASURED:
             traces = [self._run(replace(way, cut=(axis, length)), settings, rows) for length in lengths[::-1]][::-1]
             return _extrapolated(lengths, traces, axis)
-        # Fake rows cost nothing, so more of them make up for the cut. What depends on the token count alone, such as
+        # Fake rows cost nothing, so add rows to keep the token count. Any cost that depends on that alone, such as
         # a head that works in chunks, is then exact. The longest goes first, since it may be too long.
         tokens = math.ceil(rows * axis / longest) * longest
         traces = [self._run(replace(way, cut=(axis, n)), settings, tokens // n) for n in lengths[::-1]][::-1]
-        if traces[0].cost().kernels >= traces[1].cost().kernels:  # the shortest was padded to one turn of the loop
+        if traces[0].cost().kernels >= traces[1].cost().kernels:  # the shortest was padded to a whole chunk
             del lengths[0], traces[0]
         return _extrapolated(lengths, [each.times(n / axis) for n, each in zip(lengths, traces, strict=True)], axis)
 
@@ -167,16 +167,16 @@ class Tracer:
 
 
 def traced_settings(settings: Settings) -> tuple[Any, ...]:
-    """Those that a trace depends on."""
+    """The settings that a trace depends on."""
     offloads = settings.checkpointing and settings.offload_activations
     return settings.precision, weight_dtype(settings), settings.checkpointing, offloads
 
 
 def _extrapolated(sizes: Sequence[int], traces: Sequence[Trace], size: int) -> Trace:
-    """Along the line through two traces, or the parabola through three. It never bends down."""
+    """Extrapolates along a line through two traces, or a parabola through three. It never curves downward."""
     peaks, late_peaks, work, traffic = zip(*map(astuple, traces), strict=True)
-    # A peak also seems to bend where it passes from one operation to another. The bytes that the forward pass writes
-    # have no such corners, and memory cannot grow faster than they do.
+    # A peak can also seem to curve, where it moves from one operation to another. The forward pass's memory traffic
+    # has no such kinks, and memory cannot grow faster than it does, so it limits the curvature.
     most = _slope_and_bend(sizes, traffic)[1]
 
     def extend(arrays: Sequence[np.ndarray], most_bend: Any = np.inf) -> np.ndarray:

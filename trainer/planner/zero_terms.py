@@ -19,17 +19,17 @@ from trainer.planner.terms import TENSOR_SECONDS, Footprint, Terms
 IMPORT_GIB = 0.03  # of host RAM, measured on CPU
 # Counted from the code: the bytes that an update reads and writes for each parameter.
 UPDATE_BYTES = 96  # with its buckets, its test for overflow and its norm in fp64
-OFFLOADED_UPDATE_BYTES = 50  # the part of it that the CPU does
+OFFLOADED_UPDATE_BYTES = 50  # the part that the CPU does, under offload
 # Estimates. None has been measured on a GPU.
 STEP_SECONDS = 3e-3
 HOST_COMPUTE = 40e9  # a machine's bytes a second, for its CPU's AdamW
-SLOWDOWN = {1: 1, 2: 1.03, 3: 1.15}  # by stage: copies into buckets, and at stage 3 waits for weights
-HOOK_PASSES = {1: 1, 2: 2, 3: 6}  # over the parameter tensors, in each micro-batch
+SLOWDOWN = {1: 1, 2: 1.03, 3: 1.15}  # by stage, for copies into buckets and, at stage 3, waits for weights
+HOOK_PASSES = {1: 1, 2: 2, 3: 6}  # by stage, the hooks' passes over the parameters in each micro-batch
 
 
 class ZeroTerms(Terms):
     def __init__(self, *arguments: Any) -> None:
-        from trainer.planner.deepspeed_json import generate  # a fork may delete the folder
+        from trainer.planner.deepspeed_json import generate  # it imports engines/deepspeed/, which a fork may delete
 
         super().__init__(*arguments)
         settings, config, sizes = self.settings, self.config, self.profile.trainable
@@ -73,7 +73,7 @@ class ZeroTerms(Terms):
         return math.ceil(sum(self.profile.trainable) / self.ranks), torch.float32
 
     def count_bytes(self, device: Footprint, host: Footprint, accumulates: bool) -> None:
-        # The optimizer flattens each group of parameters, and each rank takes its share of every group.
+        # The optimizer flattens each group of parameters, and each rank takes a shard of every group.
         groups = split_into_groups(self.profile.trainable, self._zero["sub_group_size"] * self.ranks)
         shares = [sum(group) / self.ranks for group in groups]
         home = host if self.offloads else device
@@ -82,13 +82,13 @@ class ZeroTerms(Terms):
         self._count_state(list(map(math.ceil, shares)), home, host)
         if self.offloads:
             home.hold_pinnable("gradients", [4 * share for share in shares])
-        else:  # a group's gradients are flattened and widened for its update
+        else:  # a group's gradients are flattened and cast to fp32 for its update
             home.during("optimizer", buffers=(4 if self.width == 4 else 4 + self.width) * max(shares))
         if self.stage == 3:
             self._sharded_weights(device, host, shares)
         else:
             self._whole_weights(device, host, groups, accumulates)
-        # The gradient norm is taken in fp64, a parameter's share at a time.
+        # The gradient norm is taken in fp64, one parameter's shard at a time.
         as_they_arrive = self.offloads and self.stage == 2
         device.during("backward" if as_they_arrive else "norm", buffers=8 * min(self.largest, max(shares)))
         host.during("loading", weights=self.profile.built_bytes)
@@ -102,15 +102,15 @@ class ZeroTerms(Terms):
         return self.width * (elements if self.on_gpu else min(elements, self.trainable))  # unwritten pages take no RAM
 
     def _whole_weights(self, device: Footprint, host: Footprint, groups: list[list[int]], accumulates: bool) -> None:
-        """Stages 1 and 2."""
+        """Counts the memory of stages 1 and 2, where every rank holds all the weights."""
         width, bucket, ranks = self.width, self._bucket_bytes(), self.ranks
         share_bytes = [width * sum(group) / ranks for group in groups]
         device.hold(weights=width * self.trainable + self.frozen_bytes)
-        # A rank keeps the whole gradient of any parameter that reaches into its share.
+        # A rank keeps the whole gradient of any parameter that overlaps its shard.
         own = sum(min(sum(group), sum(group) / ranks + max(group) * (1 - 1 / ranks)) for group in groups)
         exchange = 2 * bucket + width * self.largest * (ranks > 1)  # the bucket, and a flat copy of what is sent
         if self.offloads:
-            host.hold_pinnable("buffers", share_bytes)  # new weights, on their way back
+            host.hold_pinnable("buffers", share_bytes)  # the updated weights, on their way back to the GPU
             device.hold(buffers=width * self.largest / (1 if self.on_gpu else ranks))
             host.hold_pinnable("buffers", [width * self.largest * self.on_gpu])
         self._count_carry(host, self.trainable if self.stage == 1 else self.trainable / ranks if self.offloads else own)
@@ -129,7 +129,7 @@ class ZeroTerms(Terms):
             device.during("forward", "backward", gradients=width * own * accumulates)
 
     def _sharded_weights(self, device: Footprint, host: Footprint, shares: list[float]) -> None:
-        """Stage 3."""
+        """Counts the memory of stage 3, where the weights are sharded too."""
         zero, width, offloads_weights = self._zero, self.width, self.settings.offload == "all"
         store = host if offloads_weights else device
         store.hold_pinnable("weights", [width * share for share in shares])
@@ -169,8 +169,8 @@ class ZeroTerms(Terms):
         trained, frozen = sum(self.profile.trainable) * per_element, self.frozen * per_element
         return {
             1: 3 * trained,  # an all-reduce after the last backward pass, and an all-gather of the new weights
-            2: micro_batches * exposed(2 * trained) + trained,  # an all-reduce in each
-            3: micro_batches * exposed(3 * trained + 2 * frozen),  # a reduce-scatter in each, and two all-gathers
+            2: micro_batches * exposed(2 * trained) + trained,  # an all-reduce in each micro-batch
+            3: micro_batches * exposed(3 * trained + 2 * frozen),  # each does a reduce-scatter and two all-gathers
         }[self.stage]
 
 
@@ -182,7 +182,7 @@ def _not_known(config: Config) -> str:
 
 
 def possible_saving(plan: Plan, terms: Terms, rows: int) -> str:
-    """Sharding divides the model's states among the devices, and nothing else."""
+    """A sentence on what ZeRO could save. It shards the model's states among the GPUs, but not the activations."""
     profile, held = terms.profile, weight_dtype(plan)
     state = (
         state_width(held, terms.optimizer.moments)
