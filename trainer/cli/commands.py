@@ -104,7 +104,7 @@ def _dispatch(arguments: list[str]) -> int:
 
 
 def _flag_hint(flag: str) -> str:
-    """For a flag of another trainer, such as --lr or --learning-rate=5e-6."""
+    """The error for another trainer's flag, such as --lr or --learning-rate=5e-6. It names our key."""
     flag = flag.partition("=")[0]
     name = flag.removeprefix("--").replace("-", "_").lower()
     keys = list(flatten(Config(output="any").model_dump(exclude={"model", "data"})))
@@ -137,7 +137,7 @@ def _train(name: str, overrides: list[str]) -> int:
     from trainer.tasks.loading import find_task
 
     if built_in:
-        find_task(config)  # which imports it
+        find_task(config)  # import the task now, so that gc.freeze covers it
     gc.freeze()  # what has been imported is never garbage
     gc.enable()
     fit(config)
@@ -176,7 +176,7 @@ def _doctor(path: Path | None, as_json: bool) -> int:
 
 @contextmanager
 def _naming_deleted_parts() -> Iterator[None]:
-    """A fork may delete a task, an engine or a command."""
+    """Turns a missing trainer module into a clear error, since a fork may delete a task, an engine or a command."""
     try:
         yield
     except ModuleNotFoundError as error:

@@ -12,7 +12,7 @@ from trainer.core.config import Train
 from trainer.core.errors import BadInput
 from trainer.tasks.built_in import BUILT_IN, require_task
 
-if TYPE_CHECKING:  # a mistake in the recipe does not wait for torch
+if TYPE_CHECKING:  # so that a mistake in the recipe is reported before torch's slow import
     from trainer.core.data import Split
 
 SHOWN_ROWS = 20
@@ -60,7 +60,7 @@ def _show_step(split: "Split", train: Train, step: int, count: int | None) -> di
 
 
 def _show_row(split: "Split", source: Any, index: int) -> Any:
-    """Prints it, and returns it for --json."""
+    """Prints a row, and returns it for --json."""
     from trainer.core.data import at_row
 
     heading = f"Row {index} (counted from 0)"

@@ -1,4 +1,4 @@
-"""Checks this machine for what ends runs. Run as a module, it is one rank of the all-reduce check."""
+"""Checks this machine for problems that would end a run. Run as a module, it is one rank of the all-reduce check."""
 
 import os
 import shutil

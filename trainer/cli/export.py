@@ -60,7 +60,7 @@ def _read_record(run: Path) -> dict[str, Any]:
 
 
 def _find_step(run: Path, record: dict[str, Any], step: int | None, rebuild: bool) -> tuple[int, Path]:
-    """The step, and where it is: in the run's own export or in a checkpoint, which `rebuild` prefers."""
+    """The step to export, and its folder: the run's export or a checkpoint. `rebuild` prefers the checkpoint."""
     from trainer.core import checkpoint
 
     kept = {checkpoint.step_of(path): path for path in checkpoint.stored(run / "checkpoints")}
@@ -96,7 +96,7 @@ def _from_checkpoint(run: Path, record: dict[str, Any], config: Config, checkpoi
         seed_everything(config.train.seed)
         splits = Splits(load_task(config), config.train.seed)
         splits.task.recall(record.get("notes", {}))
-        # A built-in task has noted what it took from its data. Any other reads the data first, as in the run.
+        # A built-in task has stored what it learnt from its data. Any other must read the data first, as in the run.
         if not (config.task in BUILT_IN and record.get("notes")):
             _read_data(splits, record)
         seed_everything(config.train.seed)
@@ -121,7 +121,7 @@ def _started_in(run: Path, config: Config) -> Path:
 
 @contextmanager
 def _filling(out: Path) -> Iterator[Path]:
-    """Yields the name of a folder to make. Once it is whole, its files become those of `out`."""
+    """Yields a path for the caller to create and fill. If that succeeds, its files are moved into `out`."""
     made, scratch = not out.exists(), out / ".unfinished"  # an export that was killed leaves it behind
     try:
         if others := [] if made else sorted(set(out.iterdir()) - {scratch}) if out.is_dir() else [out]:

@@ -1,4 +1,4 @@
-"""Starts one process per GPU through torchrun's API, and says once why they ended."""
+"""Starts one process per GPU through torchrun's API, and reports a failure once, however many ranks meet it."""
 
 import ctypes
 import json

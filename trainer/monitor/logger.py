@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 PLOT_SECONDS = 600
 LINE_SECONDS = 5  # between plain lines of progress
 WARNING_RATIO = 1.1  # warn when measured memory is this many times the prediction
-WAITING_FRACTION, WAITING_SECONDS = 0.2, 3  # warn once the wait for rows exceeds both: of the steps' time, and in all
+# Warn once the wait for rows exceeds both this fraction of the steps' time and this many seconds in total.
+WAITING_FRACTION, WAITING_SECONDS = 0.2, 3
 
 
 class MetricsLogger:

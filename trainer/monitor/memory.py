@@ -1,4 +1,4 @@
-"""Measures the peaks of each phase of a step, and explains a run that memory ends."""
+"""Measures the peak memory of each phase of a step, and explains an out-of-memory failure."""
 
 import re
 import threading
@@ -30,7 +30,7 @@ class Peak(NamedTuple):
 
 
 class MemoryMonitor:
-    """The device's peaks come from torch's allocator. The host's are sampled, since nothing records them."""
+    """The GPU's peaks come from torch's allocator. The host's are sampled, since nothing records them."""
 
     def __init__(self, plan: Plan, group: Group) -> None:
         self.plan, self.group = plan, group
@@ -54,7 +54,7 @@ class MemoryMonitor:
         try:
             yield
         except (MemoryError, RuntimeError) as error:
-            # CUDA's own libraries allocate outside torch, and fail in their own words.
+            # CUDA's own libraries allocate outside torch, and raise their own error messages.
             if isinstance(error, torch.OutOfMemoryError) or re.search("error: out of memory|_ALLOC_FAILED", str(error)):
                 reports.post_out_of_memory(self.plan.settings())
                 memory = self.plan.device if self._on_gpu else self.plan.host
@@ -74,7 +74,7 @@ class MemoryMonitor:
         return {name: Peak(allocated.get(name, 0), outside, peak + self._helpers) for name, peak in own.items()}
 
     def metrics(self) -> dict[str, float]:
-        """The peaks since the last call, over all ranks: the fullest device, and the fullest machine's sum."""
+        """The peaks since the last call, over all ranks: the fullest GPU, and the fullest machine's sum."""
         return self.summarise(self.group.gather(self.take_peaks()))
 
     def summarise(self, ranks: list[dict[str, Peak]]) -> dict[str, float]:

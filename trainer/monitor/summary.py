@@ -1,4 +1,4 @@
-"""A run's last lines."""
+"""Prints the summary at the end of a run."""
 
 import shlex
 from pathlib import Path
@@ -53,7 +53,7 @@ def _reason(folder: RunFolder, history: list[dict], has_on_step: bool) -> str:
 
 
 def _program() -> str:
-    """As it is typed in this working directory."""
+    """The command that starts the trainer from this working directory."""
     launcher = Path(__file__).resolve().parents[2] / "launch.sh"
     if not launcher.exists():
         return "lean-trainer"

@@ -1,4 +1,4 @@
-"""wandb, in a way that never prompts and never ends a run."""
+"""Logs to wandb. It never prompts, and a wandb error never ends a run."""
 
 import os
 import shlex
@@ -16,7 +16,7 @@ from trainer.core.errors import first_line
 from trainer.planner.plan import Plan
 
 CHART = "memory/measured_and_predicted"
-VARIABLES = {"WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true"}  # it reads these before a run's settings
+VARIABLES = {"WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true"}  # wandb reads these before a run's settings
 
 
 class Wandb:
@@ -93,7 +93,7 @@ def logged_in() -> bool:
 
 
 def own_mode() -> str:
-    """What `wandb.mode: auto` follows."""
+    """The mode in wandb's own settings, which `wandb.mode: auto` follows."""
     with suppress(Exception), _session():
         return _own_settings().mode
     return "disabled"
@@ -108,7 +108,7 @@ def _has_login(server: str) -> bool:
 
 
 def _own_settings() -> Any:
-    """From wandb's variables, and the files that `wandb offline`, `wandb disabled` and `wandb login --host` write."""
+    """wandb's settings, from its variables and the files of `wandb offline`, `disabled` and `login --host`."""
     return wandb.setup().settings
 
 
