@@ -1,4 +1,4 @@
-"""The built-in tasks, by a recipe's names for them and by their exports. A fork may delete the folder of either."""
+"""Finds a built-in task by its name in a recipe, or by its export. A fork may delete either task's folder."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from trainer.utils.schema import Section
 
 
 class BuiltIn(NamedTuple):
-    place: str  # of its class, which is imported only when it is needed
+    place: str  # the import path of its class, which is imported only when it is needed
     model: type[Section]
     data: type[Data]
 
@@ -44,14 +44,14 @@ def require_task(config: Config) -> str:
     return config.task
 
 
-MISSING_TASKS = "".join(f" This copy lacks {folder}." for folder in DELETED.values())  # for where no module is found
+MISSING_TASKS = "".join(f" This copy lacks {folder}." for folder in DELETED.values())  # ends an error message
 
 
 @dataclass(frozen=True)
 class Options:
     device: str = "cpu"
     trust_remote_code: bool = False
-    max_tokens: int = 256  # of an answer
+    max_tokens: int = 256  # the longest answer that `predict` generates
 
 
 def trusts_remote_code(run: Path) -> bool:
@@ -60,7 +60,7 @@ def trusts_remote_code(run: Path) -> bool:
 
 
 def module_for(job: str, folder: Path) -> ModuleType | None:
-    """A task offers the `job` predict or merge in a module of that name, whose `handles` says for which folders."""
+    """The built-in task's module for `job` ("predict" or "merge") whose `handles` accepts `folder`, if any."""
     if not any(folder.glob("*config.json")):  # a task's own export, for which transformers need not be imported
         return None
     for built_in in BUILT_IN.values():

@@ -38,7 +38,7 @@ def matches(source: str) -> list[Path]:
 
 
 def find_source(key: str, source: str) -> list[Path]:
-    """As `matches`, but a path must exist. A hub id has no files here."""
+    """Like `matches`, but it refuses a path that does not exist. A hub id gives no files."""
     if is_hub_id(source):
         return []
     if not (found := matches(source)):
@@ -64,7 +64,7 @@ class Source(Section):
     split: str | None = None  # as `datasets` spells it: test, train[:1000], train[:10%], train+test
     revision: Annotated[str, Field(coerce_numbers_to_str=True)] | None = None  # a branch, tag or commit on the hub
     weight: Annotated[Size, Field(le=10_000)] = 1  # how many times its rows appear in an epoch
-    columns: dict[str, str] = Field(default_factory=dict)  # our name: the data's
+    columns: dict[str, str] = Field(default_factory=dict)  # maps our name for a column to the data's
 
     def __str__(self) -> str:
         return " ".join(filter(None, (self.path, self.name, self.split)))

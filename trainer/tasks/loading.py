@@ -35,7 +35,7 @@ def find_task(config: Config) -> type[Task]:
 
 
 def _arguments(task: type[Task], config: Config) -> dict[str, Any]:
-    """`model=` and `data=`; for a class that takes no such argument, that section's own keys."""
+    """The constructor's arguments, `model=` and `data=`. If it lacks one, it gets that section's keys instead."""
     signature = inspect.signature(task)
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
     arguments: dict[str, Any] = {}

@@ -1,4 +1,4 @@
-"""A transformers model's folder: reading a base's, and writing it again with new weights.
+"""Reads a transformers base model's folder, and writes it again with new weights.
 
 An export keeps the base's tensor names, config and other files, so whatever reads the base reads the export.
 """
@@ -69,7 +69,7 @@ def digest_tensors(tensors: dict[str, Tensor]) -> str:
 
 
 def other_files(name: str, revision: str | None) -> dict[str, Path]:
-    """All but the weights, by their paths inside the model's folder."""
+    """The model's files other than its weights, by their paths inside its folder."""
     folder = Path(name) if Path(name).is_dir() else _snapshot(name, revision)
     found = [*folder.iterdir(), *folder.glob("additional_chat_templates/*")]
     kept = [path for path in found if path.is_file() and not matches(path.name, NOT_COPIED)]
@@ -92,7 +92,7 @@ def _snapshot(name: str, revision: str | None) -> Path:
         raise FileNotFoundError("it is neither a folder nor in the hub's cache")
     try:
         snapshot_download(name, revision=folder.name, ignore_patterns=[*NOT_COPIED, "*/*"])
-    except Exception as error:  # the hub's client raises its own
+    except Exception as error:  # the hub's client raises many exception types
         terminal.warn(f"Of the files of {name}, the export has only those that are cached ({first_line(error)}).")
     return folder
 
@@ -108,7 +108,7 @@ def mapped(path: Path) -> dict[str, Tensor]:
 
 
 def save(model: Any, state: dict[str, Tensor], folder: Path, settings: Any) -> None:
-    """Writes the base that the `model` keys name, with `state` and what changed in the model's config laid over it."""
+    """Writes the base model's folder again, with the weights in `state` and any changes to the model's config."""
     from transformers import AutoConfig, PreTrainedModel
 
     name, revision = str(settings.name), getattr(settings, "revision", None)
@@ -162,7 +162,7 @@ def _write_json(path: Path, values: dict[str, Any]) -> None:
 
 def _save_alone(model: Any, state: dict[str, Tensor], folder: Path, dtype: torch.dtype) -> None:
     model.save_pretrained(folder, state_dict=state, max_shard_size=SHARD_BYTES)
-    model.config.dtype = dtype  # it recorded the dtype of the engine's own weights
+    model.config.dtype = dtype  # save_pretrained recorded the dtype of the engine's weights, not the export's
     model.config.save_pretrained(folder)
 
 
@@ -225,7 +225,7 @@ def _as_stored(
             seen.add(tensor.data_ptr())
             layers["".join(re.findall(r"^.*?\.\d+\.", key))][key] = tensor
 
-    # Some bases, such as GPT-2, are stored without their model's prefix. Beside a new head, readers need it.
+    # Some bases, such as GPT-2, store keys without the model's prefix. With a new head, loading needs the prefix.
     prefix = f"{original.base_model_prefix}."
     lacks_prefix = any(key == prefix + unprefixed[name] for name, key in loaded_as.items())
     has_new_head = any(not key.startswith(prefix) for layer in layers.values() for key in layer)

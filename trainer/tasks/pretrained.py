@@ -28,7 +28,7 @@ def load_config(
     try:
         file = PreTrainedConfig.get_config_dict(name, revision=revision)[0]
         config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=settings.trust_remote_code)
-    except Exception as error:  # the hub's client, and each config class, raise their own
+    except Exception as error:  # the hub's client and the config classes share no exception type
         raise_if_connection_failed("model.name", name, error)
         if "auto_map" in file and not settings.trust_remote_code:
             raise BadInput(
@@ -42,7 +42,7 @@ def load_config(
 
 
 def _overridden(config: Any, file: dict[str, Any], overrides: dict[str, Any]) -> Any:
-    """As if config.json had been edited, so that what a config derives from its keys follows them."""
+    """Applies `overrides` as if config.json had been edited, so that the config's derived values follow them."""
     try:
         changed = type(config).from_dict(_edited(config, file, overrides, "model.config"))
     except BadInput:
@@ -98,7 +98,7 @@ def load_model(auto_class: Any, name: str, config: Any, settings: Pretrained, we
 
 
 def _from_files(auto_class: Any, name: str, ignore_mismatched_sizes: bool = False, **options: Any) -> Any:
-    """transformers only logs the weights that it makes up. A task that gives the model a new head expects some."""
+    """Reports weights that start at random, which transformers only logs. A task with a new head expects some."""
     model, report = auto_class.from_pretrained(
         name, dtype="auto", output_loading_info=True, ignore_mismatched_sizes=True, **options
     )

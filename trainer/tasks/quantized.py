@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-BLOCK, SCALE_BLOCK = 64, 256  # weights that share a scale; under double quantization, scales that share one
+BLOCK, SCALE_BLOCK = 64, 256  # how many weights share a scale, and how many scales share a second-level one
 
 
 def is_quantized(parameter: Tensor) -> bool:
@@ -20,12 +20,12 @@ def element_count(parameter: Any) -> int:
 
 
 def stored_bytes(parameter: Any) -> int:
-    """With a 4-bit parameter's scales and tables."""
+    """A parameter's bytes, including a 4-bit one's scales and lookup tables."""
     return parameter.nbytes + sum(t.nbytes for t in _scales(getattr(parameter, "quant_state", None)))
 
 
 def values(weight: Any) -> Tensor:
-    """In fp32, what a 4-bit weight stands for, or what a plain one would after `model.quantize`."""
+    """A 4-bit weight's values in fp32. A plain weight is quantized first, as `model.quantize` would do."""
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
     if is_quantized(weight):
@@ -37,7 +37,7 @@ def values(weight: Any) -> Tensor:
 
 
 def loading_device() -> torch.device:
-    """A run on a GPU has chosen it by the time that the model is built."""
+    """The rank's GPU, or else the CPU. A GPU run has started CUDA by the time that the model is built."""
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else torch.device("cpu")
 
 
@@ -104,7 +104,7 @@ def _experts_forward(experts: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 
 def _packed_shape(weight: Any) -> Any:
-    """Does to a meta Params4bit what quantizing does to a real one."""
+    """Gives a meta Params4bit the packed shape and the scales that quantizing gives a real one."""
     from bitsandbytes.functional import QuantState
 
     def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -25,7 +25,7 @@ _FILE_URL = re.compile(r"hf://datasets/(?P<repo_id>[^@]+)@(?P<revision>\w+)/(?P<
 
 
 def files_below(folder: Path) -> Iterator[Path]:
-    """In order of name. Links are followed, each folder is read once, and hidden files are skipped."""
+    """The files under `folder`, by name. It follows links, reads each folder once, and skips hidden files."""
     seen = set()
     for root, inner, names in os.walk(folder, followlinks=True):
         if (real := Path(root).resolve()) in seen:
@@ -52,7 +52,7 @@ def warn_of_strays(key: str, strays: list[Path], kind: str) -> None:
 
 
 def without_eval(files: list[Path], data: Data) -> list[Path]:
-    """A training source's files, but for those that data.eval names. If it names them all, they stay."""
+    """A training source's files, except those that data.eval names. If it names them all, they stay."""
     named = {path.resolve() for source in data.sources("eval") for path in matches(source.path)}
     if not named:
         return files
@@ -130,7 +130,7 @@ class Part:
 
 @dataclass(frozen=True)
 class HubFile:
-    """It opens as a Path does. A file that is not downloaded is fetched block by block, as it is read."""
+    """A file on the hub that opens like a Path. If it is not downloaded, it is fetched in blocks as it is read."""
 
     url: str
     downloads: bool
@@ -208,7 +208,7 @@ class DataSet:
             start, stop = start - count, stop - count
 
     def row_count(self, url: str) -> int:
-        """Of a Parquet file on the hub. It is stored, so that a slice is found again offline."""
+        """The row count of a Parquet file on the hub. It is cached, so that a slice is found again offline."""
         import pyarrow.parquet
 
         if not (stored := self._cache(url).with_suffix(".rows")).exists():
@@ -226,7 +226,7 @@ class DataSet:
         import datasets
 
         with self.explained():
-            # `load_dataset` would fetch every split. This one gets its own cache, or it would pass for the whole set.
+            # `load_dataset` would fetch every split. One split gets its own cache, or it would be taken for them all.
             own = self._cache(split, self.listing.files[split] and self.version(split))
             cache = str(own) if own.exists() or self.listing.is_reachable else None
             builder = self._builder(cache, self.listing.config)
@@ -264,7 +264,7 @@ class DataSet:
         key, path = self.key, self.source.path
         try:
             yield
-        except Exception as error:  # the hub's client, `datasets` and Arrow each raise their own
+        except Exception as error:  # the hub's client, `datasets` and Arrow share no exception type
             raise_if_connection_failed(key, path, error)
             if isinstance(error, BadInput):
                 raise
@@ -279,7 +279,7 @@ class DataSet:
 
     @cached_property
     def listing(self) -> Listing:
-        """A copy is stored, so that what was downloaded is found offline, under any name of its config."""
+        """The data set's splits and files. It is cached, so that downloads are found offline, by any config name."""
         stored = self._cache(self.source.name).with_suffix(".json")
         with self.explained():
             try:
@@ -324,7 +324,7 @@ def _has_options(config: Any) -> bool:
 
 
 def _write_atomically(path: Path, text: str) -> None:
-    """Every rank writes the same file."""
+    """Writes through a temporary file, since every rank writes the same path."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(f".{uuid.uuid4().hex}")
     partial.write_text(text)

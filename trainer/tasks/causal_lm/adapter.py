@@ -1,4 +1,4 @@
-"""A saved LoRA adapter: going on from one, and writing one that peft loads."""
+"""Saved LoRA adapters: training further from one, and writing one that peft loads."""
 
 import json
 import warnings
@@ -20,12 +20,12 @@ from trainer.utils import files
 from trainer.utils.schema import merge
 
 CONFIG = "adapter_config.json"
-BASE_KEYS = "base_model.json"  # what peft has no place for: the `model` keys that shaped the base, and its digest
+BASE_KEYS = "base_model.json"  # extra to peft's files: the `model` keys that shaped the base, and its digest
 DOWNLOADED = ["adapter_*", "*.json", "*.jinja", "*.model", "*.txt"]
 
 
 def resolve(settings: LanguageModel) -> LanguageModel:
-    """With `name` as the base, `adapter` as a folder, and what the recipe leaves unsaid taken from the adapter."""
+    """`settings` with `name` as the base, `adapter` as a folder, and unset keys taken from the adapter."""
     named = _folder("model.name", settings.name, settings.revision)
     if not (named or settings.adapter):
         return settings
@@ -89,7 +89,7 @@ def base_name(settings: LanguageModel) -> str:
 
 
 def is_for_text_class(settings: LanguageModel) -> bool:
-    """An adapter of a multimodal model fits its text class alone, if that is what it was trained on."""
+    """Whether the adapter was trained on a multimodal model's text-only class. It then fits only that class."""
     return bool(settings.adapter) and any(
         key.startswith("base_model.model.model.layers.") for key in _weights(settings)
     )
@@ -118,7 +118,7 @@ def load_weights(model: Any, settings: LanguageModel) -> None:
     for parameter in trained.values():  # a module that trains whole has the base's dtype, which would round it
         parameter.data = parameter.data.to(reduce(torch.promote_types, dtypes, parameter.dtype))
     try:
-        with warnings.catch_warnings(action="ignore"):  # that copying to a meta tensor does nothing
+        with warnings.catch_warnings(action="ignore"):  # torch warns that copying to a meta tensor does nothing
             result = set_peft_model_state_dict(model, weights)
     except (RuntimeError, KeyError) as error:
         raise mismatch(settings, str(error).strip().splitlines()[-1].strip()) from None
@@ -153,7 +153,7 @@ def _weights(settings: LanguageModel) -> dict[str, Tensor]:
     try:
         with torch.device("cpu"):
             return load_peft_weights(settings.adapter, device="cpu")
-    except Exception as error:  # safetensors and the hub's client raise their own
+    except Exception as error:  # safetensors and the hub's client share no exception type
         raise BadInput(f"The weights of the adapter {settings.adapter} cannot be read: {first_line(error)}") from None
 
 
@@ -163,7 +163,7 @@ def _folder(key: str, name: str, revision: str | None) -> Path | None:
         if not find_adapter_config_file(name, revision=revision):
             return None
         found = name if Path(name).is_dir() else snapshot_download(name, revision=revision, allow_patterns=DOWNLOADED)
-    except Exception as error:  # the hub's client raises its own
+    except Exception as error:  # the hub's client raises many exception types
         raise_if_connection_failed(key, name, error)
         return None
     return Path(found).absolute()

@@ -1,4 +1,4 @@
-"""Attention over packed rows: none sees another, no pack-sized mask is built, and nothing waits for the device."""
+"""Attention over packed rows. No row sees another, no pack-sized mask is built, and nothing waits for the GPU."""
 
 import inspect
 from collections.abc import Sequence
@@ -28,14 +28,14 @@ def pack_inputs(lengths: Sequence[int]) -> dict[str, Any]:
     return {
         "row_lengths": RowLengths(lengths),
         "row_starts": torch.tensor([0, *lengths]).cumsum(0).int(),
-        "longest_row": torch.empty(max(lengths), 0),  # a compiled block takes a size as a variable
+        "longest_row": torch.empty(max(lengths), 0),  # a size, unlike an int, does not make torch.compile recompile
     }
 
 
 def unmasked(inputs: dict[str, Any]) -> dict[str, Any]:
-    """For rows that are packed, or padded at their ends, where no token sees the padding.
+    """Skips building a mask, for rows that are packed, or padded at their ends where no token sees the padding.
 
-    transformers passes a 4D mask on as it is. Given a 2D one or none, it reads values, and so waits for the device.
+    transformers passes a 4D mask on as it is. Given a 2D one or none, it reads values, and so waits for the GPU.
     """
     placeholder = torch.ones_like(inputs["input_ids"], dtype=torch.bool)[:, None, None]
     return inputs | {"attention_mask": placeholder, "unmasked": True}
@@ -129,8 +129,11 @@ def _repeated(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor
 
 
 def _sdpa_takes_groups(query: Tensor, value: Tensor) -> bool:
-    """On a GPU only flash does: the memory-efficient kernel, which is all that a V100 has, needs them repeated."""
-    if query.is_cpu:  # The planner traces here for GPUs too, so in 16 bits it repeats wherever one of them may.
+    """Whether SDPA takes grouped key and value heads as they are.
+
+    On a GPU only flash does. The memory-efficient kernel, which is all that a V100 has, needs them repeated.
+    """
+    if query.is_cpu:  # the planner traces GPU runs on the CPU, so in 16 bits, repeat the heads if a GPU might
         return query.dtype == torch.float32 or (
             query.dtype == torch.bfloat16 and TAKES_GROUPS and _suits_flash(query, value)
         )
@@ -147,7 +150,7 @@ def _has_flash(device: torch.device) -> bool:
 
 
 def _mask(**arguments: Any) -> Tensor | None:
-    """For every other call. It does not look whether a mask has any padding, since that waits for the device."""
+    """The mask for calls that are not `unmasked`. It skips the check for padding, which would wait for the GPU."""
     if arguments.get("attention_mask") is not None:
         arguments["allow_is_causal_skip"] = False
     return sdpa_mask(**arguments)

@@ -39,7 +39,7 @@ class BaseModel:
         self.packs_experts = quantizes and lora.leaves_experts_alone(self.shapes(), settings)
 
     def shapes(self) -> Any:
-        """On the meta device, with no layer in 4 bits."""
+        """The model on the meta device, with no layer in 4 bits."""
         with torch.device("meta"):
             return self.as_stored(weights=False)
 
@@ -78,7 +78,7 @@ class BaseModel:
     def as_stored(self, weights: bool = True, **options: Any) -> Any:
         config, settings = copy.deepcopy(self.config), self.settings
         if getattr(config.get_text_config(), "attn_logit_softcapping", None):
-            config._attn_implementation = "eager"  # SDPA cannot cap
+            config._attn_implementation = "eager"  # SDPA cannot soft-cap the attention scores
         options["revision"] = settings.revision
         model = pretrained.load_model(self.auto_class, settings.name, config, settings, weights, **options)
         for tower in self.towers(model):
@@ -121,7 +121,7 @@ def auto_class_of(config: Any) -> Any:
 
 @contextmanager
 def converting_experts(convert: Callable[[Tensor], nn.Parameter]) -> Iterator[None]:
-    """Converts each fused weight as it loads. Joined or widened, the experts of all layers may not fit in RAM."""
+    """Converts each fused weight as it loads, since all layers' experts may not fit in RAM in 16 bits."""
 
     def replace(module: nn.Module, _name: str, weight: nn.Parameter | None) -> nn.Parameter | None:
         if not (getattr(weight, "_is_hf_initialized", False) and quantized.is_fused(module, weight)):

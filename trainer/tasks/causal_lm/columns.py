@@ -9,7 +9,7 @@ from trainer.core.compat import tree_map_only
 
 
 class BadRow(ValueError):
-    """The reader adds the file and the line."""
+    """A row that cannot be used. The reader adds the file and the line to the message."""
 
 
 class Numeral(str):
@@ -27,7 +27,7 @@ AS_TYPED: dict[str, Any] = {
 
 
 class Columns:
-    """Names count in any letter case. It remembers which were read, so that the others can be named."""
+    """A row's columns, found in any letter case. It remembers which were read, to warn of the unused ones."""
 
     def __init__(self, typed: Any, what: str = "it") -> None:
         if not isinstance(typed, dict):
@@ -93,7 +93,7 @@ def parsed(value: Any) -> Any:
 
 
 def with_numbers(value: Any) -> Any:
-    """For a structure that a template prints as JSON."""
+    """Turns each Numeral back into a number, for a structure that a template prints as JSON."""
     return tree_map_only(Numeral, json.loads, value)
 
 

@@ -20,7 +20,7 @@ from trainer.tasks.causal_lm.reader import Reader, Record, Report, as_row, measu
 from trainer.tasks.sources import cached_table, hold_out, weighted
 from trainer.utils import files
 
-# An edit to any of these files has the data read anew.
+# An edit to any of these files invalidates the cache of tokenized data.
 _CODE = ("corpus", "reader", "rows", "encode", "columns", "messages", "template")
 # The ids are bytes, since `datasets` is slow on lists.
 _TYPES = {"input_ids": "binary", "labels": "binary", "length": "int64", "terms": "int64", "crc": "int64"}
@@ -42,10 +42,10 @@ class Corpus:
 
 
 class CachedSources:
-    """End to end, and mapped from the cache of `datasets`, so that their size costs no memory."""
+    """A split's sources, concatenated. They are mapped from the cache of `datasets`, so they cost no memory."""
 
     def __init__(self, readers: list[Reader], held_out: float = 0) -> None:
-        import datasets  # a plan does without it
+        import datasets  # imported late, since planning does not need it
 
         self.readers, self.count = readers, held_out
         tables, self.reports = zip(*map(_tokenized, readers), strict=True)
@@ -64,11 +64,11 @@ class CachedSources:
         return replace(self.all, kept=weighted(self.readers[0].key, sources, rest, self.ends))
 
     def say_totals(self) -> None:
-        """They were said when the sources were read."""
+        """Does nothing, since the totals were printed when the sources were read."""
 
 
 def _tokenized(reader: Reader) -> tuple[Any, Report]:
-    """The table's last row holds the report, so that a cached source says the same."""
+    """The source as a cached table. Its last row holds the report, so that a cache hit prints the same warnings."""
 
     def generate() -> Iterator[Record]:
         report = Report()
@@ -96,12 +96,13 @@ def _describe(tokenizer: Any) -> Any:
 
 
 class StreamedSources:
-    """Read as the run goes, and interleaved in proportion to their weights. When one ends, the others go on."""
+    """A split's sources, streamed and interleaved in proportion to their weights. When one ends, the others go on."""
 
     def __init__(self, readers: list[Reader], held_out: float = 0) -> None:
         self.readers, self.count = readers, int(held_out)
-        self.reports = [Report() for _ in readers]  # of the pass that has got furthest
-        self._said: list[tuple[Any, int]] = [(None, 0)] * len(readers)  # the report's kinds and rows, when last said
+        self.reports = [Report() for _ in readers]  # each source's report, from its furthest pass
+        # Each report's kinds and rows, when last printed.
+        self._said: list[tuple[Any, int]] = [(None, 0)] * len(readers)
         self._warned: set[str] = set()
 
     def held_out(self) -> list[Any]:
@@ -128,7 +129,7 @@ class StreamedSources:
         return first[:-1]
 
     def _weighted(self, number: int) -> Iterator[Record]:
-        """A weight of 2.5 is two passes, and a third that takes a seeded half. None has a held-out row."""
+        """A source's training rows, without the held-out ones. A weight of 2.5 is two passes, and a seeded half."""
         weight = self.readers[number].source.weight
         held_out = sum(source == number for source, _ in self._first)
         for done in range(math.ceil(weight)):
@@ -142,7 +143,7 @@ class StreamedSources:
         return (each[1:] for each in heapq.merge(*map(timed, range(len(streams))), key=itemgetter(0)))
 
     def _pass(self, number: int) -> Iterator[Record]:
-        """Says what is cut, left out or not used when it first comes up, since the stream may never end."""
+        """One pass over a source. It warns of cut or unused data on first sight, since a stream may never end."""
         report = Report()
         for record in self.readers[number].records(report):
             if report.rows >= self.reports[number].rows:
@@ -161,7 +162,7 @@ class StreamedSources:
 
 
 def _sampled(rows: Iterator[Record], fraction: float) -> Iterator[Record]:
-    """One row, at a seeded place, of each 1 / `fraction`."""
+    """Keeps `fraction` of the rows: one, at a seeded position, out of every 1 / `fraction`."""
     draws = random.Random(0)
     taken, place = 0, draws.random()
     for seen, row in enumerate(rows, 1):

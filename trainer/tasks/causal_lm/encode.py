@@ -22,7 +22,7 @@ FORMATS = (
 )
 FORMAT_COLUMNS = {"text", "prompt", "instruction", "input_ids", *ANSWERS, *CHAT_COLUMNS}
 PREFERENCES = ("rejected", "rejected_response", "rejected_messages", "non_preferred_output")
-MARKER_CHARACTERS = 32  # that may follow the answer at the end of a text
+MARKER_CHARACTERS = 32  # the most characters, such as an end marker, that may follow the answer in a `text`
 SPARE_TOKENS = 128  # tokenized past max_length, since the last few may differ where a text was cut
 # A long text is tokenized in stretches. Each ends at a space between two words, which no token spans.
 _STRETCH = re.compile(r".{65536}.*?(?<=\w)(?= \w)|.+", re.DOTALL)
@@ -157,7 +157,7 @@ class Encoder:
         return (offsets[0] if token in self._markers else offsets[1] - 1) < start
 
     def _position(self, ids: list[int], prefix: str) -> int:
-        """How many of `ids` spell `prefix`. A token that spans its end belongs to what follows."""
+        """How many of `ids` cover `prefix`. A token that crosses the end of `prefix` is not counted."""
         return len(commonprefix([ids, self._ids(prefix)])) if prefix else 0
 
     def _ids(self, text: str) -> list[int]:
@@ -218,7 +218,7 @@ def _instruction(instruction: str, *contexts: str) -> str:
 
 
 def _text_is_whole(row: Columns, answer: str) -> bool:
-    """Many data sets have a `text` that is their prompt and their answer, laid out for training."""
+    """Whether `text` is just the prompt and the answer laid out for training, as it is in many data sets."""
     before, found, after = str(row.values["text"]).rpartition(str(row.values[answer]).strip())
     return bool(found) and len(after) <= MARKER_CHARACTERS and str(row.values.get("prompt") or "").strip() in before
 

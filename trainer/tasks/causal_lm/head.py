@@ -14,7 +14,7 @@ from trainer.runtime.cpu_tuning import product
 CHUNK_TOKENS = 512
 CHUNK_BYTES = 2**29
 
-TILE_ELEMENTS = 2**20  # of the head's weight, that a CPU holds in fp32 at a time
+TILE_ELEMENTS = 2**20  # the elements of the head's weight that a CPU holds in fp32 at a time
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Linear(nn.Linear):
     """The head. It keeps the name of torch's class, by which a resumed run knows its layers."""
 
     def forward(self, hidden: Tensor, chunked: Callable[..., Tensor] | None = None) -> Tensor:
-        """fp32 logits, or what `chunked` makes in their place: here, where ZeRO-3 has gathered the weight."""
+        """fp32 logits, or the result of `chunked`. That runs inside `forward`, where ZeRO-3 has gathered the weight."""
         return (chunked or full_logits)(hidden, self.weight, self.bias)
 
 
@@ -44,7 +44,7 @@ def install(model: Any) -> None:
     for part in head.modules() if head is not None else ():  # peft may have wrapped it
         if type(part) is nn.Linear:
             part.__class__ = Linear
-            vars(part).pop("forward", None)  # cpu_tuning's, which would hide the class's
+            vars(part).pop("forward", None)  # remove cpu_tuning's wrapper, which would hide the class's forward
 
 
 def probe_logits(model: Any, inputs: dict[str, Any]) -> Logits | None:
@@ -96,9 +96,9 @@ def cross_entropy(
 
 
 def chunk_tokens(weight: Tensor) -> int:
-    """Each chunk reads and writes the head's whole gradient, so a wide 16-bit head, which is a GPU's, takes more.
+    """The tokens in a chunk. Each chunk moves the head's whole gradient, so a wide 16-bit head takes larger ones.
 
-    It depends on no device, so that the planner's trace has the chunks of the run.
+    A 16-bit head implies a GPU. The device itself is not consulted, so the planner's CPU trace gets the run's chunks.
     """
     vocabulary, width = weight.shape
     half = weight.dtype.itemsize == 2
@@ -108,7 +108,7 @@ def chunk_tokens(weight: Tensor) -> int:
 
 
 class _SummedLoss(torch.autograd.Function):
-    """Makes each chunk's gradients as soon as its loss, so that no logits are kept or computed twice."""
+    """Computes each chunk's gradients along with its loss, so that no logits are kept or computed twice."""
 
     @staticmethod
     def forward(
@@ -125,7 +125,7 @@ class _SummedLoss(torch.autograd.Function):
 
 
 class _TokenLosses(torch.autograd.Function):
-    """A trained head's gradient depends on what each token's loss will count for, so its logits are made twice."""
+    """Per-token losses. A trained head's gradient depends on their later weighting, so it recomputes the logits."""
 
     @staticmethod
     def forward(
@@ -161,9 +161,9 @@ def _in_chunks(
     wanted: list[bool],
     factors: Tensor | None = None,
 ) -> tuple[Tensor, list[tuple[Tensor | None, float]]]:
-    """Each token's loss, and the `wanted` gradients of their sum, in which each counts by its factor.
+    """Each token's loss, and the `wanted` gradients of their sum, weighted by `factors`.
 
-    The gradients are by `hidden`, `weight` and `bias`. Each comes with a number that it is still to be multiplied by.
+    The gradients are those of `hidden`, `weight` and `bias`. Each comes with a scale that the caller must apply.
     """
     parts: Any = zip((hidden, weight, bias), wanted, strict=True)
     d_hidden, d_weight, d_bias = (torch.zeros_like(part) if want else None for part, want in parts)
@@ -190,7 +190,7 @@ def _in_chunks(
 def _cross_entropy_(
     scores: Tensor, picks: Tensor, cap: float | None, dtype: torch.dtype | None
 ) -> tuple[Tensor, Tensor]:
-    """Each loss and, given a `dtype` for it, its gradient by the scores before their cap. It works in place."""
+    """Each token's loss and, given a `dtype`, its gradient with respect to the uncapped scores. It works in place."""
     slope = (scores / cap).square_().neg_().add_(1) if cap and dtype else None
     # Two passes over the scores, since a GPU's time goes to reading them.
     picked = torch.log_softmax(scores, 1, out=scores).gather(1, picks)
@@ -208,7 +208,7 @@ def as_computed(hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def fp32_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """F.linear of two matrices of one dtype, for where no gradient is recorded."""
+    """F.linear with fp32 output, for two matrices of one dtype. Use it only where no gradient is recorded."""
     with torch.autocast(hidden.device.type, enabled=False):
         if weight.dtype.itemsize > 2:
             return product(hidden, weight, bias)

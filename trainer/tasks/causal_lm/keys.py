@@ -36,7 +36,7 @@ class LanguageModel(Pretrained):
     revision: str | None = None
     config: dict[str, Any] = Field(default_factory=dict)  # laid over the model's config.json
     quantize: Word[Literal["nf4"]] | None = None
-    adapter: ModelName | None = None  # to go on from
+    adapter: ModelName | None = None  # a saved LoRA adapter to train further
     lora_rank: Count = 0
     lora_alpha: Positive | None = None  # default: twice the rank
     lora_dropout: Annotated[Amount, Field(lt=1)] = 0.0

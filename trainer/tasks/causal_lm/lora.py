@@ -14,7 +14,7 @@ from trainer.tasks import quantized
 from trainer.tasks.causal_lm import adapter
 from trainer.tasks.causal_lm.keys import ALL_LINEAR, LanguageModel
 
-MAMBAS = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}  # on whose out_proj peft refuses an adapter
+MAMBAS = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}  # peft refuses their out_proj
 
 
 def lora_config(shapes: Any, settings: LanguageModel, towers: Sequence[str] = (), packs_experts: bool = False) -> Any:
@@ -25,7 +25,7 @@ def lora_config(shapes: Any, settings: LanguageModel, towers: Sequence[str] = ()
             raise BadInput(f"model.{key} is for LoRA. Set model.lora_rank, such as to 16.")
         return None
     config = adapter.read_config(settings) if settings.adapter else _new_config(shapes, settings, towers)
-    if packs_experts and config.target_modules == ALL_LINEAR:  # which peft would extend to some families' experts
+    if packs_experts and config.target_modules == ALL_LINEAR:  # peft would extend it to some families' experts
         config.target_modules = _linear_layers(shapes, [*towers, *trained_whole(shapes, config.modules_to_save or ())])
     config.base_model_name_or_path, config.revision = adapter.base_name(settings), settings.revision
     return config
@@ -72,7 +72,7 @@ def warnings(settings: LanguageModel) -> list[str]:
 
 
 def with_rows(config: Any, model: Any, new_tokens: Sequence[int], markers: Sequence[int]) -> Any:
-    """`config`, with the rows of these tokens trained in the embedding and the head, where nothing else trains them."""
+    """`config`, set to also train these tokens' rows of the embedding and the head, unless they train already."""
     if config is None or not (new_tokens or markers):
         return config
     embedding, head = _embeddings(model)
@@ -185,7 +185,7 @@ def _inside(path: str, modules: Sequence[str]) -> bool:
 
 
 def _unsuited(model: Any) -> list[str]:
-    """Linear layers whose weight Mamba reads without calling them, and routers that return more than a product."""
+    """Linear layers that take no adapter: Mamba reads their weight directly, or they are routers that do more."""
     names = {"out_proj"} if model.config.model_type in MAMBAS else set()
     for path, module in model.named_modules():
         if isinstance(module, nn.Linear) and (path.endswith(".dt_proj") or "Router" in type(module).__name__):

@@ -80,7 +80,7 @@ def _dequantized(model: Any, base: BaseModel, set_aside: Callable[[Tensor], Tens
 
 
 def _in_fp32(layer: Any) -> nn.Module:
-    """With parameters of its own, so that a sum does not change a weight that was tied to it."""
+    """Gives `layer` fp32 copies of its parameters, so that merging does not change a weight that is tied to it."""
     for name, parameter in list(layer.named_parameters(recurse=False)):
         setattr(layer, name, nn.Parameter(parameter.to(torch.float32, copy=True), requires_grad=False))
     return layer

@@ -29,7 +29,7 @@ class Turn:
     content: str | None  # None only beside calls or reasoning
     reasoning: str = ""
     calls: list[dict[str, Any]] = field(default_factory=list)
-    supervised: bool = True  # counts on an assistant's turn alone
+    supervised: bool = True  # matters only for an assistant's turn
     extras: dict[str, Any] = field(default_factory=dict)  # such as `name`; the template gets them as they are
 
 
@@ -42,7 +42,7 @@ class Chat:
 
 def is_chat(row: Columns) -> bool:
     name = row.find(*CHAT_COLUMNS)
-    if name and (name != "conversation" or as_turns(row.values[name]) is not None):  # that may be an id
+    if name and (name != "conversation" or as_turns(row.values[name]) is not None):  # `conversation` may be an id
         return True
     answer = row.find(*ANSWERS)
     if not (answer and row.find("prompt")) or ("instruction" in row and answer != "completion"):
@@ -53,7 +53,7 @@ def is_chat(row: Columns) -> bool:
 
 
 def as_turns(value: Any) -> list[Any] | None:
-    """The turns in a column, or None if it holds text. One turn is a list of one, and a string may spell them."""
+    """The turns in a column, or None if it holds text. It takes a list, a single turn, or either as a string."""
     if isinstance(value, list):
         return value
     spelt = _spelt(value) if isinstance(value, str) and value.lstrip().startswith(("[", "{")) else value
@@ -62,7 +62,7 @@ def as_turns(value: Any) -> list[Any] | None:
 
 
 def _spelt(text: str) -> Any:
-    """JSON, or Python's spelling, which pandas writes into a CSV."""
+    """Parses JSON, or a Python literal, which is what pandas writes into a CSV."""
     if (value := parsed(text)) is not text:
         return value
     with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
@@ -77,7 +77,7 @@ def is_answered(messages: list[Any]) -> bool:
 
 
 def _is_turn(value: Any) -> bool:
-    """Any other JSON is text to learn."""
+    """Whether `value` has a known role and some content. Any other JSON is treated as text to train on."""
     keys = {str(key).lower(): inner for key, inner in value.items()} if isinstance(value, dict) else {}
     role = str(keys.get("from") or keys.get("role")).lower()
     return role in ROLES and not keys.keys().isdisjoint(("content", "value", "tool_calls", "function_call"))
@@ -128,7 +128,7 @@ def _side(row: Columns, name: str, role: str) -> list[Turn]:
 
 
 def _without_repeat(prompt: list[Turn], answer: list[Turn]) -> tuple[list[Turn], list[Turn]]:
-    """Many data sets give a whole chat as the answer. The prompt, or the part of it that is repeated, stands once."""
+    """Removes the repeat if the answer starts with the prompt or its last turns, as it does in many data sets."""
     if not (prompt and answer) or answer[0].role == "assistant":
         return prompt, answer
     asked, said = ([(turn.role, (turn.content or "").strip()) for turn in turns] for turns in (prompt, answer))
@@ -155,7 +155,7 @@ def _turns(messages: list[Any]) -> list[Turn]:
 
 
 def _read_message(message: Columns) -> list[Turn]:
-    """One turn, after any results of tools that stand among its parts."""
+    """The message as a turn. Any tool results among its content parts come first, as turns of their own."""
     spelt = str(message.take(message.find("from") or "role")).strip().lower()
     if spelt not in ROLES:
         raise BadRow(f"a turn's role is {spelt:.40}, but should be system, user, assistant or tool")
@@ -188,7 +188,7 @@ def _is_supervised(message: Columns) -> bool:
 
 
 def _read_parts(parts: list[Any], turn: Turn) -> list[Turn]:
-    """Adds the parts to `turn`, but for tools' results, which are turns of their own."""
+    """Adds the content parts to `turn`. It returns the tool results among them, as turns of their own."""
     results = []
     for typed in parts:
         part = typed if isinstance(typed, dict) else {"text": typed}

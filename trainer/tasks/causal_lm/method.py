@@ -1,4 +1,4 @@
-"""How a model's loss is taken over a micro-batch: how its rows are laid out, and which of our parts it runs."""
+"""How the loss of a micro-batch is computed: packed or padded rows, and whether our attention and head are used."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ class Balance:
         return cls(weight, chosen) if weight is not None and chosen else None
 
     def summed_loss(self, router_logits: Sequence[Tensor], owners: Tensor, terms: Tensor) -> Tensor:
-        """Each row's own loss, times its supervised tokens. A loss over the micro-batch would depend on the plan."""
+        """Each row's balance loss, times its target tokens. One loss for a micro-batch would depend on the plan."""
         experts = router_logits[0].shape[-1]
         chances, choices = (torch.zeros(len(owners), experts, device=owners.device) for _ in range(2))
         for logits in router_logits:
@@ -83,7 +83,8 @@ class Method:
     def log_probs(self, model: Any, batch: dict[str, Any]) -> Tensor:
         """Each row's summed log-probability of its labels, in fp32."""
         losses, _ = self._cross_entropy(model, batch, summed=False)
-        sums = losses.new_zeros(len(batch["terms"]), dtype=torch.float64)  # so that the order of the sum cannot show
+        # In fp64, the order of the additions cannot change the fp32 result.
+        sums = losses.new_zeros(len(batch["terms"]), dtype=torch.float64)
         return -sums.index_add(0, batch["owners"][batch["places"]], losses.double()).float()
 
     def _cross_entropy(self, model: Any, batch: dict[str, Any], summed: bool) -> tuple[Tensor, Any]:
@@ -91,7 +92,7 @@ class Method:
 
 
 def collate(rows: list[dict[str, np.ndarray]], packs: bool) -> dict[str, Any]:
-    """Finds the supervised places here, on the host, so that the device is never asked for a count."""
+    """Finds the target tokens' positions here, on the host, so that the step never waits for the GPU to count them."""
 
     def laid_out(parts: list[Any], padding: int) -> Tensor:
         tensors = [torch.as_tensor(part) for part in parts]
@@ -119,14 +120,14 @@ def collate(rows: list[dict[str, np.ndarray]], packs: bool) -> dict[str, Any]:
 
 
 def set_attention(model: Any, name: str) -> None:
-    """Of the text model alone. Another tower may not support it."""
+    """Sets the attention of the text model only, since a vision or audio tower may not support it."""
     model.set_attn_implementation(
         {"": name, "text_config": name} if "text_config" in model.config.sub_configs else name
     )
 
 
 def repeat_heads_in_transformers() -> None:
-    """For padded rows. Below capability 8, SDPA takes grouped heads only in its quadratic kernel."""
+    """Has transformers repeat grouped heads below capability 8, where SDPA takes them only in its quadratic kernel."""
     if torch.cuda.is_initialized() and torch.cuda.get_device_capability() < (8, 0):
         sdpa_attention.use_gqa_in_sdpa = lambda *args, **kwargs: False
 
@@ -140,7 +141,7 @@ def transformer_in(model: nn.Module) -> Any:
 
 
 def _install_rotary(model: nn.Module) -> None:
-    """Rotary embeddings that change with the length of the input are made to go by each row's own length."""
+    """Makes rotary embeddings that depend on the input's length use each row's own length."""
     for module in model.modules():
         kind = getattr(module, "rope_type", None)
         if kind == "dynamic":  # it would wait for the GPU to check for overlong rows, and we have none

@@ -74,7 +74,7 @@ class PairEncoder(Encoder):
         return [{"prompt": prompt, "completion": answer} for answer in answers]
 
     def _texts(self, row: Columns) -> tuple[Any, list[Any]]:
-        """The prompt, and the two answers. A prompt that both start with stands once."""
+        """The prompt, and the two answers. If both answers repeat the prompt, it is removed from them."""
         prompt, answers = _prompt(row), [row.text("chosen"), row.text("rejected")]
         if prompt is None and not self.as_chat and answers[0][:1] == answers[1][:1]:
             return "", answers

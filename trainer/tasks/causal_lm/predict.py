@@ -43,7 +43,7 @@ def predict(folder: Path, inputs: list[str], options: Options) -> Iterator[str]:
     prompts = [prompt_ids(folder, tokenizer, text) for text in inputs]
     model = load(folder, options)
     generation = model.generation_config
-    if (folder / "generation_config.json").exists():  # peft takes the base's
+    if (folder / "generation_config.json").exists():  # peft would use the base model's
         generation = GenerationConfig.from_pretrained(folder)
     eos = tokenizer.eos_token_id if generation.eos_token_id is None else generation.eos_token_id
     # Only the stop tokens are kept: a repetition penalty, say, would change the greedy text.
@@ -80,7 +80,7 @@ def load(folder: Path, options: Options) -> Any:
         except (OSError, ValueError) as error:
             raise BadInput(f"{folder} cannot be loaded: {first_line(error)}") from None
     base = base_of(folder, options)
-    with redirect_stdout(None):  # which is for the answers
+    with redirect_stdout(None):  # stdout is for the answers only
         model = with_adapter(base.load(), base)
     compute_4_bit_in(model, dtype)
     for parameter in model.parameters():

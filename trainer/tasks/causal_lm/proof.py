@@ -19,7 +19,8 @@ from trainer.tasks.causal_lm import attention, head
 from trainer.tasks.causal_lm.method import Balance, Method, collate, needs_positions, set_attention
 
 VOCABULARY = 96
-SPAN = 4  # tokens, of a window or any other length at which a model begins to act otherwise
+# The miniature's size, in tokens, for a sliding window or any other length at which a model's behaviour changes.
+SPAN = 4
 MOST_PARAMETERS = 10**8
 
 # Config keys, by what they count. A head keeps its own width, on which the rotary settings depend.
@@ -41,7 +42,7 @@ _proven: dict[Any, Method] = {}
 
 
 def fastest_method(model: Any, max_length: int, may_pack: bool = True) -> Method:
-    """It depends on the model's class and config alone, so every rank finds the same."""
+    """The fastest Method that is correct. It depends only on the model's class and config, so all ranks agree."""
     key = (type(model), model.config.to_json_string(), max_length, may_pack)
     if key not in _proven:
         # A new thread is outside the caller's autocast, default device and fake tensors.
@@ -52,7 +53,7 @@ def fastest_method(model: Any, max_length: int, may_pack: bool = True) -> Method
 
 def _prove_quietly(model: Any, max_length: int, may_pack: bool) -> Method:
     verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()  # whatever is said would be of the miniature
+    logging.set_verbosity_error()  # any warning would be about the miniature, not the real model
     try:
         with torch.random.fork_rng(devices=[]), torch.no_grad(), warnings.catch_warnings(action="ignore"):
             torch.default_generator.manual_seed(0)
@@ -141,13 +142,13 @@ def miniature(original: Any, max_length: int) -> Any:
     if sum(parameter.numel() for parameter in model.parameters()) > MOST_PARAMETERS:
         raise ValueError("its config cannot be shrunk")
     model.float().initialize_weights()  # for its buffers
-    for parameter in model.parameters():  # a model's own start is too faint, or zero, to show what each part does
+    for parameter in model.parameters():  # the default initial weights are too small, or zero, to test each part
         nn.init.normal_(parameter, std=parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 0.5)
     return model.eval()
 
 
 def _shrunk(config: dict[str, Any], max_length: int) -> dict[str, Any]:
-    """Two heads, and all widths in that proportion, so that what was a multiple of another still is."""
+    """Shrinks the config to two heads, and all widths in proportion, so that multiples stay multiples."""
     counts = {key: value for key, value in config.items() if type(value) is int and value > 0}
     heads = [value for key, value in counts.items() if HEADS.fullmatch(str(key))]
     width = max((value for key, value in counts.items() if WIDTHS.fullmatch(str(key))), default=1)

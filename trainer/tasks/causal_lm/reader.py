@@ -19,7 +19,7 @@ from trainer.tasks.sources import DataSet, without_eval
 from trainer.utils.files import digest_of, reading
 
 MAX_NAMED = 50  # a warning names at most this many unused columns, or kinds of dropped content
-Record = dict[str, Any]  # a row's ids and labels as bytes, with its length, its count of loss terms and its checksum
+Record = dict[str, Any]  # a row's ids and labels as bytes, its length, its target token count and its checksum
 
 
 @dataclass
@@ -102,7 +102,7 @@ class Reader:
         return [(self.data_set.version(split), extent) for split, extent in parts]
 
     def file_digests(self) -> list[str]:
-        """Of the files that are on this machine."""
+        """Digests of the source's files that are on this machine."""
         files: list[Any] = self.files
         if not files and self.data_set.is_local:
             files = [file for part in self.data_set.parts for file in self.data_set.files(part.split)]
@@ -113,7 +113,7 @@ class Reader:
         return digests
 
     def records(self, report: Report) -> Iterator[Record]:
-        """The rows that have something to learn. `report` is up to date at each."""
+        """The rows that have target tokens. `report` is updated as each is read."""
         beside_rows: set[str] = set()
         for place, row in self._rows(beside_rows):
             try:

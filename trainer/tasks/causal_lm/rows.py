@@ -1,4 +1,4 @@
-"""Rows of text as people save them, each with its place in its file, and every value as it was typed."""
+"""Reads rows from JSON, CSV, text and Parquet files, each with its position in its file, and its values as typed."""
 
 import bz2
 import csv
@@ -94,7 +94,7 @@ def _read_table(table: Iterable[dict[str, Any]], name: str, skipped: int = 0) ->
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives every object of a column the keys of all, so one tool's arguments would gain another's."""
+    """Drops null fields. Arrow gives each object in a column every key, so one tool would gain another's arguments."""
     if isinstance(value, dict):
         cleaned = {key: _without_nulls(inner) for key, inner in value.items()}
         return {key: inner for key, inner in cleaned.items() if inner is not None}
@@ -197,7 +197,7 @@ class _JsonValues:
                 return value
 
     def elements(self) -> Numbered:
-        """Those of the array that comes next, each with its line."""
+        """The elements of the array that comes next, each with its line number."""
         self.skip("[")
         while not self.skip("]"):
             yield self.line, self.value()
@@ -310,6 +310,6 @@ def _csv(path: File) -> Numbered:
 
 
 def _could_be_rows(lines: list[str], columns: int) -> bool:
-    """Many TSVs quote nothing. Doubled quotation marks show one that does."""
+    """Whether these lines could be separate rows of a TSV that quotes nothing. Doubled quotes show that it quotes."""
     whole = all(line.count("\t") == columns - 1 for line in lines if line.strip())
     return len(lines) > 1 and whole and not any('""' in line for line in lines)

@@ -33,7 +33,7 @@ class CausalLM(Task):
 
     size_unit = "tokens"
     static_graph = True
-    model_keys = LanguageModel  # a subclass of it adds keys to `model`
+    model_keys = LanguageModel  # a subclass of LanguageModel can add keys to `model`
 
     def __init__(self, model: dict[str, Any], data: dict[str, Any]) -> None:
         self.settings = settings = adapter.resolve(self.model_keys.parse(model, "model"))

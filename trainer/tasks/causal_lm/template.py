@@ -75,7 +75,7 @@ class Template:
             text = self.tokenizer.apply_chat_template(
                 messages, tools=chat.tools, add_generation_prompt=prompt, tokenize=False, **chat.options
             )
-        except Exception as error:  # a template is a program, and raises what it likes
+        except Exception as error:  # a template is a program, and may raise any exception
             raise BadRow(f"the chat template refuses it: {str(error).rstrip('.')}") from None
         return as_text(text, "chat")
 
@@ -91,7 +91,7 @@ class Template:
         return header
 
     def shared(self, text: str, expected: str) -> int:
-        """How much of `expected` starts `text`, in whole markers and words: <table> shares nothing with <think>."""
+        """The length of the common prefix, in whole special tokens and words: <table> shares nothing with <think>."""
         common = len(commonprefix([text[: len(expected)], expected]))
         return max((unit.end() for unit in self._unit.finditer(expected) if unit.end() <= common), default=0)
 
@@ -143,7 +143,7 @@ class Template:
         for dialect in starmap(Dialect, product((False, True), repeat=3)):
             self._dialect = dialect
             text = self._attempt([_ASK, _answer(calls=True)])
-            if FIRST in text and str({"key": FIRST}) not in text:  # Python's spelling is not JSON
+            if FIRST in text and str({"key": FIRST}) not in text:  # the template must write JSON, not a Python repr
                 return dialect
         return Dialect(empty_content=True)
 
@@ -287,7 +287,7 @@ class _Finder:
         limit = len(self.unmarked) if after is None else self.places[f"{after}start"]
         if self.is_aligned:
             return start, limit
-        # The template edits what the marks are around, as one does that takes /no_think out of a question.
+        # The template has edited the text between the marks, as one does that removes /no_think from a question.
         found = self.result.text.find(self.unmarked[start:limit], self.searched)
         if found < 0:
             raise BadRow("its turns cannot be found in what the chat template writes. Check it for an empty turn")
@@ -309,7 +309,7 @@ class _Finder:
         return max(self.template.prompt_length(gap, spelt + self.prompts[turn.role]) for spelt in spellings)
 
     def _label_followed(self, turn: Turn, start: int, limit: int) -> int:
-        """Labels a turn that another of the assistant's follows, and returns where that one starts."""
+        """Labels an assistant turn that is followed by another, and returns where that one starts."""
         stop, header = self.template.ending(bool(turn.calls), "assistant")
         text, content = self.result.text, (turn.content or "").strip()
         written = text.find(content, start, limit)
@@ -321,7 +321,7 @@ class _Finder:
         return end + self.template.shared(text[end : end + len(header)], header)
 
     def _label_last(self, turn: Turn, start: int, limit: int, following: str | None) -> None:
-        """Searches from the end, since an answer may quote a stop token."""
+        """Labels the last of adjacent assistant turns. It searches backwards: an answer may quote a stop token."""
         stop, rest = self.template.ending(bool(turn.calls), following)
         usual = self.template.ending(False, None).stop
         if stop and usual and not self.template.stops_generation(stop) and usual in self._after(stop, start, limit):

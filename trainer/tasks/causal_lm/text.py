@@ -64,7 +64,7 @@ class TextData:
     def fingerprint(self, dataset: Any) -> str:
         if not self._writes_date:
             return hashlib.sha256(column(dataset, "crc").tobytes()).hexdigest()
-        # The prompts differ from day to day, so only the starts of some answers count, beside `file_digests`.
+        # The template writes today's date, so compare only the starts of some answers. `file_digests` does the rest.
         labels = [np.asarray(dataset[index]["labels"]) for index in range(0, len(dataset), len(dataset) // 64 + 1)]
         return content.digest([len(dataset), self.tokenizer.chat_template, [row[row != IGNORED][:8] for row in labels]])
 
@@ -110,7 +110,7 @@ class TextData:
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
     def taught(self) -> dict[str, Any]:
-        """Of the training rows that have been read: the tokens that end their answers, and each format's count."""
+        """The stop tokens of the training rows that have been read, and the number of rows in each format."""
         if "train" not in self._sources:
             return {}
         reports = self._sources["train"].reports
@@ -127,7 +127,7 @@ class TextData:
 
     @cached_property
     def tokenizer(self) -> Any:
-        """None if the model has none, which rows of input_ids can do without."""
+        """The tokenizer, or None if the model has none. Rows of input_ids do not need one."""
         name = self.settings.tokenizer or self.settings.name
         cause = "it has no vocabulary"  # transformers makes an empty one for a folder with only a config
         try:

@@ -31,7 +31,7 @@ UNTRAINED = 0.05
 
 
 def token_count(tokenizer: Any, rows: int) -> int:
-    """0 where there is no tokenizer. `rows` are those of the model's embedding."""
+    """The tokenizer's size, or 0 if there is none. `rows` is the size of the model's embedding."""
     if tokenizer is None:
         return 0
     # Gemma 3's text models ship a tokenizer that ends with an image's placeholder, for which they have no row.
@@ -70,7 +70,7 @@ def grow(model: Any, size: int, pretrained: bool) -> None:
 def untrained_markers(base: BaseModel, tokenizer: Any, rows: Any) -> set[int]:
     """The added tokens that `rows` teach, and that the base never trained.
 
-    A plan passes None. It looks at the weights only if they are here, and at what the chat template writes.
+    A plan passes None for `rows`. It then uses the tokens in the chat template, and downloads no weights.
     """
     stored = model_folder.stored_tensors(base.settings.name, base.settings.revision, download=rows is not None)
     untrained = _untrained_tokens(tokenizer, base.shapes(), stored)

@@ -92,7 +92,7 @@ def load_images(key: str, source: Source, data: ImageData, pixels: Pixels, threa
 
 
 def joined(parts: list[Images], classes: list[str]) -> Images:
-    """End to end, with labels that count in `classes`."""
+    """Concatenates `parts`, and renumbers their labels as indices into `classes`."""
     labels = np.concatenate([np.array(list(map(classes.index, part.classes)))[part.labels] for part in parts])
     if len(parts) == 1:
         return replace(parts[0], labels=labels, classes=classes)

@@ -12,7 +12,7 @@ from trainer.tasks.keys import SYNTHETIC, Data, ModelName, Pretrained, Source
 
 @dataclass(frozen=True)
 class Shape:
-    """Of the CNN+Transformer."""
+    """The sizes of a CNN+Transformer."""
 
     channels: Sequence[int]  # of each stage, which halves the image's sides
     width: int
@@ -48,7 +48,7 @@ class ImageModel(Pretrained):
     width: Positive | None = None
     layers: Positive | None = None
     heads: Positive | None = None
-    drop_path: Fraction | None = None  # None leaves a transformers model its own
+    drop_path: Fraction | None = None  # None keeps a transformers model's own rate
     label_smoothing: Fraction = 0.0
 
     def shape(self) -> Shape:

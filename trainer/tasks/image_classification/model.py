@@ -23,7 +23,7 @@ def read_config(name: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def is_cnn_transformer(config: dict[str, Any]) -> bool:
-    """By its config.json. That of the first release has a size and no model_type."""
+    """Whether a config.json is a CNN+Transformer's. The first release wrote a size and no model_type."""
     return config.get("model_type") == MODEL_TYPE or ("model_type" not in config and config.get("size") in SHAPES)
 
 

@@ -83,7 +83,7 @@ class Pixels:
         return image.resize((width, height), bilinear).crop((left, top, left + self.width, top + self.height))
 
     def scale(self, images: Tensor, channels_last: bool = False) -> Tensor:
-        """Bytes -> the model's input. It goes by channel, since a tensor of means would have to be sent to the GPU."""
+        """Normalises uint8 images. It works channel by channel with scalars, to avoid sending the means to the GPU."""
         channels = [images[:, source].float().mul_(gain).add_(offset) for source, gain, offset in self.channels]
         return torch.stack(channels, 3).permute(0, 3, 1, 2) if channels_last else torch.stack(channels, 1)
 
@@ -94,7 +94,7 @@ class Pixels:
 
 
 class ModelsOwnPixels(Pixels):
-    """The model's own processor makes the pixels. What it does to their values is measured on plain colours."""
+    """Uses the model's own image processor. How that scales pixel values is measured on images of one colour."""
 
     memory_factor = 1.5  # the processor makes copies of its own
 
@@ -139,10 +139,10 @@ class ModelsOwnPixels(Pixels):
 
 
 def for_transformers(side: Side, base: dict[str, Any], name: str, trust_remote_code: bool) -> Pixels:
-    """The model's own, unless it has no processor, or one that cannot give images of `side`."""
+    """The model's own preprocessing, or ours if it has no processor that can give images of `side`."""
     try:
         return ModelsOwnPixels(side, base, name, trust_remote_code)
-    except Exception as error:  # each processor raises its own
+    except Exception as error:  # each processor raises its own exception types
         raise_if_connection_failed("model.name", name, error)
         return Pixels(side, base)
 
@@ -153,19 +153,19 @@ def to_bytes(images: list[Image.Image]) -> Tensor:
 
 
 def decode(name: str, file: Path | IO[bytes], at_least: int | None) -> Image.Image:
-    """Upright and in RGB. A JPEG may be as small as `at_least` pixels a side, which is many times faster."""
+    """The image, upright and in RGB. A JPEG may be decoded at only `at_least` pixels a side, which is much faster."""
     try:
         with open_image(file, at_least) as image:
             ImageOps.exif_transpose(image, in_place=True)  # which loads it
             return _in_rgb(name, image)
     except (BadInput, MemoryError):
         raise
-    except Exception as error:  # each of pillow's decoders raises its own
+    except Exception as error:  # each of pillow's decoders raises its own exception types
         raise BadInput(f"{name} is a broken image ({first_line(error)}). Replace or remove it.") from None
 
 
 def open_image(file: Path | IO[bytes], at_least: int | None) -> Image.Image:
-    """Reads only its header."""
+    """Opens an image, and reads only its header."""
     image = Image.open(file)
     if at_least:
         image.draft("RGB", (at_least, at_least))
@@ -173,7 +173,7 @@ def open_image(file: Path | IO[bytes], at_least: int | None) -> Image.Image:
 
 
 def decoding_bytes(image: Image.Image) -> int:
-    """With the copies that turning and converting it make. Measured on 12 megapixels, and rounded up."""
+    """The RAM to decode an image, with its rotated and converted copies. Measured on 12 megapixels, and rounded up."""
     is_costly = image.mode == "F" or image.format in ("WEBP", "AVIF")
     return image.width * image.height * (18 if is_costly else 13)
 

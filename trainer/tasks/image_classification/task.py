@@ -31,7 +31,7 @@ from trainer.tasks.keys import SYNTHETIC
 
 DEFAULT_SIDE = ImageModel.model_fields["image_size"].default
 WORKERS = 4
-LARGE_IMAGE_BYTES = 256 * 2**20  # to decode. Above that, workers would take too much RAM, so the rank decodes
+LARGE_IMAGE_BYTES = 256 * 2**20  # if decoding an image takes more, workers would use too much RAM, so the rank decodes
 
 
 class ImageClassification(Task):
@@ -57,7 +57,7 @@ class ImageClassification(Task):
         self._shape: Shape | None = None  # None for a transformers model
         self._processor: dict[str, Any] = {}  # the base's preprocessor_config.json
         self._own_side = DEFAULT_SIDE
-        self._stored_classes: list[str] | None = None  # those of a run that exists
+        self._stored_classes: list[str] | None = None  # the class names of a stored run
         self._crops = False
         if name := self.settings.name:
             self._read_model_files(name)
@@ -218,7 +218,7 @@ class ImageClassification(Task):
             try:
                 with torch.device("meta"):
                     self._build(["a", "b"], weights=False).eval()(torch.empty(1, 3, *height_width(side)))
-            except Exception as error:  # each model raises its own
+            except Exception as error:  # each model raises its own exception types
                 return first_line(error)
             return None
 
