@@ -42,8 +42,8 @@ def sizes(shape):
         ("QWEN_14B", "rtx4090d", 8192, True, False),
         ("QWEN_32B", "lovelace_46gb", 8192, True, False),
         ("QWEN_32B", "rtx4090d", 1024, True, True),
-        ("LLAMA_8B", "rtx4090d", 32768, True, True),
-        ("LLAMA_8B", "rtx4090d", 12288, False, True),
+        ("LLAMA_8B", "rtx4090d", 40960, True, True),
+        ("LLAMA_8B", "rtx4090d", 14336, False, True),
     ],
 )
 def test_it_fits_with_no_weight_offloaded(plan, shape, card, length, nf4, offloads):

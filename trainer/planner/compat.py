@@ -6,11 +6,19 @@ import torch
 from torch import nn
 
 # Fake tensors, dispatch modes and pytrees are documented, but have no public module.
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_all, tree_leaves, tree_map
 
-__all__ = ["FakeTensor", "FakeTensorMode", "TorchDispatchMode", "tree_all", "tree_leaves", "tree_map"]
+__all__ = [
+    "FakeTensor",
+    "FakeTensorMode",
+    "TorchDispatchMode",
+    "in_kernel_invocation_manager",
+    "tree_all",
+    "tree_leaves",
+    "tree_map",
+]
 
 # These private classes are the only common bases of the BatchNorm layers and of the convolutions.
 BatchNorm, Convolution = nn.modules.batchnorm._BatchNorm, nn.modules.conv._ConvNd

@@ -16,7 +16,7 @@ from trainer.engines.any_optimizer import with_8_bit_moments
 from trainer.planner.layouts import HAS_DEEPSPEED, layout_of
 from trainer.planner.plan import Plan
 from trainer.planner.profile import Profile
-from trainer.planner.search import WORTHWHILE, Candidate, Planner
+from trainer.planner.search import SIMPLER, WORTHWHILE, Candidate, Planner
 from trainer.planner.speed import StepTime
 from trainer.planner.trace import Cost
 from trainer.planner.zero_terms import possible_saving
@@ -107,7 +107,8 @@ def _choices(plan: Plan, planner: Planner) -> Iterator[str]:
         if layout_of(plan) == planner.layouts[0]:
             tried = [o for o in options if not planner.terms(o).is_last_resort() and planner.usable(o)]
             safe = "" if len({*map(layout_of, tried)}) == len(planner.layouts) else " and is safe for this task"
-            yield f"{layout_of(plan).name}, because no other layout that fits{safe} is predicted to be over 5% faster."
+            faster = f"is predicted to be over {SIMPLER**2 - 1:.0%} faster"  # it may need half weights too
+            yield f"{layout_of(plan).name}, because no other layout that fits{safe} {faster}."
         else:
             rival = planner.fastest(simplest) or planner.nearest(simplest)
             yield f"{layout_of(plan).name}, because {layout_of(rival.plan).name} {_outcome(rival, plan, planner)}."

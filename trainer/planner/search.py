@@ -207,7 +207,7 @@ class Planner:
     def step_time(self, settings: Settings) -> StepTime:
         """The predicted time of a step. One trace of the smallest micro-batch is scaled to all larger ones."""
         work = self.workload
-        rows = math.ceil(self.smallest / work.row_size)
+        rows = max(1, int(min(self.smallest, work.step_size) // work.row_size))
         cost = self.profile.work(work.row, work.row_size, replace(settings, micro_batch=self.smallest), rows)
         whole_rows = max(settings.micro_batch, work.row_size)  # a row is never split
         terms = self.terms(replace(settings, micro_batch=whole_rows))

@@ -20,7 +20,8 @@ from trainer.core.precision import held_as, weight_dtype
 from trainer.core.task import Task
 from trainer.core.torch_utils import map_tensors, seed_everything
 from trainer.core.utils import leaves
-from trainer.planner.compat import FakeTensorMode, tree_all, tree_leaves, tree_map
+from trainer.planner.compat import tree_all, tree_leaves, tree_map
+from trainer.planner.fakes import QuickFakes
 from trainer.planner.kernels import Unfiltered
 from trainer.planner.leftovers import leaving_nothing
 from trainer.planner.skeleton import Skeleton, copy_model
@@ -199,7 +200,7 @@ class DryRun:
     def __init__(self, task: Task, skeleton: Skeleton, seed: int, on_gpu: bool) -> None:
         self._task, self._skeleton, self._seed, self._on_gpu = task, skeleton, seed, on_gpu
         self._classes = {type(module) for module in skeleton.model.modules()}
-        self._fake = FakeTensorMode(allow_non_fake_inputs=True)
+        self._fake = QuickFakes()
         self._fake_weights: dict[Any, nn.Parameter] = {}  # making them again would be a third of each trace
         self.inner_gradients = False  # the loss calls autograd
         self.blocks = skeleton.task.checkpoint_blocks(skeleton.model)

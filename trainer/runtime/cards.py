@@ -68,7 +68,7 @@ def find_card(hardware: Hardware) -> Card:
     """The GPU that the recipe names, or else this machine's."""
     known = files.shipped("configs")
     if hardware.card is None and torch.cuda.device_count():
-        return _installed_card([Card.parse(files.read_yaml(path)) for path in known.values()])
+        return _installed_card(_shipped_cards())
     name = hardware.card or "cpu"
     if name.lower() not in known and not name.endswith((".yaml", ".yml")):
         # Prefer a prefix match: by spelling alone, v100 is nearer to h100 than to v100_16gb.
@@ -102,6 +102,11 @@ def ask_driver(field: str, *options: str) -> str:
         return subprocess.run(query, capture_output=True, text=True, check=True, timeout=30).stdout.split("\n")[0]
     except (OSError, subprocess.SubprocessError):
         return ""
+
+
+@cache
+def _shipped_cards() -> list[Card]:
+    return [Card.parse(files.read_yaml(path)) for path in files.shipped("configs").values()]
 
 
 def _installed_card(known: list[Card]) -> Card:
