@@ -77,12 +77,16 @@ def test_micro_batches_follow_a_plain_loop(case):
     assert_as_plain_loop(awkward.alone(getattr(awkward, case[0])(), *case[1:]), case)
 
 
-@pytest.mark.parametrize("task", [awkward.Detached, awkward.ReadLate, awkward.Counted])
+@pytest.mark.parametrize("task", [awkward.Detached, awkward.ReadLate])
 @pytest.mark.parametrize("declared", [False, True])
 def test_zero_3_never_reads_an_absent_weight_as_empty(task, declared):
     task = task()
     task.static_graph = declared
     assert ".weight outside its module's forward" in awkward.alone(task, 3)
+
+
+def test_zero_3_gives_an_absent_weights_whole_size():
+    assert_as_plain_loop(awkward.alone(awkward.Counted(), 3), ("Counted", 3))
 
 
 def test_a_static_graph_is_not_inherited():

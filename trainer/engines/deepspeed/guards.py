@@ -25,11 +25,13 @@ def _property(name: str, method: str = "__get__") -> Any:
 
 CURE = "Set plan.zero_stage=2, or lower."
 NEED_NO_VALUES = {
-    *map(_property, ("device", "dtype", "requires_grad", "is_cuda", "is_cpu", "is_meta")),
+    *map(_property, ("device", "dtype", "requires_grad", "is_leaf", "is_cuda", "is_cpu", "is_meta")),
     *(Tensor.is_floating_point, Tensor.is_complex, Tensor.new_zeros, Tensor.new_ones, Tensor.new_full),
     *(Tensor.new_empty, Tensor.new_tensor),
+    *(Tensor.element_size, Tensor.requires_grad_, _property("requires_grad", "__set__")),  # as peft's switches do
     _property("data", "__set__"),  # by which ZeRO-3 fills a weight
 }
+NEED_THE_SHAPE = {_property("shape"), _property("ndim"), Tensor.size, Tensor.dim, Tensor.numel}
 
 
 def takes_one_path(task: Task, model: nn.Module) -> bool:
@@ -95,8 +97,8 @@ class WeightGuard(TorchFunctionMode):
         for value in leaves((args, kwargs)):
             if id(value) not in self._names:
                 continue
-            if func == _property("shape"):
-                return whole_shape(value)
+            if func in NEED_THE_SHAPE:
+                return func(torch.empty(whole_shape(value), device="meta"), *args[1:], **kwargs or {})
             if not value.numel():
                 raise BadInput(
                     f"Task.loss uses {self._names[id(value)]} outside its module's forward, where ZeRO-3 holds only a "
