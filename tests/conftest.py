@@ -18,10 +18,14 @@ gc.set_threshold(100_000)  # a plan copies its model often, and collections woul
 # Slowest first, so that the workers end together.
 SLOW = [
     "test_gpu_layouts",
+    "test_parity",
     "test_gpu_recipes",
     "test_faults",
+    "test_large_models",
     "test_gpu_rehearsal",
-    "test_parity",
+    "test_qlora",
+    "test_run_folder",
+    "test_structure",
     "test_cli",
     "test_launchers",
     "test_checkpoint",

@@ -242,7 +242,7 @@ def test_a_fork_without_a_part_runs_the_rest_and_says_what_it_lacks(lora_run, tm
         (["doctor"], "needs trainer.cli.doctor"),
         (["doctor", "a.json"], "needs trainer.engines.deepspeed"),
         ([ROOT / "recipes/cnn_transformer.yaml", "plan.zero_stage=2"], "needs trainer/engines/deepspeed/"),
-        ([ROOT / "recipes/quickstart.yaml"], "needs trainer/tasks/causal_lm/"),
+        ([ROOT / "recipes/quickstart.yaml"], "there is no trainer/tasks/causal_lm/"),
         (["data", ROOT / "recipes/dpo.yaml"], "needs trainer.tasks.causal_lm"),
         (["export", lora_run, tmp_path / "out", "--merge"], "lacks trainer/tasks/causal_lm/"),
         (["predict", lora_run, "a"], "lacks trainer/tasks/causal_lm/"),

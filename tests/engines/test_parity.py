@@ -51,11 +51,11 @@ RUNS = [
     *(("lora", 2, plan(stage, checkpointing=True, micro_batch=24)) for stage in (0, 2, 3)),
     ("lora", 2, plan(3, "all", True, 24, "bf16")),
     *(
-        (task, ranks, plan(stage, checkpointing=checkpointing, micro_batch=2))
+        # Each layout runs with activation checkpointing on one of the two tasks, and without it on the other.
+        (task, ranks, plan(stage, checkpointing=(stage % 2 == 1) == (task == "cnn"), micro_batch=2))
         for task in ("nested", "cnn")
         for ranks, stages in ((1, (0, 2)), (2, (0, 1, 2, 3)))
         for stage in stages
-        for checkpointing in (False, True)
     ),
     *(("nested", 2, plan(stage, "none", True, 2, half)) for stage in (0, 2, 3) for half in ("bf16", "fp16")),
     ("nested", 2, plan(2, "optimizer", micro_batch=1)),

@@ -34,9 +34,9 @@ def test_freed_memory_is_kept_unless_it_raises_the_peak_or_nears_the_limit():
 def test_pages_that_a_forked_worker_shares_count_once():
     program = """
 import multiprocessing, time
-from trainer.runtime import host
-held = b"x" * 2**28
+from trainer.runtime import limits
+before, held = limits.resident(), b"x" * 2**28
 multiprocessing.get_context("fork").Process(target=time.sleep, args=[60], daemon=True).start()
-print((limits.resident() + host.held_by_helpers(with_launcher=False)) / len(held))
+print((limits.resident() + limits.held_by_helpers(with_launcher=False) - before) / len(held))
 """
-    assert 1 < float(Job([sys.executable, "-c", program], cold=True).succeed().stdout) < 1.2
+    assert 0.95 < float(Job([sys.executable, "-c", program], cold=True).succeed().stdout) < 1.2

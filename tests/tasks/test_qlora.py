@@ -74,7 +74,7 @@ def test_one_rank_follows_the_plain_loop_across_evaluations_and_a_resume(plain, 
         trainer.fit(settings, overrides=[*QUIET, "train.save_every=2"], on_step=fail)
     steps = []
     trainer.fit(settings, overrides=QUIET, on_step=lambda metrics: steps.append(metrics["step"]))
-    assert steps == [3, 4, 5, 6]
+    assert steps == [4, 5, 6]  # step 3 was saved before the error
     assert_follows(plain[1], tmp_path)
 
 
