@@ -52,7 +52,7 @@ class Report:
 def job(command, card, count=1, env=None, **options):
     if reason := build.why_unavailable():
         pytest.skip(reason)
-    return Job(command, build.environment(card, count) | (env or {}), cold=True, **options)
+    return Job(command, build.environment(card, count) | (env or {}), **options)
 
 
 def launch(*arguments, card, count=1, **options):

@@ -102,7 +102,7 @@ def test_no_run_fetches_code_from_the_hub_or_starts_a_conversion(hub, token_file
         monkeypatch.delenv(name, raising=False)
     env = {"HF_HUB_OFFLINE": "0", "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": tmp_path / "home"}
     (tmp_path / "program.py").write_text(PROGRAM)
-    jobs.python(tmp_path / "program.py", tmp_path, token_file, card="4090d", env=env).succeed()
+    jobs.python(tmp_path / "program.py", tmp_path, token_file, card="4090d", env=env, cold=True).succeed()
     outside_a_run = " ".join(hub.refused.pop("the_user"))
     assert "kernels-community" in outside_a_run and "/commits/" in outside_a_run, "or this test could not fail"
     assert not hub.refused and hub.part == "end"

@@ -83,7 +83,10 @@ class Process:
 
 def start(arguments, env, stdout, stderr, cwd=None):
     """As `python *arguments`. None if the job's arguments or variables would have changed what is already imported."""
-    server, (status, theirs) = _server(), _pair()
+    gpu = {name: env[name] for name in env if name.startswith("SIMULATED_GPU")}
+    if gpu:  # the libraries must be imported with it in place, so each simulated machine has a server of its own
+        gpu |= {"PYTHONPATH": env["PYTHONPATH"], "HF_HUB_OFFLINE": env["HF_HUB_OFFLINE"], "DS_ACCELERATOR": "cuda"}
+    server, (status, theirs) = _server(**gpu), _pair()
     server.send((arguments, env, str(Path(cwd or ".").absolute())))
     for file in (stdout, stderr, theirs):
         send_handle(server, file.fileno(), None)
@@ -97,11 +100,11 @@ def _pair():
 
 
 @cache
-def _server():
+def _server(**gpu):
     """It ends when this process does. It is no child of ours, or `trainer.fit` would count its memory."""
     ours, theirs = _pair()
     command = [sys.executable, "-P", __file__, str(theirs.fileno())]
-    env = PRESET | (environment or dict(os.environ)) | {"PYTHONPATH": "", ROOM: "." * 2**16}
+    env = PRESET | (environment or dict(os.environ)) | {"PYTHONPATH": "", ROOM: "." * 2**16} | gpu
     quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
     subprocess.run(command, env=env, pass_fds=[theirs.fileno()], check=True, **quiet)
     theirs.close()
@@ -111,6 +114,7 @@ def _server():
 def _serve(requests):
     gc.disable()
     del os.environ[ROOM]
+    PRESET["DS_ACCELERATOR"] = os.environ["DS_ACCELERATOR"]
     _import_libraries()
     gc.freeze()
     gc.enable()
@@ -213,7 +217,8 @@ def _forget_parent(streams):
     gc.freeze()  # its objects must not be collected here, where they would close descriptors that are no longer theirs
     gc.enable()
     _forget_parent.modules = dict(sys.modules)
-    for name in [name for name in sys.modules if name.partition(".")[0] in ("trainer", "tests", "sitecustomize")]:
+    ours = ["trainer"] if "SIMULATED_GPU" in os.environ else ["trainer", "tests", "sitecustomize"]
+    for name in [name for name in sys.modules if name.partition(".")[0] in ours]:
         del sys.modules[name]
     for finalizer in list(weakref.finalize._registry):  # such as the one that removes the launcher's folder
         finalizer.detach()
