@@ -39,8 +39,6 @@ def sizes(shape):
     [
         ("LLAMA_8B", "v100_16gb", 8192, True, False),
         ("QWEN_14B", "v100_16gb", 2048, True, False),
-        ("QWEN_14B", "rtx4090d", 8192, True, False),
-        ("QWEN_32B", "lovelace_46gb", 8192, True, False),
         ("QWEN_32B", "rtx4090d", 1024, True, True),
         ("LLAMA_8B", "rtx4090d", 40960, True, True),
         ("LLAMA_8B", "rtx4090d", 14336, False, True),

@@ -38,11 +38,11 @@ def make_plan(config: Config, splits: Splits, machine: Machine, to_run: bool = F
     failed = [Settings(**settings) for settings in reports.failed_settings()]
     profile = Profile(splits, machine.card.is_gpu)
     planner = Planner(config, profile, machine, failed)
-    found, dataset = planner.best(), None
-    if (to_run and found.plan.fits) or profile.task.largest_row() is None:
+    dataset = None
+    if profile.task.largest_row() is None or (to_run and (planner.simplest_fits() or planner.best().plan.fits)):
         dataset = splits.training
         planner.workload = own_workload(planner, dataset)
-        found = planner.best() if found.fits else found
+    found = planner.best()
     if to_run and found.plan.engine != (simplest := planner.layouts[0]).engine:
         from trainer.engines.deepspeed import require_deepspeed
 

@@ -122,6 +122,11 @@ class Planner:
             near += [replace(plan, offload_activations=True) for plan in near if plan.checkpointing]
         return min(map(self.fit, near), key=_shortfall)
 
+    def simplest_fits(self) -> bool:
+        """Whether the first option fits, which most small runs can tell without a search."""
+        first = self.options()[0]
+        return self.fit(first, traced=False).plan.fits and self.fit(first).plan.fits
+
     def anything_fits(self) -> bool:
         """Whether any plan fits the memory and the disk. Only the leanest are traced, which is enough to tell."""
         hopeful = [o for o in self.options() if self.fit(o, traced=False).plan.fits]
