@@ -52,7 +52,8 @@ class Report:
 def job(command, card, count=1, env=None, **options):
     if reason := build.why_unavailable():
         pytest.skip(reason)
-    return Job(command, build.environment(card, count) | (env or {}), **options)
+    on_gpu = {"DS_ACCELERATOR": "cuda"}  # an earlier test in this process may have left it at cpu
+    return Job(command, build.environment(card, count) | on_gpu | (env or {}), **options)
 
 
 def launch(*arguments, card, count=1, **options):
