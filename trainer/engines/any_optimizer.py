@@ -16,7 +16,7 @@ from trainer.core.errors import BadInput, first_line, nearest
 from trainer.core.group import Group
 from trainer.core.torch_utils import map_tensors
 from trainer.core.utils import import_place, leaves
-from trainer.engines.paged_adamw import BLOCK, Lag
+from trainer.engines.paged_adamw import BLOCK, Lag, follow_edits
 
 NAMED = {"adamw": "torch.optim:AdamW", "adamw_8bit": "bitsandbytes.optim:AdamW8bit"}
 SHAPE, STEPS = (64, 512), 7  # large enough for 8-bit state, and long enough for RAdam to leave its start
@@ -301,11 +301,6 @@ class AnyOptimizer(Optimizer):
     def _follow_weight(self, part: Part) -> None:
         if part.place.tensor.dtype != part.master.dtype:
             follow_edits(part.master.detach(), self._view(part.place.tensor, part.place))
-
-
-def follow_edits(master: Tensor, weight: Tensor) -> None:
-    """Where a task has changed a weight in place, as pruning does, its master takes the new value."""
-    torch.where(master.to(weight.dtype) == weight, master, weight, out=master)
 
 
 def _members(state: dict[str, Any]) -> list[list[int]]:

@@ -182,8 +182,7 @@ class PagedAdamW(torch.optim.Optimizer):
             # A weight that was set to zero, with its old remainder below it, comes out as NaN.
             return master.nan_to_num_(0.0, math.inf, -math.inf) if self.follows_edits else master
         if "master" in state and self.follows_edits:
-            master = state["master"]
-            return torch.where(master.to(weight.dtype) == weight, master, weight, out=master)
+            follow_edits(state["master"], weight)
         return state.get("master", weight)
 
     def _earlier_updates(self, piece: Piece) -> int:
@@ -312,6 +311,11 @@ class PagedAdamW8bit(PagedAdamW):
             )
         if in_fp32:
             super()._adamw(group, in_fp32, divisor)
+
+
+def follow_edits(master: Tensor, weight: Tensor) -> None:
+    """Where a task has changed a weight in place, as pruning does, its master takes the new value."""
+    torch.where(master.to(weight.dtype) == weight, master, weight, out=master)
 
 
 def _flat(tensor: Any) -> Tensor:

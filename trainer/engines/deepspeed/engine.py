@@ -15,11 +15,12 @@ from trainer.core.group import Group
 from trainer.core.objective import Objective
 from trainer.core.optimizer import elements
 from trainer.core.precision import place_parameters, unrounded_weights
-from trainer.engines.any_optimizer import Place, follow_edits
+from trainer.engines.any_optimizer import Place
 from trainer.engines.base import BaseEngine
 from trainer.engines.deepspeed import compat
 from trainer.engines.deepspeed.config import base_config
 from trainer.engines.deepspeed.guards import Lockstep, ReductionOrder, WeightGuard, takes_one_path
+from trainer.engines.paged_adamw import follow_edits
 
 
 class DeepSpeedEngine(BaseEngine):
