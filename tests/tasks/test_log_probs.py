@@ -11,7 +11,6 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from tests.support import models
 from tests.tasks.language import batch_of, gradients, objective_of, own_model, task_of
-from trainer.runtime import cpu_tuning
 from trainer.tasks.causal_lm import head, proof
 from trainer.tasks.causal_lm.task import CausalLM
 
@@ -109,7 +108,7 @@ def test_log_probs_in_mixed_precision(precision, half_weights, tmp_path):
         ({"trainable_token_indices": {"embed_tokens": [5, 6], "lm_head": [5, 6]}}, "never"),
     ],
 )
-def test_peft_may_wrap_the_head_and_the_embeddings(options, chunked, tied, tmp_path, monkeypatch):
+def test_peft_may_wrap_the_head_and_the_embeddings(options, chunked, tied, tmp_path):
     own, task = own_model("llama", tmp_path, tie_word_embeddings=tied), task_of(tmp_path)
     own, model = (
         get_peft_model(each, LoraConfig(r=2, **{"target_modules": ["q_proj"]} | options))
@@ -119,8 +118,6 @@ def test_peft_may_wrap_the_head_and_the_embeddings(options, chunked, tied, tmp_p
         if parameter.requires_grad:
             torch.nn.init.normal_(parameter, std=0.2)
     model.load_state_dict(own.state_dict())
-    monkeypatch.setattr(cpu_tuning, "PAYS", True)
-    cpu_tuning.speed_up(model)
     assert_as_own(task, model, own, chunked == "always" or (chunked == "untied" and not tied))
     with model.disable_adapter(), torch.no_grad():
         base = own_log_probs(AutoModelForCausalLM.from_pretrained(tmp_path))

@@ -15,7 +15,6 @@ from trainer.core.config import Settings
 from trainer.core.objective import Objective
 from trainer.core.task import Task
 from trainer.core.torch_utils import wrap_forward
-from trainer.runtime import cpu_tuning
 
 MODULE_INTERNALS = vars(nn.Module()).keys()
 _is_plain: dict[Any, bool] = {}  # whether a norm equals F.rms_norm, cached by its class, shape and attributes
@@ -27,8 +26,6 @@ def fused_objective(task: Task, model: nn.Module, settings: Settings, device: to
         fuse_rms_norm(module)
         if settings.zero_stage < 3:  # ZeRO-3 gathers a weight only when its own module is called
             fuse_lora(module)
-    if device.type == "cpu" and settings.precision == "fp32":
-        cpu_tuning.speed_up(model)
     return Objective(task, model, settings, device)
 
 

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from trainer.core.compat import FakeTensor
-from trainer.runtime.cpu_tuning import product
 
 CHUNK_TOKENS = 512
 CHUNK_BYTES = 2**29
@@ -44,7 +43,6 @@ def install(model: Any) -> None:
     for part in head.modules() if head is not None else ():  # peft may have wrapped it
         if type(part) is nn.Linear:
             part.__class__ = Linear
-            vars(part).pop("forward", None)  # remove cpu_tuning's wrapper, which would hide the class's forward
 
 
 def probe_logits(model: Any, inputs: dict[str, Any]) -> Logits | None:
@@ -178,7 +176,7 @@ def _in_chunks(
         if factors is not None:
             d_scores.mul_(factors[chunk, None])
         if d_hidden is not None:
-            d_hidden[chunk] = product(d_scores, weight.T)
+            d_hidden[chunk] = F.linear(d_scores, weight.T)
         if d_weight is not None:
             d_weight.addmm_(d_scores.T, hidden[chunk], alpha=shrink)
         if d_bias is not None:
@@ -211,7 +209,7 @@ def fp32_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """F.linear with fp32 output, for two matrices of one dtype. Use it only where no gradient is recorded."""
     with torch.autocast(hidden.device.type, enabled=False):
         if weight.dtype.itemsize > 2:
-            return product(hidden, weight, bias)
+            return F.linear(hidden, weight, bias)
         # The CPU has no such kernel. The planner's fake tensors do, and it takes the same memory as the tiles.
         if hidden.is_cuda or isinstance(hidden, FakeTensor):
             logits = torch.mm(hidden, weight.T, out_dtype=torch.float32)
@@ -230,7 +228,7 @@ def _in_tiles(hidden: Tensor, weight: Tensor) -> Tensor:
     logits = hidden.new_empty(len(hidden), len(weight))
     rows = max(1, TILE_ELEMENTS // weight.shape[1])
     for columns, tile in zip(logits.split(rows, dim=1), weight.split(rows), strict=True):
-        columns.copy_(product(hidden, tile.float()))
+        columns.copy_(F.linear(hidden, tile.float()))
     return logits
 
 
@@ -246,7 +244,7 @@ class _FullLogits(torch.autograd.Function):
         for_hidden, for_weight, for_bias = ctx.needs_input_grad
         rounded = gradient.to(weight.dtype)
         return (
-            product(rounded, weight.T) if for_hidden else None,
-            product(rounded.T, hidden.T) if for_weight else None,
+            F.linear(rounded, weight.T) if for_hidden else None,
+            F.linear(rounded.T, hidden.T) if for_weight else None,
             gradient.sum(0) if for_bias else None,
         )
