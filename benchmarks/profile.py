@@ -12,10 +12,10 @@ import torch
 import trainer
 from benchmarks.outside import header, row
 from trainer.core import loop
-from trainer.runtime import cpu_tuning
+from trainer.runtime import setup
 
 if __name__ == "__main__":
-    cpu_tuning.tune_process()  # as the command does
+    setup.tune_process()  # as the command does
     profiler = torch.profiler.profile()
 
     def profiled(*arguments, train=loop.train):

@@ -19,7 +19,6 @@ import torch
 from benchmarks.outside import HAS_BF16, header, peer, row, train
 from tests.support.models import write_jsonl
 from tests.support.processes import torchrun
-from trainer.runtime.cpu_tuning import product
 from trainer.tasks.causal_lm.task import CausalLM
 
 ROWS_A_STEP = 32
@@ -99,12 +98,12 @@ def needed_flops(task, rows):
 
 
 def bare_flops_per_second(precision):
-    """The best that a large matrix product reaches here, through torch's own library or oneDNN."""
+    """The best that a large matrix product reaches here."""
     matrix = torch.randn(2048, 2048, dtype=torch.bfloat16 if precision == "bf16" and HAS_BF16 else torch.float32)
     times = []
-    for multiply in [torch.mm, product] * 5:
+    for _ in range(10):
         started = time.perf_counter()
-        multiply(matrix, matrix)
+        torch.mm(matrix, matrix)
         times.append(time.perf_counter() - started)
     return 2 * 2048**3 / min(times)
 

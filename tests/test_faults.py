@@ -21,8 +21,8 @@ BROKEN_LINK = """
 import os, time
 if "RANK" in os.environ:
     import torch.distributed as dist
-    from trainer.runtime import rendezvous
-    rendezvous.PROBE_SECONDS = 5
+    from trainer.runtime import group
+    group.PROBE_SECONDS = 5
     if os.environ.get("NCCL_P2P_DISABLE") != "1" or os.environ["LINK"] == "always wrong":
         dist.all_reduce = lambda *_: time.sleep(1000 if os.environ["LINK"] == "hangs" else 0)
 """
@@ -105,8 +105,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_good(recipe):
     job.until(lambda: steps_logged(recipe) == 2 and (recipe.parent / "run/checkpoints/step-2").exists())
     for member in job.members():  # from here on a file can hold the metrics, but not the weights
         member.rlimit(resource.RLIMIT_FSIZE, (4500, 4500))
-    assert job.wait(25).status == 1  # the other rank ends by itself: torchrun would kill it after 30 seconds
-    assert "Another rank" not in job.stderr, job.stderr
+    assert job.wait(25).status == 1 and job.stderr.count("\n") == 1, job.stderr
     assert "step-3 could not be written" in job.stderr and "Traceback" not in job.stderr, job.stderr
     assert sorted(path.name for path in (recipe.parent / "run/checkpoints").iterdir()) == ["step-1", "step-2"]
     assert trainer.fit(recipe, overrides=QUIET).steps == 5

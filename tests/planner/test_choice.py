@@ -144,7 +144,7 @@ def test_pinned_blocks_are_rounded_up_only_where_torch_must(exact, monkeypatch):
         def build_model(self):
             return nn.Sequential(nn.Flatten(), nn.Linear(32, 3 * 2**23, bias=False))
 
-    monkeypatch.setattr("trainer.runtime.compat.CAN_PIN_EXACTLY", exact)
+    monkeypatch.setattr("trainer.runtime.allocator.CAN_PIN_EXACTLY", exact)
     plan = {"zero_stage": 2, "offload": "optimizer", "pin_memory": True, "micro_batch": 1}
     parts = trainer.plan({"hardware": {"card": "lovelace_46gb", "host_gib": 64}, "plan": plan}, Large()).host.parts
     # Each block is three quarters of a power of two.

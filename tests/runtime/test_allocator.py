@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from trainer.runtime import allocator, compat
+from trainer.runtime import allocator
 
 MIB = 2**20
 OFFLOAD = {"pin_memory": True, "offload": "optimizer", "offload_activations": False}
@@ -17,7 +17,7 @@ current = torch._C._accelerator_getAllocatorSettings
 def no_settings(monkeypatch):
     monkeypatch.delenv("PYTORCH_ALLOC_CONF", raising=False)
     monkeypatch.delenv("PYTORCH_CUDA_ALLOC_CONF", raising=False)
-    compat.set_allocator("expandable_segments:False")
+    allocator.configure("expandable_segments:False")
 
 
 @pytest.mark.parametrize("vgpu", [False, True])
@@ -50,7 +50,7 @@ def test_the_users_own_settings_are_kept(monkeypatch):
     ],
 )
 def test_the_plan_counts_the_rounding_that_the_run_has(monkeypatch, change, new_torch, exact):
-    monkeypatch.setattr(compat, "CAN_PIN_EXACTLY", new_torch)
+    monkeypatch.setattr(allocator, "CAN_PIN_EXACTLY", new_torch)
     settings = SimpleNamespace(**OFFLOAD | change)
     allocator.stop_rounding_pinned(settings)
     assert ("pinned_max_round_threshold_mb:64" in current()) == exact
@@ -63,5 +63,5 @@ def test_torch_still_has_the_names_and_the_rule_of_rounding_that_are_relied_on()
     assert "size <= pinned_max_round_threshold()" in header and "size > pinned_max_cached_size()" in header
     for key in ("pinned_max_round_threshold_mb", "pinned_max_cached_size_mb"):
         with pytest.raises(ValueError):  # a key that it does not know would be skipped
-            compat.set_allocator(f"{key}:many")
-    assert compat.CAN_PIN_EXACTLY and callable(torch.accelerator.empty_host_cache)
+            allocator.configure(f"{key}:many")
+    assert allocator.CAN_PIN_EXACTLY and callable(torch.accelerator.empty_host_cache)

@@ -5,7 +5,7 @@ from tests.support.processes import Job
 # In a process of its own, since malloc's state is the whole process's.
 FREE_200_MIB = """
 import mmap, time
-from trainer.runtime import allocator, cpu_tuning, limits
+from trainer.runtime import allocator, limits
 
 def outside_the_heap(mebibytes):
     with mmap.mmap(-1, mebibytes * 2**20) as block:
@@ -14,7 +14,7 @@ def outside_the_heap(mebibytes):
         time.sleep(0.3)
         return (limits.resident() - before) // 2**20 - mebibytes
 
-cpu_tuning.tune_process()
+allocator.keep_freed_memory()
 before = limits.resident()
 for room in (2**30, 2**27):
     with allocator.malloc_held_below((before + room) / allocator.SHARE_OF_LIMIT):

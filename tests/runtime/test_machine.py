@@ -1,6 +1,7 @@
 """Only the cards are faked."""
 
 import os
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -124,3 +125,11 @@ def test_the_speed_of_cpus_that_srun_bound_to_one_rank_is_not_divided(monkeypatc
     assert (
         cards.timed_speeds(cpu, torch.float32, 4).products == share * cards.timed_speeds(cpu, torch.float32, 1).products
     )
+
+
+@pytest.mark.parametrize(("precision", "flag"), [("bf16", "avx512_bf16"), ("fp16", "avx512_fp16")])
+def test_a_cpu_is_known_to_have_16_bit_arithmetic_or_to_lack_it(precision, flag):
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    if flag not in flags and ("avx2" not in flags or {"avx512f", "avx_ne_convert", "avx_vnni"} & flags):
+        pytest.skip("the flags of this CPU do not say")
+    assert cards.has_arithmetic(precision) == (flag in flags)

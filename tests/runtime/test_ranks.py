@@ -16,9 +16,9 @@ import torch.distributed as dist
 
 from tests.support.processes import Job, free_port, torchrun
 from trainer.core.errors import BadInput, CommunicationError
-from trainer.runtime import compat, rendezvous
+from trainer.runtime import group
 from trainer.runtime.group import WatchedGroup
-from trainer.runtime.watchdog import StallWatchdog
+from trainer.runtime.watchdog import StallWatchdog, collectives_started
 
 CPU, MINUTE = torch.device("cpu"), timedelta(minutes=1)
 NCCL_ERROR = """NCCL error in: NCCLUtils.cpp:94, invalid usage (run with NCCL_DEBUG=WARN for details)
@@ -37,22 +37,44 @@ time.sleep(120)
 
 @pytest.fixture
 def store(monkeypatch):
-    """That of a launcher which has started this process as its only rank."""
-    store = dist.HashStore()
-    monkeypatch.setattr(dist, "rendezvous", lambda *_, **__: iter([(store, 0, 1)]))
-    monkeypatch.setattr(rendezvous, "PROBE_SECONDS", 0.5)
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    monkeypatch.setattr(dist, "init_process_group", lambda *_, **__: None)
-    yield store
-    dist.destroy_process_group()
+    """This process is the first of two ranks. The second is a stand-in, and the process groups have only the first."""
+    launchers, default = dist.HashStore(), dist.HashStore()
+    launchers.set("trainer/0/0/gpu/1", "")
+    launchers.set("trainer/0/0/started/1", "")
+    start = dist.init_process_group
+
+    def start_alone(backend, timeout, **_):
+        start("gloo", store=default, rank=0, world_size=1, timeout=timeout)
+        dist.distributed_c10d._get_default_store().set("trainer/0/0/gloo/1", "")
+
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr(dist, "rendezvous", lambda *_, **__: iter([(launchers, 0, 2)]))
+    monkeypatch.setattr(dist, "init_process_group", start_alone)
+    monkeypatch.setattr(group, "PROBE_SECONDS", 0.5)
+    monkeypatch.setattr(group, "_runs", itertools.repeat(0))
+    monkeypatch.setattr(group.atexit, "register", lambda _: None)
+    monkeypatch.setattr(WatchedGroup, "gather", lambda _, own: [own] * 2)
+    yield launchers
+    group._disconnect()
+
+
+def join(timeout_s=60, device="cpu"):
+    WatchedGroup(device, timeout_s).watchdog.stop()
+
+
+def test_a_slow_start_is_not_taken_for_a_broken_link(store, monkeypatch):
+    monkeypatch.setattr(dist, "broadcast", lambda *_, **__: time.sleep(0.8))
+    join()
+    assert dist.is_initialized()
 
 
 @pytest.mark.parametrize("slow", ["init_process_group", "broadcast"])
-def test_a_slow_start_is_not_taken_for_a_broken_link_but_an_endless_one_is(store, monkeypatch, slow):
-    monkeypatch.setattr(dist, slow, lambda *_, **__: time.sleep(0.8))
-    rendezvous.connect(CPU, "slow", MINUTE, start_s=30)
+def test_an_endless_start_is_taken_for_a_broken_link(store, monkeypatch, slow):
+    monkeypatch.setattr(dist, slow, lambda *_, **__: time.sleep(600))
+    monkeypatch.setattr(WatchedGroup, "_start_seconds", 0.3)
     with pytest.raises(CommunicationError, match=r"starting the process group on rank 0 did not end.*\n.*timeout_s"):
-        rendezvous.connect(CPU, "endless", MINUTE, start_s=0.1)
+        join()
 
 
 def test_nccls_cause_is_shown(store, monkeypatch):
@@ -61,42 +83,43 @@ def test_nccls_cause_is_shown(store, monkeypatch):
 
     monkeypatch.setattr(dist, "broadcast", fail)
     with pytest.raises(CommunicationError, match=r"Duplicate GPU detected .* device 1000\)\.\nCheck"):
-        rendezvous.connect(CPU, "key", MINUTE, start_s=30)
+        join()
 
 
 @pytest.mark.parametrize(("other", "refused"), [("GPU-a of {}", True), ("GPU-b of {}", False), ("GPU-a of far", False)])
 def test_two_ranks_on_one_gpu_are_refused(store, monkeypatch, other, refused):
-    monkeypatch.setattr(dist, "rendezvous", lambda *_, **__: iter([(store, 0, 2)]))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(uuid="a"))
-    store.set("key/gpu/1", other.format(socket.gethostname()))
-    # Ranks that are let through go on to start NCCL, which fails here.
+    store.set("trainer/0/0/gpu/1", other.format(socket.gethostname()))
+    # Ranks that are let through go on to use the GPU, which fails here.
     with pytest.raises(
         BadInput if refused else CommunicationError, match="0 and 1 would share" if refused else "start"
     ):
-        rendezvous.connect(torch.device("cuda", 0), "key", MINUTE, start_s=0.1)
+        join(device="cuda")
 
 
 def test_a_wrong_interface_for_gloo_is_named_at_the_start(store, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "absent0")
+    monkeypatch.setattr(dist, "broadcast", lambda *_, **__: monkeypatch.setenv("GLOO_SOCKET_IFNAME", "absent0"))
     with pytest.raises(CommunicationError, match=r"gloo on rank 0 failed .*absent0.*\nSet GLOO_SOCKET_IFNAME"):
-        rendezvous.cpu_group("key", MINUTE, start_s=30)
+        join()
 
 
-def test_our_default_group_takes_a_later_runs_timeout_and_the_callers_does_not(store, monkeypatch):
-    monkeypatch.setattr(rendezvous, "_own_groups", [])
-    options = dist.group.WORLD._get_backend(CPU).options
-    rendezvous.rejoin(300 * MINUTE)
-    assert options._timeout < 300 * MINUTE
-    rendezvous.connect(CPU, "key", MINUTE, start_s=30)
-    rendezvous.rejoin(7 * MINUTE)
-    assert options._timeout == 7 * MINUTE
+@pytest.mark.parametrize(("ours", "minutes"), [(True, 7), (False, 2)])
+def test_our_default_group_takes_a_later_runs_timeout_and_the_callers_does_not(store, monkeypatch, ours, minutes):
+    join() if ours else dist.init_process_group("gloo", timeout=2 * MINUTE)
+    monkeypatch.setattr(dist, "get_world_size", lambda: 2)
+    monkeypatch.setattr(group, "_check_sum", lambda *_: None)
+    join(timeout_s=6 * 60)
+    assert dist.group.WORLD._get_backend(CPU).options._timeout == minutes * MINUTE
 
 
 def test_the_collectives_of_any_group_are_counted(store):
-    group, before = dist.new_group(), compat.collectives_started()
-    dist.all_reduce(torch.zeros(1), group=group)
-    assert compat.collectives_started() == before + 1
+    join()
+    another, before = dist.new_group(), collectives_started()
+    dist.all_reduce(torch.zeros(1), group=another)
+    assert collectives_started() == before + 1
 
 
 @pytest.mark.parametrize(
@@ -125,7 +148,7 @@ def test_cpus_are_divided_among_the_ranks_once(monkeypatch, cpus, threads):
 def test_a_slow_download_is_not_a_stall_but_a_dead_one_is(monkeypatch, data_arrives):
     ended, store = [], dist.HashStore()
     monkeypatch.setattr(StallWatchdog, "_end_run", lambda self, what, place: ended.append(what))
-    store.set("1", f"{compat.collectives_started() + 1} 0")  # the other machine has its files, and waits
+    store.set("1", f"{collectives_started() + 1} 0")  # the other machine has its files, and waits
     interface = "eth0" if data_arrives else "lo"  # on which the ranks of one machine talk all the time
     counters = ({interface: SimpleNamespace(bytes_recv=number * 10**7)} for number in itertools.count())
     monkeypatch.setattr(psutil, "net_io_counters", lambda pernic: next(counters))
@@ -141,12 +164,12 @@ def test_a_rank_does_not_wait_for_ever_for_a_first_machine_that_is_lost(monkeypa
     first = Job([sys.executable, "-c", STORE.format(port=port)])
     store = dist.TCPStore("127.0.0.1", port, timeout=MINUTE)
     monkeypatch.setattr("trainer.runtime.watchdog.GRACE_SECONDS", 0)
-    monkeypatch.setattr("trainer.runtime.reports.post_failure", ended.put)
-    monkeypatch.setattr("trainer.runtime.watchdog.os", SimpleNamespace(_exit=ended.put))
+    monkeypatch.setattr("trainer.runtime.reports.exit_with", ended.put)
     first.process.send_signal(number)
     watchdog = StallWatchdog(store, 1, 2, timeout_s=0.4)
     try:
-        assert "the first machine has not answered" in ended.get(timeout=30).message and ended.get(timeout=30) == 1
+        error = ended.get(timeout=30)
+        assert "the first machine has not answered" in str(error) and error.status == 1
     finally:
         first.kill()
         first.wait()

@@ -4,7 +4,6 @@ import argparse
 import gc
 import json
 import os
-import re
 import signal
 import sys
 import traceback
@@ -17,7 +16,7 @@ from typing import NoReturn
 from trainer import recipe
 from trainer.config import Config
 from trainer.core import secrets, terminal
-from trainer.core.errors import BadInput, DoesNotFit, TrainerError, nearest
+from trainer.core.errors import BadInput, DoesNotFit, Stopped, TrainerError, nearest
 from trainer.runtime import libraries, reports
 from trainer.tasks.built_in import BUILT_IN, require_task
 from trainer.utils import files
@@ -47,25 +46,28 @@ def main() -> NoReturn:
         with _naming_deleted_parts():
             status = _dispatch(sys.argv[1:])
     except TrainerError as error:
-        # Under torchrun or srun, every rank finds the same mistake in the recipe. Only one on each machine prints it.
-        local_rank = os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0"))
-        dist = sys.modules.get("torch.distributed")  # once training runs, an error may be on one rank only
-        echo = isinstance(error, BadInput) and local_rank != "0" and not (dist and dist.is_initialized())
-        if reports.supervised() or not (error.relayed or echo):
-            reports.post_failure(reports.Failure(str(error), error.status))
+        if reports.supervised():
+            reports.exit_with(error)
+        if not _another_rank_prints(error):
+            terminal.fail(str(error))
         status = error.status
     except KeyboardInterrupt:
         status = 128 + signal.SIGINT
-    except Exception as error:
-        if not reports.supervised():
-            sys.exit(secrets.scrub(traceback.format_exc()))  # an error may quote a password
-        status, message = 1, f"rank {os.environ['RANK']} failed:\n{traceback.format_exc()}"
-        lost_contact = bool(re.search(r"Connection (closed|reset)|Broken pipe|NCCL", str(error)))
-        reports.post_failure(reports.Failure(message, status, lost_contact))
-    if status and reports.supervised():
-        sys.stdout.flush()
-        os._exit(status)  # a clean exit would wait for collectives that will never end
+        if reports.supervised():
+            reports.exit_with(Stopped(reports.STOPPED_AT_ONCE, signal.SIGINT))
+    except Exception:
+        if reports.supervised():
+            reports.exit_with(TrainerError(f"rank {os.environ['RANK']} failed:\n{traceback.format_exc()}"))
+        sys.exit(secrets.scrub(traceback.format_exc()))  # an error may quote a password
     sys.exit(status)
+
+
+def _another_rank_prints(error: TrainerError) -> bool:
+    """Under torchrun or srun, every rank finds the same mistake in the recipe. Only one on each machine prints it."""
+    local_rank = os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0"))
+    dist = sys.modules.get("torch.distributed")
+    has_joined = dist is not None and dist.is_initialized()  # from then on, an error may be on one rank only
+    return error.relayed or (isinstance(error, BadInput) and local_rank != "0" and not has_joined)
 
 
 def _dispatch(arguments: list[str]) -> int:
@@ -127,12 +129,12 @@ def _train(name: str, overrides: list[str]) -> int:
         libraries.quiet_model_libraries()
     gc.disable()  # collections would take a quarter of the time that the imports take
     from trainer.cli import launcher
-    from trainer.runtime import cpu_tuning, group
+    from trainer.runtime import group, setup
 
     if not group.started_as_rank():
         return launcher.launch(config, [name, *overrides])
     launcher.end_with_launcher()
-    cpu_tuning.tune_process()
+    setup.tune_process()
     from trainer.api import fit
     from trainer.tasks.loading import find_task
 

@@ -14,7 +14,6 @@ from trainer.config import Hardware
 from trainer.core.config import GIB
 from trainer.core.errors import TrainerError, first_line
 from trainer.runtime import cards, limits, reports, setup
-from trainer.runtime.cpu_tuning import find_compiler
 from trainer.runtime.group import WatchedGroup
 from trainer.utils.schema import Finding
 
@@ -58,7 +57,7 @@ def _cards() -> Iterator[Finding]:
 
 
 def _toolchain() -> Iterator[Finding]:
-    compiler = find_compiler()
+    compiler = cards.find_compiler()
     without = "Training, ZeRO and offload all work without it."
     if compiler:
         yield Finding("note", "compiler", f"{compiler}. Only plan.compile needs it.")
@@ -131,5 +130,4 @@ if __name__ == "__main__":
     try:
         WatchedGroup(sys.argv[1], Hardware().timeout_s).watchdog.stop()
     except TrainerError as failure:
-        reports.post_failure(reports.Failure(str(failure), failure.status))
-        os._exit(failure.status)
+        reports.exit_with(failure)

@@ -1,4 +1,7 @@
-"""Starts one process per GPU through torchrun's API, and reports a failure once, however many ranks meet it."""
+"""Starts one process for each GPU, and tries again where a leaner plan or another link can help.
+
+It does not use torchrun, which cannot tell the rank that failed first from those that only lost contact with it.
+"""
 
 import ctypes
 import json
@@ -6,24 +9,23 @@ import os
 import signal
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor, as_completed, wait
+from contextlib import suppress
 from pathlib import Path
+from subprocess import Popen
 from tempfile import TemporaryDirectory
 from types import FrameType
 
-import psutil
 from torch.distributed import TCPStore
-from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
-from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from trainer.config import Config
 from trainer.core import terminal
-from trainer.core.errors import BadInput, CommunicationError, GpuOutOfMemory, Stopped, first_line
-from trainer.core.utils import environment
+from trainer.core.errors import BadInput, CommunicationError, GpuOutOfMemory, Stopped, TrainerError, first_line
 from trainer.planner.layouts import can_be_leaner
 from trainer.runtime import cards, reports, setup
 
-_PR_SET_PDEATHSIG = 1
+PR_SET_PDEATHSIG = 1
+GRACE_SECONDS = 15  # after one rank fails, the others have this long to close their files and end by themselves
 
 
 def launch(config: Config, arguments: list[str]) -> int:
@@ -54,8 +56,8 @@ def start_ranks(count: int, arguments: list[str]) -> None:
     """Runs Python with `arguments` as `count` ranks, and again with peer-to-peer off if they cannot talk."""
     try:
         _run(count, arguments)
-    except CommunicationError as error:
-        if "NCCL_P2P_DISABLE" in os.environ:
+    except TrainerError as error:
+        if error.status != CommunicationError.status or "NCCL_P2P_DISABLE" in os.environ:
             raise
         terminal.warn(
             f"{first_line(error)} Trying again with peer-to-peer off. Set NCCL_P2P_DISABLE=1 to "
@@ -68,50 +70,72 @@ def start_ranks(count: int, arguments: list[str]) -> None:
 def end_with_launcher() -> None:
     """In a rank: has the kernel kill this process when the launcher dies, however it dies."""
     if reports.supervised():
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
         if str(os.getppid()) != os.environ["TRAINER_LAUNCHER"]:  # it died while this rank was starting
             os._exit(1)
 
 
 def _run(count: int, arguments: list[str]) -> None:
+    # The ranks find each other through this store. It would listen on every interface, unless it is handed a socket.
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+
+    with TemporaryDirectory(prefix="lean-trainer-") as name:
+        folder = Path(name)
+        ranks = [
+            # In a session of its own, a rank gets Ctrl-C from the launcher alone, and not from the terminal too.
+            Popen([sys.executable, "-P", *arguments], env=env, start_new_session=True)
+            for env in _environments(count, store.port, folder)
+        ]
+        signals = _forward_signals(ranks)
+        exit_codes = _wait_for(ranks)
+        if not exit_codes:
+            return
+        # A killed rank is the cause even if it ended late, since the kernel takes a while to free its memory.
+        killed = [rank for rank, code in exit_codes.items() if code == -signal.SIGKILL]
+        cause = (killed or list(exit_codes))[0]
+        if reports.has_failure(folder, cause):
+            raise reports.first_failure(folder)
+        if signals:
+            raise Stopped(reports.STOPPED_AT_ONCE, signals[0])
+        raise reports.unreported_end(folder, cause, exit_codes[cause])
+
+
+def _environments(count: int, port: int, folder: Path) -> list[dict[str, str]]:
+    """Each rank's variables, as torchrun would set them, and those by which it knows this launcher."""
+    shared = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", **os.environ}
+    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    shared |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
+    shared |= {reports.FOLDER: str(folder), "TRAINER_LAUNCHER": str(os.getpid())}
+    return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
+
+
+def _forward_signals(ranks: list[Popen[bytes]]) -> list[int]:
+    """The first signal asks the ranks to save and stop, and a second Ctrl-C kills them. The list fills as they come."""
     received: list[int] = []
 
     def forward(number: int, _: FrameType | None) -> None:
-        """The first signal asks the ranks to save and stop. A second Ctrl-C does not wait."""
         received.append(number)
-        ranks = psutil.Process().children()
         for rank in ranks:
             rank.send_signal(signal.SIGKILL if received.count(signal.SIGINT) > 1 else number)
-        if not ranks:
-            raise Stopped("Stopped before training began.", number)
         terminal.say("Stopping at the end of this step. Press Ctrl-C again to stop now.")
 
-    # torch's store listens on every interface, unless it is handed a socket. torchrun then shares this one.
-    listener = socket.create_server(("127.0.0.1", 0))
-    port = listener.getsockname()[1]
-    store = TCPStore("127.0.0.1", port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
-    defaults = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "10"}
-    with TemporaryDirectory(prefix="lean-trainer-") as folder, environment(defaults | dict(os.environ)):
-        os.environ |= {reports.FOLDER: folder, "TRAINER_LAUNCHER": str(os.getpid())}
-        settings = LaunchConfig(
-            min_nodes=1,
-            max_nodes=1,
-            nproc_per_node=count,
-            run_id="lean-trainer",
-            rdzv_backend="static",
-            rdzv_endpoint=f"127.0.0.1:{store.port}",
-            rdzv_configs={"rank": 0},
-            max_restarts=0,
-            monitor_interval=0.5,
-            logs_specs=DefaultLogsSpecs(folder),
-            signals_to_handle="SIGQUIT",  # a handler for SIGHUP would undo nohup
-        )
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, forward)
-        try:
-            elastic_launch(settings, sys.executable)("-P", *arguments)
-        except SignalException as error:
-            raise Stopped(f"Ended by {error.sigval.name}.", error.sigval) from None
-        except ChildFailedError as error:
-            ends = {rank: failure.exitcode for rank, failure in sorted(error.failures.items())}
-            raise reports.explain(ends, Path(folder), received) from None
+    signal.signal(signal.SIGTERM, forward)
+    signal.signal(signal.SIGINT, forward)
+    return received
+
+
+def _wait_for(ranks: list[Popen[bytes]]) -> dict[int, int]:
+    """The exit code of each rank that failed by itself, the first of them first. The others are then killed."""
+    with ThreadPoolExecutor(len(ranks)) as threads:
+        ends = [threads.submit(rank.wait) for rank in ranks]
+        first = next((end for end in as_completed(ends) if end.result()), None)
+        if first is None:
+            return {}
+        wait(ends, GRACE_SECONDS)
+        exit_codes = {ends.index(end): end.result() for end in (first, *ends) if end.done() and end.result()}
+        for rank in ranks:
+            with suppress(ProcessLookupError):
+                os.killpg(rank.pid, signal.SIGKILL)
+    return exit_codes

@@ -32,9 +32,9 @@ class DoesNotFit(TrainerError):
 class GpuOutOfMemory(DoesNotFit):
     """A GPU ran out of memory (OOM) under `settings`. The launcher tries a leaner plan after it."""
 
-    def __init__(self, message: str, settings: dict[str, object]) -> None:
+    def __init__(self, message: str, settings: dict[str, object] | None = None) -> None:
         super().__init__(message)
-        self.settings = settings
+        self.settings = settings or {}
 
 
 class CommunicationError(TrainerError):

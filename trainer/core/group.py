@@ -22,9 +22,9 @@ T = TypeVar("T")
 class Watchdog:
     """Is told of this rank's progress. This one does nothing; `fit` has one that ends a run that hangs."""
 
-    training = False
+    training = False  # before training, ranks with equal progress may all just be loading
 
-    def heartbeat(self, count: int = 1) -> None:
+    def heartbeat(self) -> None:
         """This rank has moved on."""
 
     def long_task(self) -> AbstractContextManager[None]:
@@ -73,9 +73,20 @@ class Group:
         return tensor
 
     def on_first_rank(self, work: Callable[[], T]) -> T:
-        """Runs `work` once. Every rank gets its result."""
-        results: list[Any] = self.gather(work() if self.rank == 0 else None)
-        return results[0]
+        """Runs `work` once. Every rank gets its result, or fails with it."""
+        result: Any = None
+        with failing_together(self), self.watchdog.long_task():
+            if self.rank == 0:
+                result = work()
+        return self.gather(result)[0]
+
+    @contextmanager
+    def main_process_first(self) -> Iterator[None]:
+        """One rank of each machine runs the block, and fills the caches. Then the others run it."""
+        for is_my_turn in (self.is_local_main, not self.is_local_main):
+            with failing_together(self), self.watchdog.long_task():
+                if is_my_turn:
+                    yield
 
     def _connect(self) -> None:
         """The process group outlives this object, so that another run can follow."""
@@ -141,19 +152,6 @@ def failing_together(group: Group) -> Iterator[None]:
     with held.holding():
         yield
     held.raise_on_all_ranks()
-
-
-def ask_first_rank(group: Group, work: Callable[[], Any]) -> Any:
-    """Runs a user's code once. Every rank gets its result, or fails with it."""
-    held = HeldError(group)
-
-    def attempt() -> Any:
-        with held.holding():
-            return work()
-
-    result = group.on_first_rank(attempt)
-    held.raise_on_all_ranks()
-    return result
 
 
 def is_on_all_ranks(error: object, group: Group) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trainer.core.batching import MicroBatch, Step
 from trainer.core.errors import BadInput
-from trainer.core.group import Group, ask_first_rank
+from trainer.core.group import Group
 from trainer.core.task import Task
 from trainer.core.torch_utils import map_tensors
 
@@ -34,7 +34,7 @@ class Outputs:
         parts = [part for rank in self.group.gather(self._parts) for part in rank]
         if not parts:
             return {}
-        scores = ask_first_rank(self.group, lambda: self._score(parts))
+        scores = self.group.on_first_rank(lambda: self._score(parts))
         if twice := scores.keys() & set(taken):
             raise BadInput(f"Task.score and Task.loss both return a metric named {min(twice)}. Rename one.")
         return {f"{prefix}{name}": value for name, value in scores.items()}

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from trainer.core.config import GIB
-from trainer.core.errors import DoesNotFit
+from trainer.core.errors import DoesNotFit, GpuOutOfMemory
 from trainer.core.group import Group
 from trainer.planner.plan import Memory, Plan
 from trainer.runtime import limits, reports
@@ -56,10 +56,9 @@ class MemoryMonitor:
         except (MemoryError, RuntimeError) as error:
             # CUDA's own libraries allocate outside torch, and raise their own error messages.
             if isinstance(error, torch.OutOfMemoryError) or re.search("error: out of memory|_ALLOC_FAILED", str(error)):
-                reports.post_out_of_memory(self.plan.settings())
                 memory = self.plan.device if self._on_gpu else self.plan.host
                 measured = torch.cuda.max_memory_allocated() if self._on_gpu else self._machine_peak()
-                raise DoesNotFit(self._explain(memory, measured, "ran out (OOM)")) from None
+                raise GpuOutOfMemory(self._explain(memory, measured, "ran out (OOM)"), self.plan.settings()) from None
             if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
                 raise DoesNotFit(self._explain(self.plan.host, self._machine_peak(), "ran out")) from None
             raise
@@ -121,7 +120,7 @@ class MemoryMonitor:
     def _leave_kill_message(self) -> None:
         """Linux kills a process that runs out of RAM with no warning, so the explanation is written in advance."""
         fate = "ran out, if it was the kernel that killed it,"
-        reports.post_kill_message(self.group.rank, self._explain(self.plan.host, self._machine_peak(), fate))
+        reports.post_kill_message(self._explain(self.plan.host, self._machine_peak(), fate))
 
     def _explain(self, memory: Memory, measured: int, fate: str) -> str:
         plan, cures = self.plan, []

@@ -22,7 +22,7 @@ from trainer.planner.plan import Plan, refusal, show_plan
 from trainer.planner.profile import Profile
 from trainer.planner.reasons import explain_time, give_reasons, suggest
 from trainer.planner.search import Planner, Workload
-from trainer.runtime import cards, cpu_tuning, limits, reports
+from trainer.runtime import cards, limits, reports
 from trainer.runtime.limits import Machine
 from trainer.tasks import quantized
 from trainer.tasks.loading import Splits
@@ -77,7 +77,7 @@ def _warnings(plan: Plan, planner: Planner) -> Iterator[str]:
             "The task's loss failed when it was tried with half weights, which meet its fp32 inputs outside autocast. "
             "If the run fails too, cast them in the model, or set plan.half_weights=false."
         )
-    if not (planner.machine.card.is_gpu or cpu_tuning.has_arithmetic(plan.precision)):
+    if not (planner.machine.card.is_gpu or cards.has_arithmetic(plan.precision)):
         yield f"This CPU has no {plan.precision} arithmetic, so it can be 100 times slower than fp32."
 
 

@@ -23,7 +23,6 @@ from trainer.planner.trace import Cost
 from trainer.planner.zero_terms import ZeroTerms
 from trainer.runtime import cards
 from trainer.runtime.cards import Card
-from trainer.runtime.cpu_tuning import find_compiler
 from trainer.runtime.limits import Machine
 from trainer.runtime.reports import OOM_RETRIES
 
@@ -155,7 +154,7 @@ class Planner:
         if requested.offload_activations:
             recompute = [True]
         pins = _open(requested.pin_memory, [True, False] if card.is_gpu else [False])
-        pays = card.compile_speedup > WORTHWHILE and bool(self.profile.blocks and find_compiler())
+        pays = card.compile_speedup > WORTHWHILE and bool(self.profile.blocks and cards.find_compiler())
         for layout, half, checkpointing, offload, pin in product(self.layouts, halves, recompute, offloads, pins):
             if (half or layout.takes_fp32_weights or self.precision == "fp32") and (checkpointing or not offload):
                 yield Settings(

@@ -10,7 +10,7 @@ from typing import Any
 
 from trainer.core.config import Train
 from trainer.core.errors import BadInput, Stopped, nearest
-from trainer.core.group import Group, ask_first_rank
+from trainer.core.group import Group
 from trainer.runtime import reports
 
 OnStep = Callable[[dict[str, Any]], Any]
@@ -56,7 +56,7 @@ class Stopping:
             self.require_monitor([name for name in metrics if not name.startswith(("memory/", "eval/initial_"))])
         self.note(metrics)
         on_step = self.on_step
-        asked = on_step is not None and ask_first_rank(self.group, lambda: bool(on_step(dict(metrics))))
+        asked = on_step is not None and self.group.on_first_rank(lambda: bool(on_step(dict(metrics))))
         return asked or self.out_of_patience
 
     def end_step(self, save: Callable[[dict[str, Any], bool], None], metrics: dict[str, Any], finished: bool) -> None:

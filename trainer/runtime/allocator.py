@@ -16,12 +16,13 @@ from trainer.core import terminal
 from trainer.core.config import GIB, Settings
 from trainer.core.errors import first_line
 from trainer.planner.plan import Memory
-from trainer.runtime import compat
 from trainer.runtime.limits import resident
 
 ROUNDED_UP_TO_MIB = 64
+CAN_PIN_EXACTLY = torch.__version__ >= "2.13"  # older allocators refuse `pinned_max_round_threshold_mb`
 
 SHARE_OF_LIMIT = 0.85  # the launcher and wandb need some of the rest
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 SLACK = 1.02
 TRIM_STEP_BYTES = 2**24
 
@@ -32,7 +33,13 @@ def users_settings() -> str:
 
 def configure(settings: str) -> None:
     """Applies `settings` along with the user's own, since torch resets some settings that a call leaves out."""
-    compat.set_allocator(",".join(filter(None, [users_settings(), settings])))
+    # PYTORCH_ALLOC_CONF is read once in a process, so only this private call can take a setting back.
+    torch._C._accelerator_setAllocatorSettings(",".join(filter(None, [users_settings(), settings])))
+
+
+def release_pinned() -> None:
+    """Frees the pinned blocks that torch has cached. The public name is missing from torch 2.11."""
+    (getattr(torch.accelerator, "empty_host_cache", None) or torch._C._host_emptyCache)()
 
 
 @contextmanager
@@ -91,7 +98,15 @@ def stop_rounding_pinned(settings: Settings) -> None:
 def _pins_exactly(settings: Settings) -> bool:
     """Only offload pins large blocks of odd sizes. Activations, pinned anew in each step, need the cache."""
     pays = settings.pin_memory and settings.offload != "none" and not settings.offload_activations
-    return pays and compat.CAN_PIN_EXACTLY and "pinned_max" not in users_settings()
+    return pays and CAN_PIN_EXACTLY and "pinned_max" not in users_settings()
+
+
+def keep_freed_memory() -> None:
+    """Has malloc reuse freed memory, which saves page faults in each step."""
+    if "MALLOC_MMAP_THRESHOLD_" not in os.environ:
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_THRESHOLD, 2**25)  # the largest that it allows
+        libc.mallopt(M_TRIM_THRESHOLD, 2**30)
 
 
 @contextmanager

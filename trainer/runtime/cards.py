@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import time
 from collections.abc import Callable
@@ -11,19 +12,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn import functional as F
 
 from trainer.config import Hardware
 from trainer.core.config import GIB, Amount, Precision
 from trainer.core.errors import BadInput, nearest
-from trainer.runtime import cpu_tuning
 from trainer.utils import files
 from trainer.utils.schema import Section, Size
 
 NCCL_GIB = 0.4  # NCCL's memory on each GPU; an estimate
 
-PRODUCT_SHARE = 0.8  # the fraction of peak FLOP/s that a large matmul reaches, if the GPU's file does not say
-BANDWIDTH_SHARE = 0.8  # the fraction of peak bandwidth that a large element-wise kernel reaches
-CPU_SHARE = 0.8  # the fraction of its best speed that a CPU sustains through a step; measured
+PRODUCT_FRACTION = 0.8  # the fraction of peak FLOP/s that a large matmul reaches, if the GPU's file does not say
+BANDWIDTH_FRACTION = 0.8  # the fraction of peak bandwidth that a large element-wise kernel reaches
+CPU_FRACTION = 0.8  # the fraction of its best speed that a CPU sustains through a step; measured
 FP32_SLOWER = 8  # how many times slower fp32 is than 16 bits, if the GPU's file does not say
 TIMED_SECONDS = 0.02  # an operation is made larger until it takes this long
 
@@ -75,7 +76,7 @@ def find_card(hardware: Hardware) -> Card:
         begun = [each for each in known if each.startswith(name.lower())]
         raise BadInput(
             f"hardware.card is {name}, which is not known.{nearest(name.lower(), begun or known)} "
-            f"It can be auto, {', '.join(known)} or the path of a card's YAML."
+            f"It can be auto, {', '.join(known)} or the path of a YAML file that describes a GPU."
         )
     path = known.get(name.lower(), Path(name))
     return Card.parse({"name": path.stem} | files.read_yaml(path), f"{path}: card")
@@ -93,6 +94,15 @@ def require_devices(card: Card, count: int) -> None:
             f"hardware.card is {card.name} and hardware.count is {count}, but {visible} GPUs are visible. "
             "`plan` can describe another machine; to train here, set hardware.card=auto hardware.count=auto."
         )
+
+
+def has_arithmetic(precision: str) -> bool:
+    """Whether this CPU computes in that precision natively. torch silently emulates bf16 and fp16."""
+    return precision == "fp32" or getattr(torch.ops.mkldnn, f"_is_mkldnn_{precision}_supported")()
+
+
+def find_compiler() -> str | None:
+    return shutil.which(os.environ.get("CXX", "c++"))
 
 
 def ask_driver(field: str, *options: str) -> str:
@@ -134,10 +144,10 @@ class Speeds:
 
 
 def stated_speeds(card: Card, dtype: torch.dtype) -> Speeds:
-    peak, products = card.tflops, card.product_tflops or PRODUCT_SHARE * card.tflops
+    peak, products = card.tflops, card.product_tflops or PRODUCT_FRACTION * card.tflops
     if dtype.itemsize == 4:
         peak = products = card.fp32_tflops or products / FP32_SLOWER
-    return Speeds(peak * 1e12, products * 1e12, BANDWIDTH_SHARE * card.bandwidth_gbs * 1e9, card.link_gbs * 1e9)
+    return Speeds(peak * 1e12, products * 1e12, BANDWIDTH_FRACTION * card.bandwidth_gbs * 1e9, card.link_gbs * 1e9)
 
 
 def timed_speeds(card: Card, dtype: torch.dtype, ranks: int) -> Speeds:
@@ -148,8 +158,8 @@ def timed_speeds(card: Card, dtype: torch.dtype, ranks: int) -> Speeds:
     threads = torch.get_num_threads()
     if os.environ.get("SLURM_CPU_BIND_LIST", "").count(",") + 1 == ranks:  # srun bound each rank to its own CPUs
         ranks = 1
-    share = CPU_SHARE * min(1.0, len(os.sched_getaffinity(0)) / (threads * ranks))
-    products, memory = (rate * share for rate in _time("cpu", dtype, threads))
+    fraction = CPU_FRACTION * min(1.0, len(os.sched_getaffinity(0)) / (threads * ranks))
+    products, memory = (rate * fraction for rate in _time("cpu", dtype, threads))
     return replace(stated_speeds(card, dtype), peak=products, products=products, memory=memory)
 
 
@@ -159,7 +169,7 @@ def _time(device: str, dtype: torch.dtype, threads: int) -> tuple[float, float]:
     while True:
         # Avoid zeros and ones: on those a GPU draws less power, and runs faster than it does on real data.
         matrix = torch.linspace(0, 1e4, side * side, device=device).sin_().view(side, side).to(dtype)
-        seconds = _seconds(device, cpu_tuning.product, matrix, matrix)
+        seconds = _seconds(device, F.linear, matrix, matrix)
         if seconds > TIMED_SECONDS or side >= largest:
             break
         side *= 2

@@ -1,25 +1,37 @@
 """The group of ranks that `fit` uses: joined under any launcher, tested as it starts, and watched for a hang."""
 
+import atexit
 import itertools
 import os
-import pickle
 import re
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, TypeVar
+import socket
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
 
 import psutil
 import torch
 import torch.distributed as dist
+from torch.distributed import distributed_c10d
 
-from trainer.core.errors import TrainerError
-from trainer.core.group import Group
-from trainer.runtime import compat, rendezvous, reports
+from trainer.core.errors import BadInput, CommunicationError
+from trainer.core.group import Group, disconnect
 from trainer.runtime.watchdog import StallWatchdog
 
-T = TypeVar("T")
-_keys = itertools.count()  # every rank draws the same keys in the same order, over all the runs of a process
+PROBE_SECONDS = 20  # for a test all-reduce
+NCCL_ADVICE = (
+    "Check, in order: NCCL_P2P_DISABLE=1; the size of /dev/shm (docker --shm-size=8g); NCCL_SOCKET_IFNAME, "
+    "GLOO_SOCKET_IFNAME and the firewall; NCCL_IB_DISABLE=1; IOMMU and ACS in a VM. NCCL_DEBUG=INFO shows where it "
+    "stops."
+)
+GLOO_ADVICE = "Set GLOO_SOCKET_IFNAME to the network interface by which the machines reach each other."
+SLOW_ADVICE = "If it was only slow, raise hardware.timeout_s."
+
+# Process groups outlive a run, so that another can follow in the same process.
+_own_groups: list[Any] = []  # default groups that were made here, and not by the caller of `fit`
+_cpu_groups: dict[Any, Any] = {}  # the gloo group beside each default group
+_runs = itertools.count()
 
 
 def started_as_rank() -> bool:
@@ -30,87 +42,136 @@ def started_as_rank() -> bool:
     if "RANK" not in env and "SLURM_PROCID" in env and int(tasks or 1) > 1:
         env.update(RANK=env["SLURM_PROCID"], LOCAL_RANK=env.get("SLURM_LOCALID", "0"), WORLD_SIZE=str(tasks))
         nodes = env.get("SLURM_STEP_NODELIST", env.get("SLURM_JOB_NODELIST", "127.0.0.1"))
-        env.setdefault("MASTER_ADDR", re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0])
+        first_node = re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]  # gpu[03-06],cpu1 gives gpu03
+        env.setdefault("MASTER_ADDR", first_node)
         env.setdefault("MASTER_PORT", str(20000 + int(env.get("SLURM_JOB_ID", 0)) % 10000))
     return "RANK" in env and "WORLD_SIZE" in env
 
 
 class WatchedGroup(Group):
-    """A Group that also runs under Slurm, and that waits for the first rank as long as it makes progress."""
+    """A Group that also runs under Slurm, proves within a time limit that its ranks can talk, and has a watchdog."""
 
     def __init__(self, device_type: str, timeout_s: float) -> None:
         started_as_rank()
         super().__init__(device_type, timeout_s)
-        self._share_threads()
+        self._divide_threads()
 
     def _connect(self) -> None:
+        # The launcher's store outlives a run, and a restart by torchrun, so each run has keys of its own in it.
+        prefix = f"trainer/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_runs)}"
+        store: dist.Store = dist.HashStore()
         if self.size > 1:
-            start_s = rendezvous.start_seconds(self.timeout_s, self.size)
-            if dist.is_initialized():
-                rendezvous.rejoin(self.collective_timeout)
-            else:
-                rendezvous.connect(self.device, self._key(), self.collective_timeout, start_s)
-            self._cpu_group = rendezvous.cpu_group(self._key(), self.collective_timeout, start_s)
-        self.store: Any = compat.default_store() if self.size > 1 else dist.HashStore()
-        self.watchdog = StallWatchdog(dist.PrefixStore(self._key(), self.store), self.rank, self.size, self.timeout_s)
+            if not dist.is_initialized():
+                self._start_default_group(prefix)
+            world: Any = dist.group.WORLD
+            if world in _own_groups:  # it may be an earlier run's
+                world.set_timeout(self.collective_timeout)
+            store = dist.PrefixStore(prefix, distributed_c10d._get_default_store())
+            if world not in _cpu_groups:
+                _cpu_groups[world] = self._start_cpu_group(store)
+            self._cpu_group = _cpu_groups[world]
+        self.watchdog = StallWatchdog(store, self.rank, self.size, self.timeout_s)
 
-    def on_first_rank(self, work: Callable[[], T]) -> T:
-        """Runs `work` once. Every rank gets its result or its error, however long it takes."""
-        if self.size == 1:
-            with self.watchdog.long_task():
-                return work()
-        key = self._key()
-        if self.rank == 0:
+    @property
+    def _start_seconds(self) -> float:
+        """How long a backend may take to start, which grows with the number of ranks that it connects."""
+        return max(PROBE_SECONDS, self.timeout_s / 15 + 5 * self.size)
+
+    def _start_default_group(self, prefix: str) -> None:
+        gpu = _start_gpu(self.device)  # this can take minutes, so it comes before any time limit starts
+        timeout = self.collective_timeout
+        store = dist.PrefixStore(prefix, next(dist.rendezvous("env://", timeout=timeout))[0])
+        _require_own_gpus(self._meet(store, "gpu", gpu))
+
+        def start() -> None:
+            backend = dist.get_default_backend_for_device(self.device)
+            dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=timeout)
+            # NCCL starts in its first call. That returns before any data moves, which is where a bad link hangs.
+            dist.broadcast(torch.zeros(1, device=self.device), src=0)
+            self._meet(store, "started")
+
+        self._within(self._start_seconds, start, "starting the process group", f"{NCCL_ADVICE} {SLOW_ADVICE}")
+        self._within(PROBE_SECONDS, lambda: _check_sum(self.device), "a test all-reduce", NCCL_ADVICE)
+        _own_groups.append(dist.group.WORLD)
+        atexit.register(_disconnect)
+
+    def _start_cpu_group(self, store: dist.Store) -> Any:
+        def start() -> Any:
+            group = dist.new_group(backend="gloo", timeout=timedelta(days=1))  # the watchdog limits these waits
+            _check_sum(torch.device("cpu"), group)
+            return group
+
+        self._meet(store, "gloo")  # if the caller of `fit` made the default group, the ranks may arrive far apart
+        return self._within(self._start_seconds, start, "a test of gloo", f"{GLOO_ADVICE} {SLOW_ADVICE}")
+
+    def _meet(self, store: dist.Store, name: str, value: str = "") -> list[bytes]:
+        """Every rank's `value`, by way of the store. It waits for them all."""
+        keys = [f"{name}/{rank}" for rank in range(self.size)]
+        store.set(keys[self.rank], value)
+        store.wait(keys, self.collective_timeout)
+        return [store.get(key) for key in keys]
+
+    def _within(self, seconds: float, work: Callable[[], Any], what: str, advice: str) -> Any:
+        """Runs `work` in a thread, since nothing can interrupt a collective that hangs."""
+        results, fault = [], f"did not end within {seconds:.0f} seconds"
+
+        def run() -> None:
+            nonlocal fault
             try:
-                with self.watchdog.long_task():
-                    result = work()
-            except TrainerError as error:
-                self.store.set(key, pickle.dumps(error))
-                raise
-            self.store.set(key, pickle.dumps(result))
-            return result
-        self._await(key)
-        result = pickle.loads(self.store.get(key))
-        if isinstance(result, TrainerError):
-            result.relayed = True
-            raise result
-        return result
+                torch.get_device_module(self.device).set_device(self.device)
+                results.append(work())
+            except CommunicationError as error:
+                fault = str(error)
+            except Exception as error:  # NCCL names its cause last, before the C++ stack
+                fault = f"failed ({' '.join(str(error).partition('Exception raised from')[0].split())})"
 
-    @contextmanager
-    def main_process_first(self) -> Iterator[None]:
-        """One rank of each machine runs the block, and fills the caches; then the others run it."""
-        key = f"{self._key()}/{self.hosts[self.rank]}"
-        if not self.is_local_main:
-            self._await(key)
-        try:
-            with self.watchdog.long_task():
-                yield
-        except TrainerError as error:
-            error.relayed = not self.is_local_main and self.store.get(key) == b"failed"
-            self.store.set(key, "failed")
-            raise
-        self.store.compare_set(key, "", "done")
-        self.gather(None)  # Wait here, over gloo: in NCCL, a faster machine would time out during another's download.
+        thread = threading.Thread(target=run, daemon=True)
+        thread.start()
+        thread.join(seconds)
+        if not results:
+            raise CommunicationError(f"The ranks cannot talk: {what} on rank {self.rank} {fault}.\n{advice}")
+        return results[0]
 
-    def _key(self) -> str:
-        return f"trainer/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_keys)}"
-
-    def _await(self, key: str) -> None:
-        self.watchdog.heartbeat()  # move ahead, so that the watchdog blames the awaited rank for a stall
-        while not self.store.check([key]):  # a blocking wait would lock the watchdog out of the store
-            if reports.any_failure():  # torchrun would wait half a minute before it killed this rank
-                raise TrainerError("Another rank failed.")
-            time.sleep(0.02)
-        self.watchdog.heartbeat(-1)
-
-    def _share_threads(self) -> None:
+    def _divide_threads(self) -> None:
         """Ranks that may run on the same CPUs divide them. Slurm may have bound each rank to its own."""
         own = os.sched_getaffinity(0)
         allowed = zip(self.hosts, self.gather(own), strict=True)
-        sharers = sum(host == self.hosts[self.rank] and bool(cpus & own) for host, cpus in allowed)
+        rivals = sum(host == self.hosts[self.rank] and bool(cpus & own) for host, cpus in allowed)
         threads = os.environ.get("OMP_NUM_THREADS")
         # torchrun's default of one thread would starve an optimizer on the CPU.
-        by_torchrun = threads == "1" and "TORCHELASTIC_RUN_ID" in os.environ and not reports.supervised()
-        if self.local_size > 1 and (threads is None or by_torchrun):
+        set_by_torchrun = threads == "1" and "TORCHELASTIC_RUN_ID" in os.environ
+        if self.local_size > 1 and (threads is None or set_by_torchrun):
             cores = psutil.cpu_count(logical=False) or 1
-            torch.set_num_threads(max(1, min(len(own) // sharers, cores // self.local_size)))
+            torch.set_num_threads(max(1, min(len(own) // rivals, cores // self.local_size)))
+
+
+def _disconnect() -> None:
+    _own_groups.clear()
+    _cpu_groups.clear()
+    disconnect()
+
+
+def _start_gpu(device: torch.device) -> str:
+    """Starts CUDA, and names the GPU by UUID. An index is ambiguous: Slurm can show each rank its GPU as number 0."""
+    if device.type != "cuda":
+        return ""
+    torch.cuda.synchronize(device)
+    return f"GPU-{torch.cuda.get_device_properties(device).uuid} of {socket.gethostname()}"
+
+
+def _require_own_gpus(gpus: list[bytes]) -> None:
+    for rank, gpu in enumerate(gpus):
+        if gpu and gpus.index(gpu) != rank:
+            raise BadInput(
+                f"Ranks {gpus.index(gpu)} and {rank} would share {gpu.decode()}, and NCCL needs a GPU for each. Start "
+                "no more ranks on a machine than it has visible GPUs (--nproc-per-node, --ntasks-per-node), and "
+                "check CUDA_VISIBLE_DEVICES."
+            )
+
+
+def _check_sum(device: torch.device, group: Any = None) -> None:
+    """Broken peer-to-peer can return wrong values, with no error."""
+    values = torch.full([2**18], dist.get_rank() + 1.0, device=device)
+    dist.all_reduce(values, dist.ReduceOp.SUM, group)
+    if not values.eq(sum(range(dist.get_world_size() + 1))).all():
+        raise CommunicationError("gave a wrong sum")

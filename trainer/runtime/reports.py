@@ -6,46 +6,24 @@ They write small files into a folder of the launcher's.
 import json
 import os
 import signal
+import sys
 import threading
-from contextlib import suppress
+import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NoReturn
 
-from trainer.core import secrets, terminal
-from trainer.core.errors import CommunicationError, GpuOutOfMemory, Stopped, TrainerError
+from trainer.core import terminal
+from trainer.core.errors import GpuOutOfMemory, TrainerError
 
 FOLDER = "TRAINER_REPORTS"  # the variable in which the launcher names that folder
 FAILED = "TRAINER_FAILED_SETTINGS"  # and the one in which it lists the settings that ran out of memory
 OOM_RETRIES = 3
-
-
-class Failure(NamedTuple):
-    message: str
-    status: int
-    lost_contact: bool = False  # this failure is only a sign that another rank has died
+STOPPED_AT_ONCE = "Stopped at once. Run the same command to go on from the last checkpoint."
 
 
 def supervised() -> bool:
+    """Whether this process is a rank of our own launcher."""
     return FOLDER in os.environ
-
-
-def post_failure(failure: Failure) -> None:
-    """Only the first failure is shown: the later ones are its consequences."""
-    own = _post(f"failure-{os.environ.get('RANK')}", failure._replace(message=secrets.scrub(failure.message)))
-    if not own:
-        return terminal.fail(failure.message)
-    with suppress(FileExistsError):
-        own.with_name("failure").hardlink_to(own)
-
-
-def post_out_of_memory(settings: dict[str, Any]) -> None:
-    """Tells the launcher under which settings a GPU ran out of memory."""
-    _post("out-of-memory", settings)
-
-
-def post_kill_message(rank: int, message: str) -> None:
-    """Leaves a message for the launcher to show if this rank is killed."""
-    _post(f"kill-message-{rank}", message)
 
 
 def failed_settings() -> list[dict[str, Any]]:
@@ -53,45 +31,54 @@ def failed_settings() -> list[dict[str, Any]]:
     return json.loads(os.environ.get(FAILED, "[]"))
 
 
-def any_failure() -> bool:
-    """In a rank: whether one of the launcher's ranks has failed."""
-    return supervised() and Path(os.environ[FOLDER], "failure").exists()
+def exit_with(error: TrainerError) -> NoReturn:
+    """Ends this rank at once. A clean exit would wait for collectives that will never end."""
+    settings = error.settings if isinstance(error, GpuOutOfMemory) else None
+    report = {"time": time.monotonic(), "message": str(error), "status": error.status, "settings": settings}
+    if not _post("failure", report):
+        terminal.fail(str(error))
+    sys.stdout.flush()
+    os._exit(error.status)
 
 
-def explain(exit_codes: dict[int, int], folder: Path, signals: list[int]) -> TrainerError:
-    """Tells the launcher why the ranks ended, given the `signals` it received. Some ended only because another did."""
-    posted = {path.name: path for path in folder.iterdir()}
-    failure = Failure(*_read(posted["failure"])) if "failure" in posted else None
-    silent = [rank for rank in exit_codes if f"failure-{rank}" not in posted]
-    if failure and failure.status == GpuOutOfMemory.status and "out-of-memory" in posted and not signals:
-        return GpuOutOfMemory(failure.message, _read(posted["out-of-memory"]))
-    if failure and not (failure.lost_contact and (silent or signals)):
-        error = (CommunicationError if failure.status == CommunicationError.status else TrainerError)(failure.message)
-        error.status = failure.status
-        return error
-    if signals:
-        return Stopped("Stopped at once. Run the same command to go on from the last checkpoint.", signals[0])
-
-    def order_of_death(rank: int) -> tuple[bool, float]:
-        note = posted.get(f"kill-message-{rank}")
-        return exit_codes[rank] == -signal.SIGTERM, note.stat().st_mtime if note else 0.0
-
-    rank = min(silent or exit_codes, key=order_of_death)
-    if (code := exit_codes[rank]) > 0:
-        return TrainerError(f"rank {rank} exited with status {code}.")
-    note = posted.get(f"kill-message-{rank}") if code == -signal.SIGKILL else None
-    return TrainerError(f"rank {rank} was killed by {signal.Signals(-code).name}. {_read(note) if note else ''}")
+def post_kill_message(message: str) -> None:
+    """Leaves a message for the launcher to show if this rank is killed."""
+    _post("kill-message", message)
 
 
-def _post(name: str, value: Any) -> Path | None:
-    """Writes a report atomically, since the rank may be killed. It returns None with no launcher, or a full disk."""
-    if supervised():
-        with suppress(OSError):
-            draft = Path(os.environ[FOLDER], f"{name}.{os.getpid()}-{threading.get_ident()}")
-            draft.write_text(json.dumps(value))
-            return draft.replace(draft.with_name(name))
-    return None
+def has_failure(folder: Path, rank: int) -> bool:
+    return (folder / f"{rank}.failure").exists()
 
 
-def _read(path: Path) -> Any:
-    return json.loads(path.read_text())
+def first_failure(folder: Path) -> TrainerError:
+    """The failure that was reported first. The later ones are its consequences."""
+    reports = [json.loads(path.read_text()) for path in folder.glob("*.failure")]
+    first = min(reports, key=lambda report: report["time"])
+    if first["settings"]:
+        return GpuOutOfMemory(first["message"], first["settings"])
+    error = TrainerError(first["message"])
+    error.status = first["status"]
+    return error
+
+
+def unreported_end(folder: Path, rank: int, exit_code: int) -> TrainerError:
+    """The error for a rank that had no chance to report one."""
+    if exit_code > 0:
+        return TrainerError(f"rank {rank} exited with status {exit_code}.")
+    message, note = f"rank {rank} was killed by {signal.Signals(-exit_code).name}.", folder / f"{rank}.kill-message"
+    if exit_code == -signal.SIGKILL and note.exists():
+        message += f" {json.loads(note.read_text())}"
+    return TrainerError(message)
+
+
+def _post(kind: str, value: Any) -> bool:
+    """Writes a report atomically, since the rank may be killed. It fails with no launcher, or on a full disk."""
+    if not supervised():
+        return False
+    draft = Path(os.environ[FOLDER], f"draft-{threading.get_native_id()}")
+    try:
+        draft.write_text(json.dumps(value))
+        draft.replace(draft.with_name(f"{os.environ['RANK']}.{kind}"))
+    except OSError:
+        return False
+    return True

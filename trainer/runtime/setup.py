@@ -15,7 +15,7 @@ from trainer.core.config import GIB
 from trainer.core.torch_utils import random_state_kept
 from trainer.core.utils import environment
 from trainer.planner.plan import Plan
-from trainer.runtime import allocator, compat, cpu_tuning, libraries
+from trainer.runtime import allocator, libraries
 from trainer.runtime.cards import Card, find_card, require_devices
 from trainer.runtime.group import WatchedGroup
 
@@ -35,7 +35,7 @@ def joined(hardware: Hardware) -> Iterator[WatchedGroup]:
         require_devices(card, 1)
         group = WatchedGroup("cuda" if card.is_gpu else "cpu", hardware.timeout_s)
         if card.is_gpu:
-            undo.callback(compat.empty_host_cache)  # torch would keep the pinned blocks
+            undo.callback(allocator.release_pinned)
         undo.callback(gc.collect)  # an engine has reference cycles, and the next run needs its memory
         undo.callback(group.watchdog.stop)
         yield group
@@ -55,11 +55,20 @@ def as_planned(config: Config, plan: Plan, group: WatchedGroup) -> Iterator[None
         yield
 
 
+def tune_process() -> None:
+    """Only the command calls this, since it cannot be undone. It must run before any arithmetic starts a thread."""
+    torch.set_flush_denormal(True)  # floats under 1e-38 count as zero: Intel's CPUs are slow on them
+    allocator.keep_freed_memory()
+
+
 def prepare_environment(hardware: Hardware) -> Card:
     """Finds the GPU to run on, and sets what the libraries read as they start. A value that the user set is kept."""
     card = find_card(hardware)
     defaults = {"DS_ACCELERATOR": "cuda" if card.is_gpu else "cpu"}  # or DeepSpeed takes any GPU that it finds
-    defaults |= cpu_tuning.ENVIRONMENT | ({} if card.peer_to_peer else {"NCCL_P2P_DISABLE": "1"})
+    # oneDNN caches a compiled kernel for each shape, and every packed micro-batch has a new one.
+    defaults |= {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128", "LRU_CACHE_CAPACITY": "32"}
+    if not card.peer_to_peer:
+        defaults["NCCL_P2P_DISABLE"] = "1"
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
     return card

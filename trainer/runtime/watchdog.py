@@ -1,17 +1,20 @@
 """Ends a run in which a rank has stalled, and says which rank, and where."""
 
-import os
+import sys
 import threading
 import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import psutil
 import torch.distributed as dist
+from torch.distributed import distributed_c10d
 
+from trainer.core.errors import TrainerError
 from trainer.core.group import Watchdog
-from trainer.runtime import compat, reports
+from trainer.runtime import reports
 
 GRACE_SECONDS = 4  # the stalled rank has this long to report its own stack, before another rank reports it
 # Between two polls, about a second apart, a busy rank's `_effort` or `_received` grows by at least this much.
@@ -23,7 +26,6 @@ class StallWatchdog(Watchdog):
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout_s: float) -> None:
         self.store, self.rank, self.size, self.timeout_s = store, rank, size, timeout_s
-        self.training = False  # before training, ranks with equal progress may all just be loading
         self._beats = 0
         self._in_long_task = False
         self._watched = threading.get_ident()
@@ -33,8 +35,8 @@ class StallWatchdog(Watchdog):
         if size > 1 or reports.supervised():
             self._thread.start()
 
-    def heartbeat(self, count: int = 1) -> None:
-        self._beats += count
+    def heartbeat(self) -> None:
+        self._beats += 1
 
     @contextmanager
     def long_task(self) -> Iterator[None]:
@@ -51,21 +53,30 @@ class StallWatchdog(Watchdog):
             self._thread.join(1)
 
     def _watch(self) -> None:
-        seen, since, effort, received, busy_ticks = None, time.monotonic(), _effort(), _received(), 0
+        seen, last_change = None, time.monotonic()
         with suppress(dist.DistError):  # the store is gone: the run is ending, or `_exchange`'s timer will end it
-            while not self._stopped.wait(min(1.0, self.timeout_s / 4)):
-                before, effort = effort, _effort()
-                busy_ticks += self._in_long_task and effort - before > BUSY_EFFORT
-                before, received = received, _received()  # a download takes little CPU time, and seldom writes
-                busy_ticks += (self._in_long_task or not self.training) and received - before > BUSY_BYTES
-                states = self._exchange(f"{self._beats + compat.collectives_started()} {busy_ticks}")
+            for busy_polls in self._polls():
+                states = self._exchange(f"{self._beats + collectives_started()} {busy_polls}")
                 progress = [int(state.split()[0]) for state in states]
-                if states != seen or not (self.training or len(set(progress)) > 1):
-                    seen, since = states, time.monotonic()
+                all_loading = not self.training and len(set(progress)) == 1
+                if states != seen or all_loading:
+                    seen, last_change = states, time.monotonic()
                 stalled = progress.index(min(progress))
-                if time.monotonic() - since > self.timeout_s + (stalled != self.rank) * GRACE_SECONDS:
+                allowed = self.timeout_s if stalled == self.rank else self.timeout_s + GRACE_SECONDS
+                if time.monotonic() - last_change > allowed:
                     place = "Its stack" if stalled == self.rank else f"It does not answer. Rank {self.rank} is at"
                     self._end_run(f"rank {stalled} stalled: nothing moved", place)
+
+    def _polls(self) -> Iterator[int]:
+        """About once a second, the number of polls so far at which this rank was busy with a long task."""
+        effort, received, busy_polls = _effort(), _received(), 0
+        while not self._stopped.wait(min(1.0, self.timeout_s / 4)):
+            works = _effort() - effort > BUSY_EFFORT
+            downloads = _received() - received > BUSY_BYTES  # a download takes little CPU time, and seldom writes
+            effort, received = _effort(), _received()
+            if (self._in_long_task and (works or downloads)) or (downloads and not self.training):
+                busy_polls += 1
+            yield busy_polls
 
     def _exchange(self, state: str) -> list[bytes]:
         """Every rank's state. The store is on the first machine, and a call to one that is lost may never return."""
@@ -81,13 +92,18 @@ class StallWatchdog(Watchdog):
     def _end_run(self, what: str, place: str) -> None:
         if self._stopped.is_set():
             return
-        stack = "".join(traceback.format_stack(compat.current_frame(self._watched)))
+        stack = "".join(traceback.format_stack(sys._current_frames()[self._watched]))
         message = (
             f"{what} for {self.timeout_s:g} seconds (hardware.timeout_s). "
             f"Raise that key if it was only slow. {place}:\n{stack}"
         )
-        reports.post_failure(reports.Failure(message, status=1))
-        os._exit(1)  # the main thread is stuck where no exception can reach it
+        reports.exit_with(TrainerError(message))  # the main thread is stuck where no exception can reach it
+
+
+def collectives_started() -> int:
+    """The count over all process groups. It shows progress where no Python runs, as in a backward pass."""
+    groups: list[Any] = list(distributed_c10d._world.pg_map)
+    return sum(group._get_sequence_number_for_group() for group in groups)
 
 
 def _effort() -> float:
