@@ -22,7 +22,7 @@ from tests.support.tasks import Nested, Underflowing, named
         (["quickstart", "train.lrr=1"], "train.lrr"),
         (["quickstart", "data.train=nowhere.jsonl"], "nowhere.jsonl does not exist"),
         (["quickstar"], "Did you mean quickstart?"),
-        (["plan", "quickstart", "plan.engine=accelerate", "plan.offload=all", "--json"], "contradict"),
+        (["plan", "quickstart", "plan.engine=accelerate", "--json", "plan.offload=all"], "contradict"),
     ],
 )
 def test_a_mistake_in_the_recipe_is_reported_before_torch_is_imported(arguments, message):

@@ -13,8 +13,8 @@ from trainer.utils.schema import flatten
 @pytest.mark.needs("tasks/causal_lm", "tasks/image_classification")
 def test_the_table_of_keys_is_complete_and_has_no_other():
     keys = set(flatten(Config(output="x").model_dump())) - {"model", "data"}
-    for _, model, data in BUILT_IN.values():
-        keys |= {f"model.{key}" for key in model.model_fields} | {f"data.{key}" for key in data.model_fields}
+    for task in BUILT_IN.values():
+        keys |= {f"model.{key}" for key in task.model.model_fields} | {f"data.{key}" for key in task.data.model_fields}
     table = (ROOT / "docs/reference/keys.md").read_text()
     assert set(re.findall(r"^\| `([a-z_.]+)` \|", table, re.MULTILINE)) == keys
 

@@ -10,14 +10,14 @@ import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
 import trainer
 from tests.support import models
-from tests.support.processes import QUIET, ROOT, Job
+from tests.support.processes import ROOT, Job
 from tests.support.reference import metrics
 from tests.support.tasks import Nested, Normed, named
-from trainer.cli import export, predict
+from trainer.cli import commands, export
 
 HERE = {"hardware": {"card": "cpu"}, "wandb": {"mode": "disabled"}}
 TRAIN = {"schedule": "constant", "lr": 1e-2, "batch_size": 4, "save_every": 2, "max_steps": 4}
@@ -179,13 +179,14 @@ def test_a_merged_model_has_the_adapters_logits_and_both_answer_as_taught(lora_r
     assert not any(report.values()) and merged.config.tie_word_embeddings and not list(folder.glob("adapter*"))
     assert AutoTokenizer.from_pretrained(folder).convert_tokens_to_ids("<end>") in merged.generation_config.eos_token_id
 
+    logging.disable_progress_bar()  # as the command does, through the environment
     for source in (run, folder):
         capsys.readouterr()
-        predict.main([str(source), *ANSWERS])
+        commands.predict([str(source), *ANSWERS])
         assert capsys.readouterr() == ("yes\nno\n", "")
-    predict.main(["--json", str(run), "a=1", "--max-tokens", "2", "--jsno", "--", "--json"])
+    commands.predict(["--json", str(run), "a=1", "--max-tokens", "2", "--jsno", "-hello", "--", "--json"])
     printed = capsys.readouterr()
-    [first, _, _] = json.loads(printed.out)["answers"]
+    [first, _, _, _] = json.loads(printed.out)["answers"]
     assert first == "ye" and "did not end by itself" in printed.err and "Did you mean --json?" in printed.err
 
 
@@ -221,7 +222,7 @@ def test_the_last_lines_tell_the_losses_the_reason_and_a_command(language, tmp_p
     printed = capsys.readouterr().out
     assert "step 1 of 4: on_step" in printed and "Try it" not in printed
     with pytest.raises(trainer.BadInput, match="your own code"):
-        predict.main([str(tmp_path / "asked"), "x"])
+        commands.predict([str(tmp_path / "asked"), "x"])
 
     class Streamed(Nested):
         def dataset(self, split):
@@ -230,25 +231,3 @@ def test_the_last_lines_tell_the_losses_the_reason_and_a_command(language, tmp_p
     for batch_size, steps in ((4, 4), (1, len(Nested().dataset("train")))):  # its last step is short, or whole
         fit(tmp_path / f"streamed{steps}", {}, Streamed(), max_steps=99, batch_size=batch_size, save_every=0)
         assert f"step {steps} of 99: the stream ended." in capsys.readouterr().out
-
-
-@pytest.mark.needs("tasks/image_classification")
-def test_a_fork_without_a_part_runs_the_rest_and_says_what_it_lacks(lora_run, tmp_path):
-    ignored = shutil.ignore_patterns("causal_lm", "deepspeed", "doctor.py")
-    shutil.copytree(ROOT / "trainer", tmp_path / "trainer", ignore=ignored)
-    shutil.copytree(ROOT / "configs", tmp_path / "configs")
-    launcher = shutil.copy(ROOT / "launch.sh", tmp_path)
-    for arguments, message in (
-        (["doctor"], "needs trainer.cli.doctor"),
-        (["doctor", "a.json"], "needs trainer.engines.deepspeed"),
-        ([ROOT / "recipes/cnn_transformer.yaml", "plan.zero_stage=2"], "needs trainer/engines/deepspeed/"),
-        ([ROOT / "recipes/quickstart.yaml"], "there is no trainer/tasks/causal_lm/"),
-        (["data", ROOT / "recipes/dpo.yaml"], "needs trainer.tasks.causal_lm"),
-        (["export", lora_run, tmp_path / "out", "--merge"], "lacks trainer/tasks/causal_lm/"),
-        (["predict", lora_run, "a"], "lacks trainer/tasks/causal_lm/"),
-    ):
-        job = Job([launcher, *arguments]).wait()
-        assert job.status == 2 and message in job.output and "Traceback" not in job.output, job.output
-    images = ["model={size: tiny, image_size: 8}", "data={train: synthetic, eval: 0}", "train.batch_size=2"]
-    recipe = [ROOT / "recipes/cnn_transformer.yaml", *images, "train.max_steps=1", "output=run", *QUIET]
-    assert "Try it" in Job([launcher, *recipe], cwd=tmp_path).succeed().stdout

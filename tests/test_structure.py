@@ -163,20 +163,24 @@ def test_a_fork_for_language_models_alone_runs(tmp_path, tiny_lm, token_file):
     assert len(reference.metrics(tmp_path / "run")) == 2 and (tmp_path / "run/model/model.safetensors").exists()
     assert_refused(python("trainer", *run, "plan.zero_stage=2"), "trainer/engines/deepspeed")
     assert_refused(python("trainer", "cnn_transformer"), "trainer/tasks/image_classification")
-    assert_refused(python("trainer", "doctor"), "trainer.cli.doctor")
+    assert_refused(python("trainer", "doctor"), "needs trainer.cli.doctor")
+    assert_refused(python("trainer", "doctor", "a.json"), "needs trainer.engines.deepspeed")
     # A test that needs what is gone is skipped, and the one beside it still passes.
     tests = python("pytest", "-v", "tests/planner/test_optimizers.py", "-k", "is_sharded or bad_argument").succeed()
     assert "is_sharded SKIPPED" in tests.stdout and "named_by_the_plan PASSED" in tests.stdout
 
 
 @pytest.mark.needs("tasks/image_classification", "engines/deepspeed", "cli/doctor")
-def test_a_fork_for_images_alone_runs(tmp_path):
+def test_a_fork_for_images_alone_runs(tmp_path, tiny_lm):
     python = fork(tmp_path, "tasks/causal_lm", "monitor/wandb.py")
     small = ["model.size=tiny", "model.image_size=16", "data.train=synthetic", "data.eval=2", "train.batch_size=2"]
-    python(
-        "trainer", "cnn_transformer", *small, *QUIET, "train.max_steps=2", "plan.zero_stage=2", "output=run"
-    ).succeed()
+    run = python("trainer", "cnn_transformer", *small, *QUIET, "train.max_steps=2", "plan.zero_stage=2", "output=run")
+    assert "Try it" in run.succeed().stdout
     assert len(reference.metrics(tmp_path / "run")) == 2 and any((tmp_path / "run/model").iterdir())
-    assert_refused(python("trainer", "quickstart"), "trainer/tasks/causal_lm")
+    assert_refused(python("trainer", "quickstart"), "there is no trainer/tasks/causal_lm/")
+    assert_refused(python("trainer", "data", "dpo"), "needs trainer.tasks.causal_lm")
+    assert_refused(python("trainer", "predict", tiny_lm, "a"), "the built-in tasks (image_classification)")
+    (tmp_path / "run/model/adapter_config.json").write_text("{}")
+    assert_refused(python("trainer", "export", "run", "merged", "--merge"), "needs trainer.tasks.causal_lm")
     findings = json.loads(python("trainer", "doctor", "--json").wait().stdout)["findings"]
     assert findings and "wandb" not in [finding["key"] for finding in findings]

@@ -12,7 +12,7 @@ class Hardware(Section):
     """None stands for `auto`: detected."""
 
     card: Auto[str] = None
-    count: Auto[Positive] = None  # devices over all machines; with card cpu, processes
+    count: Auto[Positive] = None  # GPUs over all machines; with `card: cpu`, processes
     machines: Auto[Positive] = None
     device_gib: Auto[Size] = None
     host_gib: Auto[Size] = None  # of each machine
@@ -32,7 +32,7 @@ class PlanConfig(Section):
     checkpointing: Auto[bool] = None
     micro_batch: Auto[Positive] = None
     half_weights: Auto[bool] = None  # 16-bit weights and gradients beside exact fp32 masters
-    paged_share: Auto[Annotated[Amount, Field(le=1)]] = None  # of the optimizer's state, in host RAM
+    paged_share: Auto[Annotated[Amount, Field(le=1)]] = None  # the fraction of optimizer state in host RAM
     offload_activations: Auto[bool] = None  # the inputs of checkpointed blocks wait in host RAM
     compile: Auto[bool] = None
     force: bool = False  # run even when the plan does not fit

@@ -13,7 +13,7 @@ from trainer.core import secrets
 from trainer.core.errors import BadInput, nearest
 from trainer.planner.layouts import check_recipe
 from trainer.tasks.built_in import BUILT_IN
-from trainer.tasks.keys import is_hub_id, text_suffix
+from trainer.tasks.keys import is_hub_id, matches, text_suffix
 from trainer.utils import files
 from trainer.utils.schema import flatten, merge
 
@@ -21,13 +21,17 @@ Recipe = str | os.PathLike[str] | Mapping[str, Any] | Config
 Overrides = Sequence[str] | Mapping[str, Any]
 
 SOURCE_KEYS = {"data.train", "data.eval"}  # a path, a mapping with a path, or a list of those
-SOURCE_PATHS = {f"{key}.path" for key in SOURCE_KEYS}
-CLASS_KEYS = {"task", "train.optimizer"}  # they may be file.py:Class
-# Keys that may name a file. Like TEXT_KEYS, they stay text on the command line: `output=007` is a folder.
-INPUT_KEYS = {"model.name", "model.tokenizer", "model.adapter", "model.chat_template", "hardware.card", "deepspeed"}
-INPUT_KEYS |= SOURCE_KEYS | SOURCE_PATHS | CLASS_KEYS
-TEXT_KEYS = {"output", "wandb.project", "wandb.entity", "wandb.name", "model.name", "model.revision", "data.train"}
-TEXT_KEYS |= SOURCE_PATHS | {"data.train.revision", "data.eval.revision", "resume_from"}
+# The keys that may hold a path. In a recipe it is relative to the recipe's folder.
+PATH_KEYS = {
+    "task", "train.optimizer", "hardware.card", "deepspeed", "resume_from",
+    "model.name", "model.tokenizer", "model.adapter", "model.chat_template",
+    "data.train", "data.train.path", "data.eval", "data.eval.path",
+}  # fmt: skip
+# On the command line these are not read as YAML, so that `output=007` is a folder and not the number 7.
+TEXT_KEYS = {
+    "output", "resume_from", "wandb.project", "wandb.entity", "wandb.name", "model.name", "model.revision",
+    "data.train", "data.train.path", "data.train.revision", "data.eval.path", "data.eval.revision",
+}  # fmt: skip
 
 
 def load(recipe: Recipe, overrides: Overrides = ()) -> Config:
@@ -35,10 +39,10 @@ def load(recipe: Recipe, overrides: Overrides = ()) -> Config:
     if isinstance(recipe, Config):
         recipe = recipe.model_dump(exclude_unset=True)
     if isinstance(recipe, Mapping):
-        name, values = "fit", _tidy(recipe, Path.cwd())
+        name, values = "fit", _with_paths(_nested(recipe), Path.cwd())
     else:
         path = _find(recipe)
-        name, values = path.stem, _tidy(files.read_yaml(path), path.absolute().parent)
+        name, values = path.stem, _with_paths(_nested(files.read_yaml(path)), path.absolute().parent)
     for override in [overrides] if isinstance(overrides, Mapping) else map(_parse_override, overrides):
         values = _overridden(values, override)
     if isinstance(values.get("deepspeed"), str):
@@ -71,11 +75,13 @@ def _parse_override(override: str) -> dict[str, Any]:
     key, equals, text = (part.strip() for part in override.partition("="))
     if not (key and equals):
         raise BadInput(f"{override} is not an override. Write key=value, as in train.lr=1e-5.")
-    is_text = key.lower() in TEXT_KEYS or (key.lower() in INPUT_KEYS and "/" in text and text[0] != "{")
-    if key.lower() in SOURCE_KEYS and text[:1] + text[-1:] in ("[]", "{}"):
-        is_text = False
+    may_be_path = key.lower() in PATH_KEYS
+    is_text = key.lower() in TEXT_KEYS or (may_be_path and "/" in text)
+    is_collection = may_be_path and text[:1] + text[-1:] in ("[]", "{}")
+    if is_text and not is_collection and text != "null":
+        return {key: text}
     try:
-        return {key: text if is_text and text != "null" else files.parse_yaml(text, override)}
+        return {key: files.parse_yaml(text, override)}
     except BadInput:
         if secrets.is_secret(key, text):  # a password need not be valid YAML
             return {key: text}
@@ -85,75 +91,76 @@ def _parse_override(override: str) -> dict[str, Any]:
 def _overridden(values: dict[str, Any], override: Mapping[str, Any]) -> dict[str, Any]:
     """`data.train={path: b}` replaces the recipe's source, and `data.train.split=test` changes one of its keys."""
     data = values.get("data", {})
-    for typed, value in override.items():
-        key = str(typed).strip().lower()
-        for split in ("train", "eval") if isinstance(data, dict) else ():
+    for split in ("train", "eval") if isinstance(data, dict) else ():
+        for typed, value in override.items():
+            key, old = str(typed).strip().lower(), data.get(split)
             if key == f"data.{split}" and isinstance(value, Mapping) and "path" in value:
                 data.pop(split, None)
-            elif key.startswith(f"data.{split}.") and isinstance(old := data.get(split), str | list):
+            elif key.startswith(f"data.{split}.") and isinstance(old, str | list):
                 sources = [old] if isinstance(old, str) else old
                 if len(sources) != 1:
                     raise BadInput(f"{typed} cannot be set, since data.{split} is a list. Set the whole list.")
                 data[split] = sources[0] if isinstance(sources[0], dict) else {"path": sources[0]}
-    return merge(values, _tidy(override, Path.cwd()))
+    return merge(values, _with_paths(_nested(override), Path.cwd()))
 
 
-def _tidy(values: Mapping[Any, Any], folder: Path, prefix: str = "") -> dict[str, Any]:
-    """Lower-cases keys, nests dotted ones, and makes inputs relative to `folder`."""
-    tidy: dict[str, Any] = {}
+def _nested(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Turns a dotted key into mappings inside each other, and puts our own keys in lower case."""
+    if re.match(r"(model|data)\..", prefix):  # the value of a task's key stays as it was written
+        return dict(values)
+    nested: dict[str, Any] = {}
     for typed, value in values.items():
-        key = typed
-        if not re.match(r"(model|data)\..", prefix):  # deeper than that, a mapping is a task's own value
-            key, *inner = str(typed).strip().split(".")
-            for name in reversed(inner):
-                value = {name: value}
-        # The keys below `deepspeed`, and a user's own task's, are not ours to respell.
-        if prefix in ("", "train.", "hardware.", "plan.", "wandb."):
+        key, *inner = str(typed).strip().split(".")
+        for name in reversed(inner):
+            value = {name: value}
+        if prefix in ("", "train.", "hardware.", "plan.", "wandb."):  # not those of DeepSpeed, an optimizer or a task
             key = key.lower()
-        if value is None and f"{prefix}{key}" == "deepspeed":
-            value = {}
+        if value is None and not prefix:
+            if key != "deepspeed":
+                continue  # a section with every line commented out
+            value = {}  # which clears the recipe's
         if isinstance(value, Mapping):
-            value = _tidy(value, folder, f"{prefix}{key}.")
-        elif isinstance(value, str | os.PathLike):
-            value = _locate(f"{prefix}{key}".lower(), str(value), folder)
-        elif isinstance(value, list | tuple) and f"{prefix}{key}".lower() in SOURCE_KEYS:
-            value = [_listed_source(f"{prefix}{key}".lower(), source, folder) for source in value]
-        elif value is None and not prefix:
-            continue  # a section with every line commented out
-        if twice := flatten(tidy).keys() & flatten({key: value}).keys():
+            value = _nested(value, f"{prefix}{key}.")
+        if twice := flatten(nested).keys() & flatten({key: value}).keys():
             raise BadInput(f"{prefix}{min(twice)} is set twice. Keep one.")
-        tidy = merge(tidy, {key: value})
-    return tidy
+        nested = merge(nested, {key: value})
+    return nested
 
 
-def _listed_source(key: str, source: Any, folder: Path) -> Any:
-    if isinstance(source, Mapping):
-        return _tidy(source, folder, f"{key}.")
-    if not isinstance(source, str | os.PathLike):
-        return source
-    located = _locate(key, str(source), folder)
-    is_there = Path(located).exists() or glob.glob(located, recursive=True)  # noqa: PTH207
-    return located if is_there or text_suffix(Path(located)) else source  # a user's own task may list other things
+def _with_paths(value: Any, folder: Path, key: str = "") -> Any:
+    """`value`, with each path in it made absolute from `folder`."""
+    if isinstance(value, Mapping):
+        return {name: _with_paths(inner, folder, f"{key}.{name}".lstrip(".").lower()) for name, inner in value.items()}
+    if isinstance(value, str | os.PathLike):
+        return _locate(key, str(value), folder)
+    if not (isinstance(value, list | tuple) and key in SOURCE_KEYS):
+        return value
+    sources = []
+    for source in value:
+        located = _with_paths(source, folder, key)
+        # A user's own task may list other text than paths.
+        is_other_text = isinstance(source, str) and not (matches(located) or text_suffix(Path(located)))
+        sources.append(source if is_other_text else located)
+    return sources
 
 
 def _locate(key: str, value: str, folder: Path) -> str:
     """`value` as an absolute path, if it names an input on this machine."""
-    if key in CLASS_KEYS:
-        file, colon, name = value.rpartition(":")
-        return f"{folder / file}:{name}" if colon and file.endswith(".py") else value
-    if key == "resume_from":  # or it is relative to the working directory, as `output` is
-        path = folder / Path(value).expanduser()
-        return os.path.normpath(path) if value and path.exists() else value
-    own_path = key.startswith(("model.", "data.")) and value.startswith(("./", "../"))
-    reserved = key == "hardware.card" and not value.endswith((".yaml", ".yml"))
-    if not (key in INPUT_KEYS or own_path) or reserved or not value or "://" in value:
+    if key in ("task", "train.optimizer"):
+        file, _, name = value.rpartition(":")
+        return f"{folder / file}:{name}" if file.endswith(".py") else value
+    if key == "hardware.card" and not value.endswith((".yaml", ".yml")):
+        return value
+    is_tasks_path = key.startswith(("model.", "data.")) and value.startswith(("./", "../"))
+    if not (key in PATH_KEYS or is_tasks_path) or not value or "://" in value:
         return value
     path = folder / Path(value).expanduser()
-    if path.exists():
-        return os.path.normpath(path)
-    if glob.has_magic(value) and not is_hub_id(value):
-        return str(Path(glob.escape(str(folder))) / Path(value).expanduser())
-    return value if is_hub_id(value) and key not in ("deepspeed", "hardware.card") else os.path.normpath(path)
+    if not path.exists():
+        if key == "resume_from" or is_hub_id(value):  # a run may also be relative to the working directory
+            return value
+        if glob.has_magic(value):
+            return str(Path(glob.escape(str(folder))) / Path(value).expanduser())
+    return os.path.normpath(path)
 
 
 def _task_keys(config: Config) -> dict[str, Any]:

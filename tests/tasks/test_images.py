@@ -12,9 +12,7 @@ from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageClassi
 
 import trainer
 from tests.support.reference import metrics
-from trainer.cli import export, predict
-from trainer.tasks.built_in import Options
-from trainer.tasks.image_classification import predict as image_predict
+from trainer.cli import commands, export
 from trainer.tasks.image_classification.model import CNNTransformer
 from trainer.tasks.image_classification.task import ImageClassification
 
@@ -33,6 +31,12 @@ def digits(tmp_path_factory):
 
 def task_on(train, **data):
     return ImageClassification({"size": "tiny", "image_size": 16}, {"train": str(train), **data})
+
+
+def predicted(run, file, capsys):
+    capsys.readouterr()
+    commands.predict([str(run), str(file)])
+    return capsys.readouterr().out
 
 
 def test_base_has_93_million_parameters_and_any_image_size_works():
@@ -170,7 +174,7 @@ def test_a_folder_that_is_evaluated_on_is_left_out_of_the_one_that_is_trained_on
     assert (task.dataset("train").classes, len(task.dataset("train")), len(task.dataset("eval"))) == (["a", "b"], 2, 1)
 
 
-def test_a_run_keeps_its_class_names_when_a_folder_is_renamed(tmp_path):
+def test_a_run_keeps_its_class_names_when_a_folder_is_renamed(tmp_path, capsys):
     save_classes(tmp_path / "photos", ["ant", "bee"])
     recipe = HERE | {"model": {"size": "tiny", "image_size": 8}, "data": {"train": tmp_path / "photos"}}
     recipe |= {"train": {"max_steps": 1, "batch_size": 2}, "output": tmp_path / "run"}
@@ -180,6 +184,10 @@ def test_a_run_keeps_its_class_names_when_a_folder_is_renamed(tmp_path):
     assert CNNTransformer.from_pretrained(tmp_path / "out").id2label == {0: "ant", 1: "bee"}
     with pytest.raises(trainer.BadInput, match="other rows"):
         trainer.fit(recipe, overrides=["train.max_steps=2"])
+
+    record = tmp_path / "run/run.json"
+    record.write_text(record.read_text() + " " * 100_000)  # as long as thousands of class names make it
+    assert predicted(tmp_path / "run", tmp_path / "photos/bee/1.png", capsys).split()[-2] in ("ant", "bee")
 
 
 def test_a_run_of_an_earlier_release_goes_on_cropping_to_an_oblong(tmp_path):
@@ -220,7 +228,7 @@ PROCESSORS = {
 
 @pytest.mark.parametrize("side", [32, 24, [24, 40]], ids=str)
 @pytest.mark.parametrize("kind", [*PROCESSORS, "ours"])
-def test_evaluation_predict_and_the_exported_processor_give_the_same_pixels(kind, side, tmp_path):
+def test_evaluation_predict_and_the_exported_processor_give_the_same_pixels(kind, side, tmp_path, capsys):
     noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (150, 211, 3), np.uint8))
     save_classes(tmp_path / "photos", "ab", noise, "jpg")
     base, out, file = tmp_path / "base", tmp_path / "out", tmp_path / "photos/a/0.jpg"
@@ -238,8 +246,7 @@ def test_evaluation_predict_and_the_exported_processor_give_the_same_pixels(kind
     task.export_model(model, model.state_dict(), out)
 
     assert batch[0].dtype == torch.uint8 and list(seen[0].shape[2:]) == np.broadcast_to(side, 2).tolist()
-    [said] = image_predict.predict(out, [str(file)], Options())
-    assert said == f"{file}: {'ab'[chance < 0.5]} ({max(chance, 1 - chance):.1%})"
+    assert predicted(out, file, capsys) == f"{file}: {'ab'[chance < 0.5]} ({max(chance, 1 - chance):.1%})\n"
     for folder in [out, base] if side == 32 and PROCESSORS.get(kind) else [out]:
         made = AutoImageProcessor.from_pretrained(folder, backend="pil")(Image.open(file), return_tensors="pt")
         torch.testing.assert_close(seen[0], made["pixel_values"])
@@ -254,8 +261,7 @@ def test_evaluation_predict_and_the_exported_processor_give_the_same_pixels(kind
         cropped = np.asarray(ImageOps.fit(Image.open(file), batch[0].shape[:1:-1], Image.Resampling.BILINEAR)) / 255
         mean, std = (HALVES if kind != "ours" else IMAGENET).values()
         assert np.abs(seen[-1][0].permute(1, 2, 0).numpy() - (cropped - mean) / std).mean() < 0.1
-        [said] = image_predict.predict(out, [str(file)], Options())
-        assert said == f"{file}: {'ab'[chance < 0.5]} ({max(chance, 1 - chance):.1%})"
+        assert predicted(out, file, capsys) == f"{file}: {'ab'[chance < 0.5]} ({max(chance, 1 - chance):.1%})\n"
 
 
 @pytest.mark.parametrize("method", ["collate", "loss"])
@@ -321,6 +327,14 @@ def test_a_data_set_gives_the_config_the_slice_and_the_columns_that_are_named(tm
     assert read() == [(1, "a"), (2, "b"), (3, "b")] and "only coarse is used" in capsys.readouterr().err
     with pytest.raises(trainer.BadInput, match="no label column named img"):
         read(columns={"label": "img"})
+
+
+def test_a_row_with_no_label_is_refused(tmp_path):
+    features = datasets.Features(img=datasets.Image(), kind=datasets.ClassLabel(names=["cat", "dog"]))
+    table = datasets.Dataset.from_dict({"img": [Image.new("L", (9, 9))] * 3, "kind": [0, 1, -1]}, features)
+    table.to_parquet(tmp_path / "train.parquet")
+    with pytest.raises(trainer.BadInput, match="some with no kind"):
+        ImageClassification({"size": "tiny"}, {"train": {"path": str(tmp_path), "split": "train"}}).dataset("train")
 
 
 def test_weighted_folders_share_their_classes_and_never_repeat_an_image_that_is_held_out(tmp_path):
@@ -393,12 +407,11 @@ def test_a_shape_from_the_recipe_trains_is_finetuned_on_other_classes_and_classi
     image = Image.open(file).convert("RGB").resize((20, 12), Image.Resampling.BILINEAR)
     values = (np.asarray(image) / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
     logits = CNNTransformer.from_pretrained(tmp_path / "b/model")(torch.tensor(values).float().permute(2, 0, 1)[None])
-    share, label = logits[0].detach().softmax(0).max(0)
+    chance, label = logits[0].detach().softmax(0).max(0)
     assert f"predict {tmp_path / 'b'} IMAGE.jpg" in capsys.readouterr().out
-    predict.main([str(tmp_path / "b"), str(file)])
-    assert capsys.readouterr().out == f"{file}: {['four', 'three'][label]} ({share:.1%})\n"
+    assert predicted(tmp_path / "b", file, capsys) == f"{file}: {['four', 'three'][label]} ({chance:.1%})\n"
     with pytest.raises(trainer.BadInput, match=r"absent\.png cannot be read"):
-        predict.main([str(tmp_path / "b"), "absent.png"])
+        predicted(tmp_path / "b", "absent.png", capsys)
 
 
 def test_drop_path_and_label_smoothing_act_in_training_alone():

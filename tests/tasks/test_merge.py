@@ -12,8 +12,7 @@ from tests.tasks.language import task_of
 from tests.tasks.test_lora import ROWS, YARN, base_model, exported, fit, mean_loss, with_new_tokens
 from tests.tasks.test_qlora import in_4_bits
 from tests.test_export import contents
-from trainer.cli import export
-from trainer.cli import predict as command
+from trainer.cli import commands, export
 from trainer.tasks.built_in import Options
 from trainer.tasks.causal_lm import predict
 
@@ -51,7 +50,7 @@ def test_the_merged_model_and_the_adapter_have_the_runs_last_loss(kind, stored, 
     answers = []
     for folder in (run, out):
         capsys.readouterr()
-        command.main(["--json", "--max-tokens", "4", str(folder), "a"])
+        commands.predict(["--json", "--max-tokens", "4", str(folder), "a"])
         answers += json.loads(capsys.readouterr().out)["answers"]
     assert answers[0] == answers[1]
 

@@ -25,8 +25,7 @@ from tests.tasks.language import (
 )
 from tests.tasks.test_lora import ROWS, YARN, base_model, exported, fit, mean_loss, trained_names
 from trainer import BadInput, TrainerError
-from trainer.cli import export
-from trainer.cli import predict as command
+from trainer.cli import commands, export
 from trainer.tasks.built_in import Options
 from trainer.tasks.causal_lm import merge, predict
 
@@ -227,7 +226,7 @@ def test_an_adapter_is_refused_on_a_base_that_has_changed(tiny_lm, tmp_path):
     for attempt in (
         lambda: export.main([run, out, "--merge"]),
         lambda: export.main([run, out, "--merge", "--step", "1"]),
-        lambda: command.main([run, "a"]),
+        lambda: commands.predict([run, "a"]),
         lambda: task_of(tmp_path / "run/model").build_model(),
     ):
         with pytest.raises(BadInput, match="holds other weights than those that the adapter"):

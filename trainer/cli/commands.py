@@ -1,4 +1,4 @@
-"""The commands."""
+"""The command line. Each command is a function of its arguments, and returns the exit status."""
 
 import argparse
 import gc
@@ -7,18 +7,17 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
-from importlib import import_module
+from contextlib import redirect_stdout
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from trainer import recipe
+from trainer.cli import export
 from trainer.config import Config
 from trainer.core import secrets, terminal
 from trainer.core.errors import BadInput, DoesNotFit, Stopped, TrainerError, nearest
 from trainer.runtime import libraries, reports
-from trainer.tasks.built_in import BUILT_IN, require_task
+from trainer.tasks.built_in import BUILT_IN, Options, predictor_for, require_task
 from trainer.utils import files
 from trainer.utils.schema import HF_NAMES, Finding, flatten
 
@@ -43,8 +42,7 @@ def main() -> NoReturn:
     libraries.quiet_libraries()
     libraries.turn_off_hub_code()
     try:
-        with _naming_deleted_parts():
-            status = _dispatch(sys.argv[1:])
+        status = _dispatch(sys.argv[1:])
     except TrainerError as error:
         if reports.supervised():
             reports.exit_with(error)
@@ -71,59 +69,24 @@ def _another_rank_prints(error: TrainerError) -> bool:
 
 
 def _dispatch(arguments: list[str]) -> int:
-    if arguments[:1] == ["test"]:
-        return _test(arguments[1:])
-    if arguments[:1] in (["plan"], ["data"], ["export"], ["predict"], ["doctor"]):
-        libraries.quiet_model_libraries()
-    if arguments[:1] in (["export"], ["predict"]):
-        return import_module(f"trainer.cli.{arguments[0]}").main(arguments[1:])
-    epilog = f"RECIPE is a YAML file, or one of: {', '.join(files.shipped('recipes'))}."
-    parser = argparse.ArgumentParser("lean-trainer", USAGE, epilog=epilog, allow_abbrev=False)
-    parser.add_argument("words", nargs="+", help=argparse.SUPPRESS)
-    parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
-    parser.add_argument("--rows", type=int, metavar="N", help="how many rows `data` prints (default 20)")
-    parser.add_argument("--step", type=int, metavar="N", help="`data` prints the rows that step N trains on")
+    name = arguments[0] if arguments else ""
+    commands = {"plan": _plan, "data": _data, "export": export.main, "predict": predict, "doctor": _doctor}
+    try:
+        if name in commands:
+            libraries.quiet_model_libraries()
+            return commands[name](arguments[1:])
+        return _test(arguments[1:]) if name == "test" else _train(arguments)
+    except ModuleNotFoundError as error:  # a fork may delete a task, an engine or a command
+        if not (error.name or "").startswith("trainer."):
+            raise
+        raise BadInput(f"This command needs {error.name}, which this copy of lean-trainer does not have.") from None
+
+
+def _train(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser("lean-trainer", USAGE, allow_abbrev=False)
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # the `deepspeed` launcher adds it
-    options, unknown = parser.parse_known_intermixed_args(arguments)
-    if flags := [word for word in unknown if word.startswith("--")]:
-        raise BadInput("\n".join(map(_flag_hint, flags)))
-    if unknown:
-        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
-    command, *rest = options.words
-    if options.rows is not None and (command != "data" or options.rows < 0):
-        parser.error("--rows goes with the command data, and is 0 or more")
-    if options.step is not None and (command != "data" or options.step < 1):
-        parser.error("--step goes with the commands data and export, and is 1 or more")
-    if command == "data" and rest:
-        return import_module("trainer.cli.data").show(rest[0], rest[1:], options.rows, options.json, options.step)
-    if command == "plan" and rest:
-        return _plan(rest[0], rest[1:], options.json)
-    if command == "doctor" and len(rest) <= 1:
-        return _doctor(Path(rest[0]) if rest else None, options.json)
-    if command in ("plan", "data", "doctor", "export", "predict") or options.json:
-        parser.error("these arguments make none of the commands above")
-    return _train(command, rest)
-
-
-def _flag_hint(flag: str) -> str:
-    """The error for another trainer's flag, such as --lr or --learning-rate=5e-6. It names our key."""
-    flag = flag.partition("=")[0]
-    name = flag.removeprefix("--").replace("-", "_").lower()
-    keys = list(flatten(Config(output="any").model_dump(exclude={"model", "data"})))
-    for task in BUILT_IN.values():
-        keys += [f"model.{key}" for key in task.model.model_fields] + [f"data.{key}" for key in task.data.model_fields]
-    short = {key.rpartition(".")[2]: key for key in reversed(keys)}
-    short |= {"model": "model.name", "data": "data.train", "num_workers": "hardware.workers"}
-    start = f"{flag} is not an option. A setting is written key=value, as in train.lr=1e-5."
-    if name in keys or name in short:
-        return f"{start} For this one, set {short.get(name, name)}."
-    if name in HF_NAMES:
-        return f"{start} That name is HF Trainer's: here, set {HF_NAMES[name]}."
-    return start + nearest(name, keys)
-
-
-def _train(name: str, overrides: list[str]) -> int:
-    config = recipe.load(name, overrides)
+    options = _parse_with_recipe(parser, arguments)
+    config = recipe.load(options.recipe, options.overrides)
     if built_in := BUILT_IN.get(require_task(config)):
         built_in.data.parse(config.data).check_sources()
         libraries.quiet_model_libraries()
@@ -132,7 +95,7 @@ def _train(name: str, overrides: list[str]) -> int:
     from trainer.runtime import group, setup
 
     if not group.started_as_rank():
-        return launcher.launch(config, [name, *overrides])
+        return launcher.launch(config, [options.recipe, *options.overrides])
     launcher.end_with_launcher()
     setup.tune_process()
     from trainer.api import fit
@@ -146,15 +109,16 @@ def _train(name: str, overrides: list[str]) -> int:
     return 0
 
 
-def _plan(name: str, overrides: list[str], as_json: bool) -> int:
-    config = recipe.load(name, overrides)
+def _plan(arguments: list[str]) -> int:
+    options = _parse_with_recipe(_parser("plan"), arguments)
+    config = recipe.load(options.recipe, options.overrides)
     gc.disable()  # a plan is short and makes little garbage, but collections would take a quarter of its time
     with redirect_stdout(sys.stderr):
         from trainer import api
         from trainer.planner.plan import refusal, show_plan
 
         plan = api.plan(config)
-    if as_json:
+    if options.json:
         print(json.dumps(secrets.mask(plan.to_dict()), indent=1))
     else:
         show_plan(plan)
@@ -163,36 +127,74 @@ def _plan(name: str, overrides: list[str], as_json: bool) -> int:
     return 0
 
 
-def _doctor(path: Path | None, as_json: bool) -> int:
-    with redirect_stdout(sys.stderr):
-        if path:
-            found = import_module("trainer.planner.deepspeed_check").check_file(path)
-        else:
-            found = import_module("trainer.cli.doctor").check_machine()
-    if as_json:
-        print(json.dumps({"findings": [vars(finding) for finding in found]}, indent=1))
+def _data(arguments: list[str]) -> int:
+    from trainer.cli.data import show
+
+    parser = _parser("data")
+    parser.add_argument("--rows", type=int, metavar="N", help="how many rows to print (default 20)")
+    parser.add_argument("--step", type=int, metavar="N", help="print the rows that step N trains on")
+    options = _parse_with_recipe(parser, arguments)
+    if (options.rows or 0) < 0 or (options.step is not None and options.step < 1):
+        parser.error("--rows is 0 or more, and --step is 1 or more")
+    return show(options.recipe, options.overrides, options.rows, options.json, options.step)
+
+
+def predict(arguments: list[str]) -> int:
+    # Whatever argparse does not know is an input, so that a prompt may start with a dash. -h would catch "-hello".
+    parser = _parser("predict", usage="%(prog)s RUN INPUT... [options]", add_help=False)
+    parser.add_argument("--help", action="help", help="show this help message and exit")
+    parser.add_argument("--max-tokens", type=int, default=Options.max_tokens, metavar="N", help="of an answer")
+    parser.add_argument("--trust-remote-code", action="store_true", help="allow a model's own code, as its run did")
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    options, words = parser.parse_known_args(arguments[:end])
+    for word in words:
+        if word.startswith("--") and (hint := nearest(word, ["--json", "--max-tokens", "--trust-remote-code"])):
+            terminal.warn(f"{word} is taken as an input.{hint}")
+    words += arguments[end + 1 :]
+    if len(words) < 2 or options.max_tokens < 1:
+        parser.error("it takes a run or an export, and at least one input; --max-tokens is 1 or more")
+
+    run = Path(words[0]).expanduser()
+    folder = export.model_in(run)
+    predictor = predictor_for(folder)
+    if not predictor:
+        raise BadInput(
+            f"predict runs the models of the built-in tasks ({', '.join(BUILT_IN)}), and {folder} holds none, "
+            "or lacks its tokenizer. Load the export of another task in your own code."
+        )
+    import torch
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    trusted = options.trust_remote_code or export.trusts_remote_code(run)
+    answers = predictor.predict(folder, words[1:], Options(device, trusted, options.max_tokens))
+    if options.json:
+        with redirect_stdout(sys.stderr):
+            answers = list(answers)
+        print(json.dumps({"answers": answers}))
     else:
-        _show_findings(found)
-    return BadInput.status if any(finding.level == "error" for finding in found) else 0
+        for answer in answers:
+            terminal.say(answer)
+    return 0
 
 
-@contextmanager
-def _naming_deleted_parts() -> Iterator[None]:
-    """Turns a missing trainer module into a clear error, since a fork may delete a task, an engine or a command."""
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        if not (error.name or "").startswith("trainer."):
-            raise
-        raise BadInput(f"This command needs {error.name}, which this copy of lean-trainer does not have.") from None
+def _doctor(arguments: list[str]) -> int:
+    parser = _parser("doctor")
+    parser.add_argument("file", nargs="?", type=Path, metavar="DEEPSPEED.json", help="check it, not the machine")
+    options = parser.parse_args(arguments)
+    with redirect_stdout(sys.stderr):
+        if options.file:
+            from trainer.planner.deepspeed_check import check_file
 
+            findings = check_file(options.file)
+        else:
+            from trainer.cli.doctor import check_machine
 
-def _test(arguments: list[str]) -> NoReturn:
-    checkout = Path(__file__).parents[2]
-    if not (checkout / "tests" / "conftest.py").exists():
-        raise BadInput("The tests are not installed with the package. Run ./launch.sh test in a checkout.")
-    os.chdir(checkout)
-    os.execv(sys.executable, [sys.executable, "-m", "pytest", *(arguments or ["-n", "2", "--dist", "loadfile"])])
+            findings = check_machine()
+    if options.json:
+        print(json.dumps({"findings": [vars(finding) for finding in findings]}, indent=1))
+    else:
+        _show_findings(findings)
+    return BadInput.status if any(finding.level == "error" for finding in findings) else 0
 
 
 def _show_findings(findings: list[Finding]) -> None:
@@ -203,3 +205,42 @@ def _show_findings(findings: list[Finding]) -> None:
             terminal.say(f"{'':8}Fix: {finding.fix}")
     if not findings:
         terminal.say("Nothing was found.")
+
+
+def _test(arguments: list[str]) -> NoReturn:
+    checkout = Path(__file__).parents[2]
+    if not (checkout / "tests" / "conftest.py").exists():
+        raise BadInput("The tests are not installed with the package. Run ./launch.sh test in a checkout.")
+    os.chdir(checkout)
+    os.execv(sys.executable, [sys.executable, "-m", "pytest", *(arguments or ["-n", "2", "--dist", "loadfile"])])
+
+
+def _parser(command: str, **options: Any) -> argparse.ArgumentParser:
+    """Not a subparser, since those take no key=value after an option."""
+    parser = argparse.ArgumentParser(f"lean-trainer {command}", allow_abbrev=False, **options)
+    parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
+    return parser
+
+
+def _parse_with_recipe(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Namespace:
+    parser.add_argument("recipe", metavar="RECIPE", help=f"a YAML file, or {', '.join(files.shipped('recipes'))}")
+    parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="sets a key of the recipe")
+    options, unknown = parser.parse_known_intermixed_args(arguments)
+    if unknown:
+        raise BadInput("\n".join(_flag_hint(word.partition("=")[0]) for word in unknown if word.startswith("-")))
+    return options
+
+
+def _flag_hint(flag: str) -> str:
+    """The error for another trainer's flag, such as --lr or --learning-rate. It names our key."""
+    name = flag.lstrip("-").replace("-", "_").lower()
+    name = {"model": "model.name", "data": "data.train", "num_workers": "hardware.workers"}.get(name, name)
+    keys = list(flatten(Config(output="any").model_dump(exclude={"model", "data"})))
+    for task in BUILT_IN.values():
+        keys += [f"model.{key}" for key in task.model.model_fields] + [f"data.{key}" for key in task.data.model_fields]
+    message = f"{flag} is not an option of this command. A setting is written key=value, as in train.lr=1e-5."
+    if key := next((key for key in keys if name in (key, key.rpartition(".")[2])), None):
+        return f"{message} For this one, set {key}."
+    if name in HF_NAMES:
+        return f"{message} That name is HF Trainer's: here, set {HF_NAMES[name]}."
+    return message + nearest(name, keys)

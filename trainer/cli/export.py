@@ -1,4 +1,4 @@
-"""The command `export`: a model from any kept checkpoint of a run."""
+"""A model from a run folder: the one that the run exported or, by the command `export`, that of any checkpoint."""
 
 import argparse
 import fcntl
@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from trainer import recipe
-from trainer.config import Config
 from trainer.core import terminal
 from trainer.core.errors import BadInput, TrainerError, first_line
-from trainer.tasks.built_in import BUILT_IN, MISSING_TASKS, Options, module_for, trusts_remote_code
+from trainer.tasks.built_in import BUILT_IN, Options
+from trainer.utils import files
 
 
 def main(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser("lean-trainer export", description=__doc__, allow_abbrev=False)
+    parser = argparse.ArgumentParser("lean-trainer export", allow_abbrev=False)
     parser.add_argument("run", type=Path, metavar="RUN", help="a run folder")
     parser.add_argument("out", type=Path, metavar="OUT", help="a new or empty folder")
     parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="for a task or data that moved")
@@ -25,31 +25,43 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--merge", action="store_true", help="fold a LoRA adapter into its base model")
     options = parser.parse_intermixed_args(arguments)
     run, out = options.run.expanduser().resolve(), options.out.expanduser().resolve()
-    record = _read_record(run)
-    step, source = _find_step(run, record, options.step, rebuild=bool(options.overrides))
-    if options.overrides and source == run / "model":
-        terminal.warn(f"{' '.join(options.overrides)} is not used: step {step} has no checkpoint, and is copied.")
+    step, source = _find_step(run, options.step, prefers_checkpoint=bool(options.overrides))
     if out.is_relative_to(run / "model") or out.is_relative_to(run / "checkpoints"):
         raise BadInput(f"{out} is the run's to write in. Name another folder.")
 
-    with _filling(out) as draft:
+    with _scratch_in(out) as scratch:
         if source != run / "model":
-            _from_checkpoint(run, record, recipe.load(run / "recipe.yaml", options.overrides), source, draft)
-            source = draft
-        if options.merge and (module := module_for("merge", source)):
-            adapter = draft.rename(draft.with_name("adapter")) if source == draft else source
-            module.merge(adapter, draft, Options(trust_remote_code=trusts_remote_code(run)))
-        elif options.merge and (source / "adapter_config.json").exists():
-            raise BadInput(
-                f"--merge: no built-in task can merge this adapter.{MISSING_TASKS} Export it alone, and use peft."
-            )
-        else:
-            if options.merge:
-                terminal.warn("--merge is not used: the run trained no adapter.")
-            if source != draft:
-                shutil.copytree(source, draft)
+            _from_checkpoint(run, source, options.overrides, scratch / "model")
+            source = scratch / "model"
+        elif options.overrides:
+            terminal.warn(f"{' '.join(options.overrides)} is not used: step {step} has no checkpoint, and is copied.")
+        if options.merge:
+            source = _merged(source, scratch / "merged", trusts_remote_code(run))
+        if source == run / "model":
+            source = shutil.copytree(source, scratch / "model")
+        for path in source.iterdir():
+            path.rename(out / path.name)
     terminal.say(f"The model of step {step} is in {options.out}.")
     return 0
+
+
+def model_in(run: Path) -> Path:
+    """The export to predict with. `run` is a run folder, or an export itself."""
+    if not run.is_dir():
+        raise BadInput(f"{run} is not a folder. Name a run's `output`, or a folder that `export` wrote.")
+    if not (run / "run.json").exists():
+        return run
+    if not (run / "model").is_dir():
+        raise BadInput(f"The run in {run} has no model yet. The command export makes one of a checkpoint.")
+    task = _read_record(run)["identity"]["task"]
+    if not any(built_in.place.endswith(f":{task}") for built_in in BUILT_IN.values()):
+        terminal.warn(f"The run's task is {task}. predict knows only the built-in tasks' models and preprocessing.")
+    return run / "model"
+
+
+def trusts_remote_code(run: Path) -> bool:
+    stored = run / "recipe.yaml"
+    return stored.exists() and files.read_yaml(stored).get("model", {}).get("trust_remote_code") is True
 
 
 def _read_record(run: Path) -> dict[str, Any]:
@@ -59,13 +71,14 @@ def _read_record(run: Path) -> dict[str, Any]:
     raise BadInput(f"{run} is not a run folder: it has no run.json that can be read. Name a run's `output`.")
 
 
-def _find_step(run: Path, record: dict[str, Any], step: int | None, rebuild: bool) -> tuple[int, Path]:
-    """The step to export, and its folder: the run's export or a checkpoint. `rebuild` prefers the checkpoint."""
+def _find_step(run: Path, step: int | None, prefers_checkpoint: bool) -> tuple[int, Path]:
+    """The step to export, and its folder: the run's export or a checkpoint."""
+    record = _read_record(run)
     from trainer.core import checkpoint
 
     kept = {checkpoint.step_of(path): path for path in checkpoint.stored(run / "checkpoints")}
     exported = record["finished"] and record.get("exported", record["finished"])
-    if exported and any(run.glob("model/*")) and not (rebuild and exported in kept):
+    if exported and any(run.glob("model/*")) and not (prefers_checkpoint and exported in kept):
         kept[exported] = run / "model"
     if not kept:
         raise BadInput(f"The run in {run} has no checkpoint and no model yet.")
@@ -79,12 +92,13 @@ def _find_step(run: Path, record: dict[str, Any], step: int | None, rebuild: boo
     return step, kept[step]
 
 
-def _from_checkpoint(run: Path, record: dict[str, Any], config: Config, checkpoint: Path, folder: Path) -> None:
+def _from_checkpoint(run: Path, checkpoint: Path, overrides: list[str], folder: Path) -> None:
     from trainer.core.precision import DTYPES
     from trainer.core.torch_utils import seed_everything
     from trainer.runs.export import export_checkpoint, export_tensors
     from trainer.tasks.loading import Splits, load_task
 
+    record, config = _read_record(run), recipe.load(run / "recipe.yaml", overrides)
     dtype = DTYPES[json.loads((run / "plan.json").read_text())["precision"]]
     if config.task is None:
         terminal.warn(
@@ -92,7 +106,7 @@ def _from_checkpoint(run: Path, record: dict[str, Any], config: Config, checkpoi
             f"first name. For the task's own export, add task=FILE.py:{record['identity']['task']}."
         )
         return export_tensors(checkpoint, dtype, folder)
-    with chdir(_started_in(run, config)):
+    with chdir(_started_in(run, config.output)):
         seed_everything(config.train.seed)
         splits = Splits(load_task(config), config.train.seed)
         splits.task.recall(record.get("notes", {}))
@@ -113,28 +127,38 @@ def _read_data(splits: Any, record: dict[str, Any]) -> None:
         terminal.warn(f"{first_line(error)}\nThe export may lack {learnt}. If the data moved, add data.train=PATH.")
 
 
-def _started_in(run: Path, config: Config) -> Path:
+def _started_in(run: Path, output: str) -> Path:
     """The directory that the run started in, worked out from a relative `output`. A task may read files there."""
-    output = Path(config.output).parts
-    return run.parents[len(output) - 1] if output and run.parts[1:][-len(output) :] == output else Path.cwd()
+    return next((parent for parent in run.parents if run.relative_to(parent) == Path(output)), Path.cwd())
+
+
+def _merged(model: Path, folder: Path, trust_remote_code: bool) -> Path:
+    """Merges an adapter into its base, in `folder`. Any other model is returned as it is."""
+    if not (model / "adapter_config.json").exists():
+        terminal.warn("--merge is not used: the run trained no adapter.")
+        return model
+    from trainer.tasks.causal_lm.merge import handles, merge
+
+    if not handles(model):
+        raise BadInput("--merge takes only a language model's adapter. Export this one alone, and use peft.")
+    merge(model, folder, Options(trust_remote_code=trust_remote_code))
+    return folder
 
 
 @contextmanager
-def _filling(out: Path) -> Iterator[Path]:
-    """Yields a path for the caller to create and fill. If that succeeds, its files are moved into `out`."""
-    made, scratch = not out.exists(), out / ".unfinished"  # an export that was killed leaves it behind
+def _scratch_in(out: Path) -> Iterator[Path]:
+    """A place to work in, inside `out`, so that the finished files only have to be renamed."""
+    is_new, scratch = not out.exists(), out / ".unfinished"  # an export that was killed leaves it behind
+    others = [out] if out.is_file() else sorted(set(out.glob("*")) - {scratch})
+    if others:
+        raise BadInput(f"{others[0]} exists, and an export overwrites nothing. Name a new or empty folder.")
     try:
-        if others := [] if made else sorted(set(out.iterdir()) - {scratch}) if out.is_dir() else [out]:
-            held = f"holds {others[0].name}" if out.is_dir() else "is a file"
-            raise BadInput(f"{out} {held}, and an export overwrites nothing. Name a new or empty folder.")
         scratch.mkdir(parents=True, exist_ok=True)
         with (scratch / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             try:
                 shutil.rmtree(scratch / "work", ignore_errors=True)
-                yield scratch / "work/model"
-                for path in (scratch / "work/model").iterdir():
-                    path.rename(out / path.name)
+                yield scratch / "work"
             finally:
                 shutil.rmtree(scratch, ignore_errors=True)
     except BlockingIOError:
@@ -142,6 +166,6 @@ def _filling(out: Path) -> Iterator[Path]:
     except OSError as error:
         raise TrainerError(f"{out} could not be written: {first_line(error)}.") from None
     finally:
-        if made:
+        if is_new:
             with suppress(OSError):
                 out.rmdir()  # if it is still empty

@@ -6,7 +6,7 @@ from pathlib import Path
 from trainer.core import terminal
 from trainer.runs.folder import RunFolder, monitored, series
 from trainer.runs.stopping import Stopping
-from trainer.tasks.built_in import module_for
+from trainer.tasks.built_in import predictor_for
 
 
 def summarise(folder: RunFolder, has_on_step: bool) -> None:
@@ -36,7 +36,7 @@ def summarise(folder: RunFolder, has_on_step: bool) -> None:
     monitor = folder.config.train.monitor
     if monitor != "eval/loss" and exported in (scores := series(history, monitor)):
         terminal.say(f"{monitor} is {scores[exported]:.4g}.")
-    if module := module_for("predict", model):
+    if module := predictor_for(model):
         run = f"./{folder.path}" if str(folder.path).startswith("-") else str(folder.path)
         terminal.say(f"Try it: {shlex.join([_program(), 'predict', run, module.EXAMPLE])}")
 

@@ -5,13 +5,12 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, WrapValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from trainer.core.config import Count, CountOrShare, Word
 from trainer.core.errors import BadInput
-from trainer.utils.schema import Section, Size
+from trainer.utils.schema import Section, Size, should_be
 
-SYNTHETIC = "synthetic"
 TEXT_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet"}
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst")
 _SPLIT = r"[\w.-]+(\[[-\d_%:]*\])?"  # train, or train[:10%]
@@ -93,33 +92,23 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, dict) else value
 
 
-def _not_empty(value: Any) -> Any:
-    if not (value and isinstance(value, str | list)):
-        raise ValueError("it should be a source, or a list of them")
-    return value
-
-
-def _one_message(value: Any, check: Any) -> Any:
-    try:
-        return check(_listed(value))
-    except ValidationError:
-        raise ValueError("it should be a count of rows to hold out, a fraction below 1, or a source") from None
-
-
 class Data(Section):
     source_class: ClassVar[type[Source]] = Source
 
-    train: Annotated[Any, BeforeValidator(_listed), AfterValidator(_not_empty)]
+    train: Annotated[
+        str | list[Any], Field(min_length=1), BeforeValidator(_listed), should_be("a source, or a list of them")
+    ]
     eval: Annotated[
-        Count | CountOrShare | str | list[Any] | None, Field(union_mode="left_to_right"), WrapValidator(_one_message)
+        Count | CountOrShare | str | list[Any] | None,
+        Field(union_mode="left_to_right"),
+        BeforeValidator(_listed),
+        should_be("a count of rows to hold out, a fraction below 1, or a source"),
     ] = 0
 
     @model_validator(mode="after")
     def _has_sources(self) -> Self:
-        try:
-            self.sources("train"), self.sources("eval")
-        except BadInput as error:
-            raise ValueError(str(error).removesuffix(".")) from None
+        for split in ("train", "eval"):
+            self.sources(split)  # which checks each
         return self
 
     @property
@@ -128,7 +117,9 @@ class Data(Section):
 
     def sources(self, split: str) -> list[Source]:
         named = getattr(self, split)
-        listed = [named] if isinstance(named, str) else named if isinstance(named, list) else []
+        if not isinstance(named, str | list):  # a count of rows to hold out
+            return []
+        listed = [named] if isinstance(named, str) else named
         return [self.source_class.of(f"data.{split}", each) for each in listed]
 
     def check_sources(self) -> None:

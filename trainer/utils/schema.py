@@ -1,10 +1,10 @@
 """Typed recipe keys on pydantic, with messages that name the key and the cure."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypeVar, get_args
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError, WrapValidator
 
 from trainer.core import secrets
 from trainer.core.config import CHECKED, Number, lowered
@@ -14,7 +14,7 @@ from trainer.core.errors import BadInput, nearest
 HF_NAMES = {
     "learning_rate": "train.lr",
     "lr_scheduler_type": "train.schedule",
-    "warmup_ratio": "train.warmup_steps, which below 1 is a share of the run",
+    "warmup_ratio": "train.warmup_steps, which below 1 is a fraction of the run",
     "num_train_epochs": "train.epochs",
     "max_grad_norm": "train.clip",
     "optim": "train.optimizer",
@@ -45,16 +45,27 @@ HF_NAMES = {
     **dict.fromkeys(("adam_beta1", "adam_beta2", "adam_epsilon"), "train.optimizer_args"),
 }
 V = TypeVar("V")
-S = TypeVar("S", bound="Section")
 Size = Annotated[Number[float], Field(gt=0)]  # a float above 0
 Auto = Annotated[V | None, BeforeValidator(lambda value: None if lowered(value) == "auto" else value)]
+
+
+def should_be(expected: str) -> WrapValidator:
+    """One message for a key of several types, where pydantic would give one for each type."""
+
+    def validate(value: Any, check: Callable[[Any], Any]) -> Any:
+        try:
+            return check(value)
+        except ValidationError:
+            raise ValueError(f"it should be {expected}") from None
+
+    return WrapValidator(validate)
 
 
 class Section(BaseModel):
     model_config = CHECKED
 
     @classmethod
-    def parse(cls: type[S], values: Any, prefix: str = "") -> S:
+    def parse(cls, values: Any, prefix: str = "") -> Self:
         """Checks `values`, and names each faulty key, as `prefix.key`."""
         try:
             return cls.model_validate(values)
@@ -64,35 +75,31 @@ class Section(BaseModel):
 
 
 def _describe(root: type[BaseModel], fault: Mapping[str, Any], prefix: str) -> str:
-    section, path = root, [prefix] if prefix else []
-    for part in map(str, fault["loc"]):
-        path.append(part)
-        field = section.model_fields.get(part)
-        inner = field and field.annotation
-        if not (isinstance(inner, type) and not get_args(inner) and issubclass(inner, BaseModel)):
-            break
-        section = inner
-    key = ".".join(path)
-    if fault["type"] == "extra_forbidden" and path[-1] in HF_NAMES:
-        return f"{key} is not a key. That name is HF Trainer's: here, set {HF_NAMES[path[-1]]}."
-    if fault["type"] == "extra_forbidden":
-        beside = [".".join([*path[:-1], name]) for name in section.model_fields]
-        elsewhere = [known for known in _dotted_keys(root) if known.endswith(f".{path[-1]}")]
-        names = [f" Did you mean {known}?" for known in elsewhere] or [nearest(path[-1], section.model_fields)]
-        return f"{key} is not a key.{names[0]} The keys here are {', '.join(beside)}."
+    # Only a whole recipe has sections inside it. What `loc` names below a key, such as a list's index, is left out.
+    sections = {name: type(f.default) for name, f in root.model_fields.items() if isinstance(f.default, BaseModel)}
+    location = [str(part) for part in fault["loc"]]
+    section = root
+    if len(location) > 1 and location[0] in sections:
+        prefix, section = location[0], sections[location[0]]
+        del location[0]
+    start = f"{prefix}." if prefix else ""
+    name = location[0] if location else ""
+    key = start + name if name else prefix
+
     if fault["type"] == "missing":
         return f"{key} is missing. Set it in the recipe, or add {key}=... to the command."
-    reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-    if isinstance(fault["input"], dict) and fault["type"] == "value_error":
+    if fault["type"] == "extra_forbidden":
+        if name in HF_NAMES:
+            return f"{key} is not a key. That name is HF Trainer's: here, set {HF_NAMES[name]}."
+        home = next((other for other in sections if name in sections[other].model_fields), None)
+        hint = f" Did you mean {home}.{name}?" if home else nearest(name, section.model_fields)
+        return f"{key} is not a key.{hint} The keys here are {', '.join(start + own for own in section.model_fields)}."
+    reason = fault["msg"].removeprefix("Value error, ").removesuffix(".").replace("Input should", "it should")
+    if fault["type"] == "value_error" and isinstance(fault["input"], dict):  # a section's own check names its keys
         return f"{reason}."
     if fault["type"] == "model_type":
         reason = "it should hold keys, indented below it"
     return f"{key} is {secrets.mask({key: fault['input']})[key]!r:.80}, but {reason}."
-
-
-def _dotted_keys(root: type[BaseModel]) -> list[str]:
-    sections = {name: field.default for name, field in root.model_fields.items()}
-    return [f"{name}.{key}" for name, value in sections.items() if isinstance(value, BaseModel) for key, _ in value]
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -115,6 +122,8 @@ def merge(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Finding:
+    """What a check of a machine or of a DeepSpeed config has found."""
+
     level: Literal["error", "warning", "note"]
     key: str
     message: str

@@ -4,10 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, ValidationError, WrapValidator, model_validator
+from pydantic import Field, model_validator
 
 from trainer.core.config import Amount, Positive, Word, one_of
-from trainer.tasks.keys import SYNTHETIC, Data, ModelName, Pretrained, Source
+from trainer.tasks.keys import Data, ModelName, Pretrained, Source
+from trainer.utils.schema import should_be
+
+SYNTHETIC = "synthetic"  # the source that generates its images
+DEFAULT_SIDE = 224
 
 
 @dataclass(frozen=True)
@@ -27,21 +31,16 @@ SHAPES = {
 }
 
 
-def _explain_size(value: Any, check: Any) -> Any:
-    try:
-        return check(value)
-    except ValidationError:
-        raise ValueError("it should be a side in pixels, [height, width] or auto") from None
-
-
-ImageSize = Annotated[Positive | tuple[Positive, Positive] | Word[Literal["auto"]], WrapValidator(_explain_size)]
+ImageSize = Annotated[
+    Positive | tuple[Positive, Positive] | Word[Literal["auto"]], should_be("a side in pixels, [height, width] or auto")
+]
 Fraction = Annotated[Amount, Field(lt=1)]
 
 
 class ImageModel(Pretrained):
     size: Word[Literal["tiny", "base"]] | None = None
     name: ModelName | None = None
-    image_size: ImageSize = 224
+    image_size: ImageSize = DEFAULT_SIDE
     # Each replaces that part of the size's Shape. GroupNorm splits the channels into 8 groups.
     channels: Annotated[list[Annotated[Positive, Field(multiple_of=8)]], Field(min_length=1)] | None = None
     depths: list[Positive] | None = None

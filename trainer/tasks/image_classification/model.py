@@ -22,13 +22,11 @@ def read_config(name: str | os.PathLike[str]) -> dict[str, Any]:
     return {}
 
 
-def is_cnn_transformer(config: dict[str, Any]) -> bool:
-    """Whether a config.json is a CNN+Transformer's. The first release wrote a size and no model_type."""
-    return config.get("model_type") == MODEL_TYPE or ("model_type" not in config and config.get("size") in SHAPES)
-
-
-def shape_in(config: dict[str, Any]) -> Shape:
-    return Shape(**config["shape"]) if "shape" in config else SHAPES[config["size"]]
+def shape_in(config: dict[str, Any]) -> Shape | None:
+    """The shape that a config.json gives, or None if it is not a CNN+Transformer's."""
+    if "model_type" not in config:  # the first release wrote only a size
+        return SHAPES.get(str(config.get("size")))
+    return Shape(**config["shape"]) if config["model_type"] == MODEL_TYPE else None
 
 
 class ConvBlock(nn.Module):
@@ -99,7 +97,9 @@ class CNNTransformer(nn.Module):
 
         weights = load_file(str(cached_file(name, "model.safetensors")))
         config = read_config(name)
-        model = cls(shape_in(config), len(config["id2label"]), drop_path)
+        if not (shape := shape_in(config)):
+            raise ValueError(f"{name} does not hold a CNN+Transformer.")
+        model = cls(shape, len(config["id2label"]), drop_path)
         model.load_state_dict(weights)
         model.id2label = {int(label): text for label, text in config["id2label"].items()}
         return model.eval()

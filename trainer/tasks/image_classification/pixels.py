@@ -1,6 +1,6 @@
 """An image file -> a model's input, in the same way for evaluation, `predict` and the export's image processor.
 
-The CPU decodes an image and fits it to size, as bytes. The model's device scales them.
+The CPU decodes an image and fits it to size, as bytes. The GPU scales those to the values that the model takes.
 """
 
 import json
@@ -20,10 +20,6 @@ IMAGENET: dict[str, Any] = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0
 Side = int | tuple[int, int]  # of a square, or (height, width)
 
 
-def height_width(side: Side) -> tuple[int, int]:
-    return (side, side) if isinstance(side, int) else side
-
-
 def read_settings(name: str) -> dict[str, Any]:
     """A model's preprocessor_config.json; empty if it has none."""
     from transformers import ImageProcessingMixin
@@ -31,12 +27,6 @@ def read_settings(name: str) -> dict[str, Any]:
     with suppress(OSError):
         return ImageProcessingMixin.get_image_processor_dict(name)[0]
     return {}
-
-
-def only_normalises(settings: dict[str, Any]) -> bool:
-    """Whether a processor takes RGB and normalises it by a mean and a standard deviation, as `Pixels` does."""
-    flips = settings.get("do_flip_channel_order", settings.get("do_flip_channels"))
-    return settings.get("do_normalize", True) and not flips
 
 
 def own_side(settings: dict[str, Any], config: dict[str, Any]) -> Any:
@@ -51,22 +41,26 @@ def own_side(settings: dict[str, Any], config: dict[str, Any]) -> Any:
 
 
 class Pixels:
-    """Crops an image to a square at its centre, or stretches it to an oblong. `settings` say so to transformers."""
+    """Crops an image to a square at its centre, or stretches it to any other shape, and normalises it as `base` says.
+
+    Earlier releases cropped to every shape, which no processor of transformers can do. `always_crops` is for them.
+    """
 
     memory_factor = 1.0  # the memory that one image takes, as a multiple of decoding it
 
-    def __init__(self, side: Side, base: dict[str, Any], stretches: bool = True) -> None:
-        """Earlier releases cropped to an oblong too, which no processor of transformers can do."""
-        self.height, self.width = height_width(side)
-        self.stretches = stretches
+    def __init__(self, side: Side, base: dict[str, Any], always_crops: bool = False) -> None:
+        self.height, self.width = np.broadcast_to(side, 2).tolist()
+        self.always_crops = always_crops
+        # The preprocessor_config.json with which transformers does the same.
         self.settings = {key: base.get(key) or usual for key, usual in IMAGENET.items()}
-        mean, std = (np.broadcast_to(values, 3).tolist() for values in self.settings.values())
-        self.channels = [(n, 1 / 255 / std[n], -mean[n] / std[n]) for n in range(3)]  # each a source, gain and offset
+        mean, std = (np.broadcast_to(self.settings[key], 3).tolist() for key in IMAGENET)
         self.settings |= {"size": {"height": self.height, "width": self.width}, "resample": 2}  # bilinear
         if self.height == self.width:
             self.settings |= {"image_processor_type": "BitImageProcessor", "size": self.width, "crop_size": self.width}
-        elif self.stretches:
+        elif not always_crops:
             self.settings |= {"image_processor_type": "ViTImageProcessor"}
+        # For each of the model's channels: the image's channel that it comes from, a gain and an offset.
+        self.channels = [(n, 1 / 255 / std[n], -mean[n] / std[n]) for n in range(3)]
 
     @property
     def training_side(self) -> int:
@@ -76,7 +70,7 @@ class Pixels:
     def fit(self, image: Image.Image) -> Image.Image:
         size, bilinear = (self.width, self.height), Image.Resampling.BILINEAR
         if self.height != self.width:
-            return image.resize(size, bilinear) if self.stretches else ImageOps.fit(image, size, bilinear)
+            return ImageOps.fit(image, size, bilinear) if self.always_crops else image.resize(size, bilinear)
         # In whole pixels, as transformers does it.
         width, height = (int(self.width * length / min(image.size)) for length in image.size)
         left, top = (width - self.width) // 2, (height - self.height) // 2
@@ -93,8 +87,8 @@ class Pixels:
             (folder / "preprocessor_config.json").write_text(json.dumps(self.settings, indent=1))
 
 
-class ModelsOwnPixels(Pixels):
-    """Uses the model's own image processor. How that scales pixel values is measured on images of one colour."""
+class ProcessorPixels(Pixels):
+    """Uses the model's own image processor, and raises if that cannot give images of `side`."""
 
     memory_factor = 1.5  # the processor makes copies of its own
 
@@ -102,46 +96,46 @@ class ModelsOwnPixels(Pixels):
         from transformers import AutoImageProcessor
 
         options = {"backend": "pil", "trust_remote_code": trust_remote_code}
-        self.height, self.width = height_width(side)
+        self.height, self.width = np.broadcast_to(side, 2).tolist()
         self.settings, self.processor = base, AutoImageProcessor.from_pretrained(name, **options)
         if not self._gives_the_size():
-            sizes = self._sizes()
+            exact = {"height": self.height, "width": self.width}
+            keeps_shape = self.height == self.width and "shortest_edge" in dict(self.processor.size)
+            sizes = {"size": {"shortest_edge": self.width} if keeps_shape else exact}
+            if self.processor.crop_size:
+                sizes["crop_size"] = exact
             self.settings, self.processor = base | sizes, AutoImageProcessor.from_pretrained(name, **options, **sizes)
             if not self._gives_the_size():
                 raise ValueError("it gives another size")
-        black, *colours = (
-            self._values(Image.new("RGB", (8, 8), colour))[:, self.height // 2, self.width // 2].astype(float)
+
+        # Each processor scales in its own way, and MobileViT's gives BGR. So measure that on images of one colour.
+        black, red, green, blue = (
+            self._process(Image.new("RGB", (8, 8), colour))[:, self.height // 2, self.width // 2].astype(float)
             for colour in ("#000", "#f00", "#0f0", "#00f")
         )
-        gains = (np.array(colours) - black).T / 255  # [the model's channel, the image's]. MobileViT takes BGR
+        gains = (np.array([red, green, blue]) - black).T / 255  # [the model's channel, the image's]
         sources = np.abs(gains).argmax(1).tolist()
         self.channels = [(source, float(gains[n, source]), float(black[n])) for n, source in enumerate(sources)]
 
     def fit(self, image: Image.Image) -> Image.Image:
-        """Undoes the processor's scaling, which `scale` does again."""
+        """Undoes the processor's scaling, which `scale` does again on the GPU."""
         rgb = np.zeros((self.height, self.width, 3), np.uint8)
-        for values, (source, gain, offset) in zip(self._values(image), self.channels, strict=True):
+        for values, (source, gain, offset) in zip(self._process(image), self.channels, strict=True):
             rgb[..., source] = np.rint((values - offset) / gain).clip(0, 255)
         return Image.fromarray(rgb)
 
-    def _values(self, image: Image.Image) -> np.ndarray:
+    def _process(self, image: Image.Image) -> np.ndarray:
         return np.asarray(self.processor(image)["pixel_values"][0])
 
     def _gives_the_size(self) -> bool:
-        shapes = {self._values(Image.new("RGB", size)).shape for size in ((8, 12), (12, 8))}
+        shapes = {self._process(Image.new("RGB", size)).shape for size in ((8, 12), (12, 8))}
         return shapes == {(3, self.height, self.width)}
-
-    def _sizes(self) -> dict[str, Any]:
-        exact = {"height": self.height, "width": self.width}
-        keeps_shape = self.height == self.width and "shortest_edge" in dict(self.processor.size)
-        size = {"size": {"shortest_edge": self.width} if keeps_shape else exact}
-        return size | {"crop_size": exact} if self.processor.crop_size else size
 
 
 def for_transformers(side: Side, base: dict[str, Any], name: str, trust_remote_code: bool) -> Pixels:
     """The model's own preprocessing, or ours if it has no processor that can give images of `side`."""
     try:
-        return ModelsOwnPixels(side, base, name, trust_remote_code)
+        return ProcessorPixels(side, base, name, trust_remote_code)
     except Exception as error:  # each processor raises its own exception types
         raise_if_connection_failed("model.name", name, error)
         return Pixels(side, base)
@@ -155,37 +149,33 @@ def to_bytes(images: list[Image.Image]) -> Tensor:
 def decode(name: str, file: Path | IO[bytes], at_least: int | None) -> Image.Image:
     """The image, upright and in RGB. A JPEG may be decoded at only `at_least` pixels a side, which is much faster."""
     try:
-        with open_image(file, at_least) as image:
-            ImageOps.exif_transpose(image, in_place=True)  # which loads it
-            return _in_rgb(name, image)
+        with _open(file, at_least) as opened:
+            ImageOps.exif_transpose(opened, in_place=True)  # which loads it
+        image = _in_eight_bits(name, opened) if opened.mode.startswith(("I", "F")) else opened
+        if image.has_transparency_data:  # on white, as a viewer shows it
+            rgba = image if image.mode == "RGBA" else image.convert("RGBA")
+            image = Image.new("RGB", image.size, "white")
+            image.paste(rgba, mask=rgba)
+        return image if image.mode == "RGB" else image.convert("RGB")
     except (BadInput, MemoryError):
         raise
     except Exception as error:  # each of pillow's decoders raises its own exception types
         raise BadInput(f"{name} is a broken image ({first_line(error)}). Replace or remove it.") from None
 
 
-def open_image(file: Path | IO[bytes], at_least: int | None) -> Image.Image:
-    """Opens an image, and reads only its header."""
+def decoding_bytes(file: Path, at_least: int | None) -> int:
+    """The RAM that `decode` takes, with its rotated and converted copies. Measured on 12 megapixels, and rounded up."""
+    with _open(file, at_least) as image:
+        is_costly = image.mode == "F" or image.format in ("WEBP", "AVIF")
+        return image.width * image.height * (18 if is_costly else 13)
+
+
+def _open(file: Path | IO[bytes], at_least: int | None) -> Image.Image:
+    """Reads only the header."""
     image = Image.open(file)
     if at_least:
         image.draft("RGB", (at_least, at_least))
     return image
-
-
-def decoding_bytes(image: Image.Image) -> int:
-    """The RAM to decode an image, with its rotated and converted copies. Measured on 12 megapixels, and rounded up."""
-    is_costly = image.mode == "F" or image.format in ("WEBP", "AVIF")
-    return image.width * image.height * (18 if is_costly else 13)
-
-
-def _in_rgb(name: str, image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):
-        image = _in_eight_bits(name, image)
-    if image.has_transparency_data:  # on white, as a viewer shows it
-        rgba = image if image.mode == "RGBA" else image.convert("RGBA")
-        image = Image.new("RGB", image.size, "white")
-        image.paste(rgba, mask=rgba)
-    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def _in_eight_bits(name: str, image: Image.Image) -> Image.Image:
