@@ -5,10 +5,10 @@ from functools import cache
 from itertools import groupby
 
 from tests.support import models
-from trainer.tasks.causal_lm.corpus import CachedSources
+from trainer.tasks.causal_lm import corpus
 from trainer.tasks.causal_lm.encode import Encoder
+from trainer.tasks.causal_lm.files import RawRows
 from trainer.tasks.causal_lm.keys import LanguageData
-from trainer.tasks.causal_lm.reader import Reader
 
 MARKERS = (
     r"<[|｜][^<>\s]+>|<\w+\|>|\[/?[A-Z_]{4,}\]"  # noqa: RUF001
@@ -22,9 +22,8 @@ PROMPT = "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 def rows_in(path, tokenizer):
     """As a task reads them, without the time that its model takes."""
     data = LanguageData.parse({"train": path if isinstance(path, dict) else str(path)}, "data")
-    return CachedSources(
-        [Reader("train", *data.sources("train"), data, Encoder(tokenizer, 200), len(tokenizer))]
-    ).rows()
+    raw = RawRows("train", *data.sources("train"), data)
+    return corpus.cached([corpus.Reader(raw, Encoder(tokenizer, 200), len(tokenizer))], 0, "train")
 
 
 def each(body, end=PROMPT):

@@ -24,8 +24,8 @@ from tests.tasks.chats import (
     tokenizer_with,
     user,
 )
-from trainer.tasks.causal_lm.columns import BadRow
 from trainer.tasks.causal_lm.encode import Encoder
+from trainer.tasks.causal_lm.rows import BadRow
 
 # Few pieces, so that turns repeat and quote one another, and the markers too.
 TEXTS = st.lists(

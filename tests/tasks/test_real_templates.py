@@ -7,8 +7,8 @@ import pytest
 from jinja2 import TemplateError
 
 from tests.tasks.chats import PRICE, answer, call, labelled, result, tokenizer_with, user
-from trainer.tasks.causal_lm.columns import BadRow
 from trainer.tasks.causal_lm.encode import Encoder
+from trainer.tasks.causal_lm.rows import BadRow
 
 PATHS = sorted(distribution("trl").locate_file("trl/chat_templates").glob("*.jinja"))
 # What the model writes starts with W, its reasoning with R, and all else with X.

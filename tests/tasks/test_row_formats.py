@@ -6,8 +6,8 @@ import pytest
 
 from tests.support import models
 from trainer import BadInput
-from trainer.tasks.causal_lm.columns import BadRow
 from trainer.tasks.causal_lm.encode import Encoder
+from trainer.tasks.causal_lm.rows import BadRow
 from trainer.tasks.causal_lm.task import CausalLM
 
 

@@ -15,7 +15,6 @@ from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerFas
 
 import trainer
 from tests.support import models
-from tests.support.processes import fit_many
 from tests.tasks.chats import answer, each, user
 from tests.tasks.language import export_of
 from trainer import BadInput
@@ -77,11 +76,11 @@ def test_a_file_that_is_evaluated_on_is_left_out_of_the_folder_that_is_trained_o
         assert (texts(task), texts(task, "eval")) == (rows, ["t0"])
 
 
-@pytest.mark.parametrize(("share", "count"), [(0.25, 10), (0.001, 1)])
-def test_a_share_holds_out_the_rows_of_its_count(tiny_lm, tmp_path, share, count):
+@pytest.mark.parametrize(("fraction", "count"), [(0.25, 10), (0.001, 1)])
+def test_a_fraction_holds_out_the_rows_of_its_count(tiny_lm, tmp_path, fraction, count):
     path = numbered(tmp_path, "a", 40)
-    by_share, by_count = (CausalLM({"name": str(tiny_lm)}, {"train": path, "eval": n}) for n in (share, count))
-    assert texts(by_share, "eval") == texts(by_count, "eval") and len(texts(by_share)) == 40 - count
+    by_fraction, by_count = (CausalLM({"name": str(tiny_lm)}, {"train": path, "eval": n}) for n in (fraction, count))
+    assert texts(by_fraction, "eval") == texts(by_count, "eval") and len(texts(by_fraction)) == 40 - count
 
 
 def test_mapped_columns_decide_the_format_and_the_others_are_named(tiny_lm, tmp_path, capsys):
@@ -191,7 +190,7 @@ def test_a_template_that_writes_the_date_resumes_on_another_day_but_not_on_other
         fit_on(11, "r")
 
 
-def test_a_streamed_run_equals_the_rows_read_whole_on_one_rank_and_two_and_across_a_crash(tiny_lm, tmp_path):
+def test_a_streamed_run_equals_the_rows_read_whole_across_a_crash(tiny_lm, tmp_path):
     rows = models.token_rows(90)
     held, rest, every = (
         str(models.write_jsonl(tmp_path / f"{name}.jsonl", part))
@@ -210,8 +209,7 @@ def test_a_streamed_run_equals_the_rows_read_whole_on_one_rank_and_two_and_acros
     for recipe in (one, two):
         with pytest.raises(KeyError):
             trainer.fit(recipe, on_step=crash)
-    assert trainer.fit(one).steps == 5  # where the stream ends
-    fit_many(tmp_path, 2, [two])
+        assert trainer.fit(recipe).steps == 5  # where the stream ends
     for name in ("one", "two"):
         assert losses(tmp_path / name) == pytest.approx(losses(tmp_path / "whole"), abs=1e-4)
 

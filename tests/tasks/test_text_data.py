@@ -28,7 +28,7 @@ def recipe(tmp_path, tiny_lm):
 def test_the_rows_are_printed_whole_with_their_lengths_and_what_was_lost(recipe, capsys):
     assert cli._dispatch(["data", recipe, "data.max_length=510", "--rows", "2"]) == 0
     printed = capsys.readouterr()
-    assert f"<s>[red]«{'a' * 500}</s>»" in printed.out and "Row 3" not in printed.out
+    assert f"<s>[red]«{'a' * 500}</s>»" in printed.out and "Row 2" not in printed.out
     assert "31 rows; 0 truncated" in printed.out and "not used: id" in printed.err
     histogram = [line.split()[:4] for line in printed.out.splitlines()[-8:]]
     counts = {(3, 4): 2, (5, 8): 4, (9, 16): 8, (17, 32): 15, (33, 64): 0, (65, 128): 1, (129, 256): 0, (257, 512): 1}
@@ -49,7 +49,7 @@ def test_a_steps_rows_are_shown_with_their_places(recipe, capsys):
     printed = capsys.readouterr()
     found = json.loads(printed.out)
     assert found["indices"] == [2, 3] and [len(row["input_ids"]) for row in found["rows"]] == [4, 5]
-    assert "Row 3 (counted from 0), supervised between" in printed.err
+    assert "Row 3 (counted from 0): 5 tokens, supervised between" in printed.err
 
 
 def test_reading_is_planned_by_the_longest_row_that_there_can_be(tiny_lm, token_file):

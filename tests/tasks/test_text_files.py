@@ -15,7 +15,8 @@ import pytest
 from tests.support import models
 from tests.tasks.chats import rows_in
 from trainer import BadInput
-from trainer.tasks.causal_lm import rows as readers
+from trainer.tasks.causal_lm import files
+from trainer.tasks.causal_lm.keys import LanguageData
 
 ANSWERS = ["42", "007", "None", "NA", "1.50", "true", 'a, "b";\tc\nd é']
 ROWS = [{"instruction": f"q{n}", "context": "c" * (n == 6), "response": text} for n, text in enumerate(ANSWERS)]
@@ -75,7 +76,7 @@ def save(path, content):
     ids=lambda value: value[:14] if isinstance(value, str) else "",
 )
 def test_it_reads_like_a_clean_file(tmp_path, monkeypatch, name, content):
-    monkeypatch.setattr(readers, "CHUNK_CHARACTERS", 3)  # so that every kind of value is split between reads
+    monkeypatch.setattr(files, "CHUNK_CHARACTERS", 3)  # so that every kind of value is split between reads
     assert read(save(tmp_path / name, content)) == TEXTS
 
 
@@ -138,8 +139,9 @@ def test_unused_columns_are_named_once_and_from_the_cache_too(tmp_path, capsys):
 @pytest.mark.parametrize("form", ["[%s]", '{"data": [%s]}'])
 def test_an_array_is_never_held_whole(tmp_path, form):
     path = save(tmp_path / "a.json", form % ",\n".join([json.dumps({"text": "a" * 10_000})] * 2000))
+    data = LanguageData.parse({"train": str(path)}, "data")
     tracemalloc.start()
-    places = [place for place, _ in readers.read_files([path], set())]
+    places = [place for place, _ in files.RawRows("train", *data.sources("train"), data)]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert places == [f"{path}, line {line}" for line in range(1, 2001)] and peak < path.stat().st_size / 5
@@ -188,11 +190,11 @@ def test_a_bad_file_is_named_with_its_line(tmp_path, name, content, message):
 
 def test_a_row_past_the_limit_is_refused(tmp_path):
     with pytest.raises(BadInput, match="line 2 is longer than 16,777,216 characters"):
-        read(save(tmp_path / "a.txt", "one\n" + "a" * (readers.MAX_ROW_CHARACTERS + 1)))
+        read(save(tmp_path / "a.txt", "one\n" + "a" * (files.MAX_ROW_CHARACTERS + 1)))
 
 
 def test_an_element_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(readers, "MAX_ROW_CHARACTERS", 100)
-    monkeypatch.setattr(readers, "CHUNK_CHARACTERS", 10)
+    monkeypatch.setattr(files, "MAX_ROW_CHARACTERS", 100)
+    monkeypatch.setattr(files, "CHUNK_CHARACTERS", 10)
     with pytest.raises(BadInput, match="line 2 is longer than 100 characters"):
         read(save(tmp_path / "a.json", '[{"text": "a"},\n{"text": "%s"}]' % ("a" * 1000)))

@@ -20,7 +20,6 @@ from trainer.core.errors import BadInput, first_line
 from trainer.tasks.keys import Data, Source, matches, text_suffix
 
 BLOCK_BYTES = 2**20  # fetched at once from a file that is not downloaded
-_BY_ROWS = re.compile(r"[\w.-]+(\[[\d_]*:(?P<stop>[\d_]*)\])?")  # a slice that needs no count of the split's rows
 _FILE_URL = re.compile(r"hf://datasets/(?P<repo_id>[^@]+)@(?P<revision>\w+)/(?P<filename>.+)")
 
 
@@ -101,30 +100,21 @@ def weighted(key: str, sources: list[Source], rows: np.ndarray, ends: np.ndarray
     return np.concatenate(parts)
 
 
-@dataclass(frozen=True)
 class Part:
-    """One term of a split such as train[:10%]+test."""
+    """One of the parts of a split such as train[:10%]+test."""
 
-    spec: str
+    def __init__(self, spec: str) -> None:
+        self.spec, self.split = spec, spec.partition("[")[0]
+        by_rows = re.fullmatch(r"[\w.-]+(\[[\d_]*:(?P<stop>[\d_]*)\])?", spec)
+        self.needs_length = not by_rows  # it is in percent, or counts from the end
+        self.ends_early = bool(by_rows and by_rows["stop"])  # like train[:1000], it needs only the start of its split
 
-    @property
-    def split(self) -> str:
-        return self.spec.partition("[")[0]
-
-    @property
-    def needs_length(self) -> bool:
-        return not _BY_ROWS.fullmatch(self.spec)
-
-    @property
-    def ends_early(self) -> bool:
-        """Whether it can be read without the rest of its split, as train[:1000] can."""
-        found = _BY_ROWS.fullmatch(self.spec)
-        return bool(found and found["stop"])
-
-    def bounds(self, length: int = sys.maxsize) -> tuple[int, int]:
+    def bounds(self, count_rows: Callable[[], int]) -> tuple[int, int]:
+        """Its first row, and the one after its last. `count_rows` is called only if the split's length is needed."""
         import datasets
 
-        [rows] = datasets.ReadInstruction.from_spec(self.spec).to_absolute({self.split: length})
+        instruction = datasets.ReadInstruction.from_spec(self.spec)
+        [rows] = instruction.to_absolute({self.split: count_rows() if self.needs_length else sys.maxsize})
         return rows.from_, rows.to
 
 
@@ -157,14 +147,18 @@ class HubFile:
 
 @dataclass(frozen=True)
 class Listing:
+    """What `datasets` knows of one config of a dataset."""
+
     config: str
     files: dict[str, list[str]]  # each split's paths or URLs
-    has_options: bool = False  # the data set's card says how to read them, as with a CSV's column names
-    features: dict[str, Any] | None = None  # the columns' types, if the card gives them
-    is_reachable: bool = False
+    has_options: bool = False  # the dataset's README says how to read them, as with a CSV's column names
+    features: dict[str, Any] | None = None  # the columns' types, if the README gives them
+    is_reachable: bool = False  # False if it comes from the cache, because the hub does not answer
 
 
 class DataSet:
+    """A dataset on the hub, or a folder that is laid out like one. Only what its source names is fetched."""
+
     def __init__(self, key: str, source: Source) -> None:
         self.key, self.source = key, source
         self.is_local = Path(source.path).exists()
@@ -182,7 +176,7 @@ class DataSet:
         raise BadInput(f"{self.key}: {path} has the splits {', '.join(splits)}. Name one, as in {how}.")
 
     def files(self, split: str, downloads: bool = False) -> list[Path | HubFile]:
-        """The split's files. Empty if only `datasets` can read them, for their format or the options in the card."""
+        """The split's files. Empty if only `datasets` can read them, for their format or the options in the README."""
         names = self.listing.files[split]
         if self.listing.has_options or not all(text_suffix(Path(name)) for name in names):
             return []
@@ -198,7 +192,7 @@ class DataSet:
     def pieces(self, part: Part) -> Iterator[tuple[str, range]]:
         """The Parquet files that hold a slice, each with the rows to take from it. Only their footers are fetched."""
         names = self.listing.files[part.split]
-        start, stop = part.bounds(sum(map(self.row_count, names))) if part.needs_length else part.bounds()
+        start, stop = part.bounds(lambda: sum(map(self.row_count, names)))
         for name in names:
             if stop <= 0:
                 return
@@ -239,19 +233,20 @@ class DataSet:
         """The parts end to end, as one table."""
         import datasets
 
+        tables = []
         with self.explained():
-            return datasets.concatenate_datasets(list(map(self._table_of, self.parts)))
-
-    def _table_of(self, part: Part) -> Any:
-        import datasets
-
-        if self.is_parquet_slice(part) and (pieces := dict(self.pieces(part))):
-            features = self.listing.features and datasets.Features.from_dict(self.listing.features)
-            table = datasets.Dataset.from_parquet([str(self.download(name)) for name in pieces], features=features)
-            start = next(iter(pieces.values())).start
-            return table.select(range(start, start + sum(map(len, pieces.values()))))
-        table = self.table(part.split)
-        return table.select(range(*part.bounds(len(table))))
+            for part in self.parts:
+                if self.is_parquet_slice(part) and (pieces := dict(self.pieces(part))):
+                    features = self.listing.features and datasets.Features.from_dict(self.listing.features)
+                    paths = [str(self.download(url)) for url in pieces]
+                    table = datasets.Dataset.from_parquet(paths, features=features)
+                    start = next(iter(pieces.values())).start
+                    stop = start + sum(map(len, pieces.values()))
+                else:
+                    table = self.table(part.split)
+                    start, stop = part.bounds(table.__len__)
+                tables.append(table.select(range(len(table))[start:stop]))
+            return datasets.concatenate_datasets(tables)
 
     def stream(self, split: str) -> Any:
         """For files that only `datasets` can read. Its Parquet stream aborts Python at exit if it is left half read."""
@@ -279,7 +274,7 @@ class DataSet:
 
     @cached_property
     def listing(self) -> Listing:
-        """The data set's splits and files. It is cached, so that downloads are found offline, by any config name."""
+        """The dataset's splits and files. It is cached, so that downloads are found offline, by any config name."""
         stored = self._cache(self.source.name).with_suffix(".json")
         with self.explained():
             try:

@@ -1,29 +1,170 @@
-"""The sources of a split, with their weights and held-out rows: tokenized once and cached, or streamed."""
+"""A split's sources -> its rows as tokens: cached or streamed, with their weights, and with rows held out."""
 
 import heapq
 import inspect
 import json
 import math
 import random
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from itertools import islice
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from trainer.core import terminal
 from trainer.core.errors import BadInput
-from trainer.tasks.causal_lm.reader import Reader, Record, Report, as_row, measured
+from trainer.tasks.causal_lm.encode import IGNORED, Encoded, Encoder
+from trainer.tasks.causal_lm.files import RawRows
+from trainer.tasks.causal_lm.rows import BadRow
 from trainer.tasks.sources import cached_table, hold_out, weighted
-from trainer.utils import files
+from trainer.utils.files import digest_of
 
-# An edit to any of these files invalidates the cache of tokenized data.
-_CODE = ("corpus", "reader", "rows", "encode", "columns", "messages", "template")
-# The ids are bytes, since `datasets` is slow on lists.
+# A row as it is cached. The ids are bytes, since `datasets` is slow on lists. "terms" is its target count.
+Record = dict[str, Any]
 _TYPES = {"input_ids": "binary", "labels": "binary", "length": "int64", "terms": "int64", "crc": "int64"}
+_CODE = ("corpus", "files", "rows", "encode", "template")  # an edit to any of these invalidates the cache
+
+
+@dataclass
+class Report:
+    """What reading a source has found. It is cached with the rows, so that a later run gives the same warnings."""
+
+    rows: int = 0  # as the source has them
+    cut: int = 0
+    split: int = 0
+    empty: int = 0  # with nothing to learn
+    is_complete: bool = False  # the source has been read to its end
+    unused: dict[str, None] = field(default_factory=dict)  # columns, in the order in which they came up
+    losses: dict[str, tuple[int, str]] = field(default_factory=dict)  # what was left out: how often, and first where
+    stops: list[int] = field(default_factory=list)  # the tokens that end the answers
+    formats: dict[str, int] = field(default_factory=dict)  # each with its count of rows
+
+    def add(self, place: str, row: Encoded, records: list[Record], max_length: int) -> None:
+        self.rows += 1
+        self.cut += len(records) == 1 and len(row.ids) > max_length
+        self.split += len(records) > 1
+        self.empty += not records[0]["terms"]
+        self.unused |= dict.fromkeys(row.unused)
+        self.stops += sorted(row.stops.difference(self.stops))
+        if row.format:
+            self.formats[row.format] = self.formats.get(row.format, 0) + 1
+        for loss in sorted(row.losses):
+            count, first = self.losses.get(loss, (0, place))
+            self.losses[loss] = count + 1, first
+
+    def kinds(self) -> tuple[int, ...]:
+        """Changes when a new kind of warning comes up."""
+        return len(self.unused), len(self.losses), len(self.formats), self.cut > 0, self.empty > 0
+
+
+class Reader:
+    """Tokenizes one source, and says what it has cut, left out or not used."""
+
+    def __init__(self, raw: RawRows, encoder: Encoder, vocabulary: int) -> None:
+        self.raw, self.encoder, self.vocabulary = raw, encoder, vocabulary
+        self.report = Report()
+        self._said: set[str] = set()
+
+    def records(self) -> Iterator[Record]:
+        """One pass over the rows that have something to learn."""
+        raw, report = self.raw, self.report
+        for number, (place, row) in enumerate(raw, 1):
+            try:
+                encoded = self.encoder.encode_mapped(row, raw.source.columns, raw.key)
+                records = [self._record(ids, labels) for ids, labels in self.encoder.fit(encoded)]
+            except BadRow as error:
+                raise BadInput(f"{place}: {error}.") from None
+            except RecursionError:
+                raise BadInput(f"{place}: it is nested too deeply.") from None
+            if number > report.rows:  # a row counts once, however many passes a stream makes
+                kinds = report.kinds()
+                report.add(place, encoded, records, self.encoder.max_length)
+                if raw.streaming and report.kinds() != kinds:  # it may never reach its end
+                    self.say()
+            yield from (record for record in records if record["terms"])
+        report.unused |= dict.fromkeys(sorted(raw.unused_keys))
+        report.is_complete = True
+        if not report.rows:
+            raise BadInput(f"{raw.key}: {raw.source} has no rows.")
+        if report.empty == report.rows:
+            self.say()
+            raise BadInput(f"{raw.key}: no row of {raw.source} is left. Raise data.max_length, or check the answers.")
+        if raw.streaming:
+            self.say()
+
+    @cached_property
+    def table(self) -> Any:
+        """The records, memory-mapped from the cache of `datasets`. One more row, the last, holds the report."""
+
+        def generate() -> Iterator[Record]:
+            yield from (record | {"report": ""} for record in self.records())
+            yield _as_record([], []) | {"report": json.dumps(asdict(self.report))}
+
+        encoder = self.encoder
+        code = [*(Path(__file__).with_stem(name) for name in _CODE), Path(inspect.getfile(type(encoder)))]
+        inputs = [self.raw.version(), self.raw.source.columns, self.vocabulary, encoder.version()]
+        table = cached_table(generate, [inputs, list(map(digest_of, code))], _TYPES | {"report": "string"})
+        self.report = Report(**json.loads(table[-1]["report"]))
+        self.say()
+        return table
+
+    def say(self) -> None:
+        """Prints those lines of the report that it has not printed before."""
+        name, report, encoder = self.raw.name, self.report, self.encoder
+        so_far = "" if report.is_complete else " so far"
+        warnings = []
+        if report.unused:
+            columns = ", ".join(f"{column or '(no name)':.40}" for column in report.unused)
+            warnings.append(f"{name}: these columns are not used: {columns:.1000}.")
+        for loss, (count, first) in report.losses.items():
+            warnings.append(f"{name}: in {terminal.counted(count, 'rows')}{so_far}, {loss}. The first is {first}.")
+        if encoder.as_chat and (plain := " and ".join(sorted(report.formats.keys() - {"chat"}))):
+            warnings.append(f"{name}: data.as_chat is not used for its {plain} rows: they have no question and answer.")
+
+        split = f"{report.split:,} split and " if report.split else ""
+        notes = [
+            f"{name}{so_far}: {terminal.counted(report.rows, 'rows')}; {split}{report.cut:,} truncated to "
+            f"data.max_length={encoder.max_length}; {report.empty:,} with nothing to learn, left out."
+        ]
+        if report.cut and encoder.splits_text:
+            notes.append("data.long_text=split is for text rows alone.")
+        elif report.cut and "text" in report.formats:
+            notes.append("With data.long_text=split, a long text goes on in further rows instead of being cut.")
+        if report.formats.keys() & {"instruction", "prompt"} and encoder.tokenizer.chat_template:
+            notes.append("These prompts do not go through the model's chat template. With data.as_chat=true, they do.")
+
+        for line in warnings + notes:
+            if report.rows and line not in self._said:
+                self._said.add(line)
+                (terminal.warn if line in warnings else terminal.say)(line)
+
+    def _record(self, ids: list[int], labels: list[int]) -> Record:
+        tokens = set(ids) | (set(labels) - {IGNORED})
+        for token in (min(tokens, default=0), max(tokens, default=0)):
+            if not 0 <= token < self.vocabulary:
+                raise BadRow(f"the token id {token} is outside the model's vocabulary of {self.vocabulary}")
+        return _as_record(ids, labels)
+
+
+def _as_record(ids: Any, labels: Any) -> Record:
+    ids, labels = np.asarray(ids, np.int32), np.asarray(labels, np.int32)
+    predicted = labels[1:]  # nothing predicts the first token
+    crc = zlib.crc32(ids.tobytes() + predicted.tobytes())
+    terms = int(np.count_nonzero(predicted != IGNORED))
+    return {"input_ids": ids.tobytes(), "labels": labels.tobytes(), "length": len(ids), "terms": terms, "crc": crc}
+
+
+def _as_row(record: Record) -> dict[str, np.ndarray]:
+    return {name: np.frombuffer(record[name], np.int32).astype(np.int64) for name in ("input_ids", "labels")}
+
+
+def has_tokens(row: Any) -> bool:
+    return isinstance(row, Mapping) and {"input_ids", "labels"} <= row.keys()
 
 
 @dataclass(frozen=True)
@@ -35,137 +176,61 @@ class Corpus:
         return len(self.kept)
 
     def __getitem__(self, index: int) -> dict[str, np.ndarray]:
-        return as_row(self.table[int(self.kept[index])])
-
-    def column(self, name: str) -> np.ndarray:
-        return self.table.data.column(name).to_numpy()[self.kept]
+        return _as_row(self.table[int(self.kept[index])])
 
 
-class CachedSources:
-    """A split's sources, concatenated. They are mapped from the cache of `datasets`, so they cost no memory."""
-
-    def __init__(self, readers: list[Reader], held_out: float = 0) -> None:
-        import datasets  # imported late, since planning does not need it
-
-        self.readers, self.count = readers, held_out
-        tables, self.reports = zip(*map(_tokenized, readers), strict=True)
-        said: set[str] = set()
-        for reader, report in zip(readers, self.reports, strict=True):
-            report.say(reader.name, reader.encoder, said)
-        self.ends = np.cumsum([len(table) for table in tables]) - 1  # where each table has its report
-        rows = np.delete(np.arange(self.ends[-1] + 1), self.ends)
-        self.all = Corpus(datasets.concatenate_datasets(list(tables)), rows)
-
-    def held_out(self) -> Corpus:
-        return replace(self.all, kept=hold_out(self.all.kept, self.count, "eval"))
-
-    def rows(self) -> Corpus:
-        rest, sources = hold_out(self.all.kept, self.count, "train"), [reader.source for reader in self.readers]
-        return replace(self.all, kept=weighted(self.readers[0].key, sources, rest, self.ends))
-
-    def say_totals(self) -> None:
-        """Does nothing, since the totals were printed when the sources were read."""
+def column(dataset: Any, name: str) -> np.ndarray:
+    """Each row's "length", "terms" or "crc". A Corpus has them stored."""
+    if isinstance(dataset, Corpus):
+        return dataset.table.data.column(name).to_numpy()[dataset.kept]
+    return np.array([_as_record(row["input_ids"], row["labels"])[name] for row in dataset], np.int64)
 
 
-def _tokenized(reader: Reader) -> tuple[Any, Report]:
-    """The source as a cached table. Its last row holds the report, so that a cache hit prints the same warnings."""
+def cached(readers: list[Reader], held_out: float, part: str) -> Corpus:
+    """The sources end to end. The `part` "eval" is the rows that are held out, and "train" the rest."""
+    import datasets  # imported late, since planning does not need it
 
-    def generate() -> Iterator[Record]:
-        report = Report()
-        yield from (record | {"report": ""} for record in reader.records(report))
-        yield measured([], []) | {"report": json.dumps(asdict(report))}
-
-    encoder, code = reader.encoder, [files.digest_of(Path(__file__).with_stem(name)) for name in _CODE]
-    code += [files.digest_of(Path(inspect.getfile(type(encoder)))), type(encoder).__name__]
-    settings = reader.source.columns, reader.vocabulary, encoder.max_length, encoder.as_chat, encoder.splits_text
-    inputs = [reader.version(), code, _describe(encoder.tokenizer), settings]
-    table = cached_table(generate, inputs, _TYPES | {"report": "string"})
-    return table, Report(**json.loads(table[-1]["report"]))
+    table = datasets.concatenate_datasets([reader.table for reader in readers])
+    reports = np.cumsum([len(reader.table) for reader in readers]) - 1  # the last row of each source
+    rows = hold_out(np.delete(np.arange(len(table)), reports), held_out, part)
+    if part == "train":
+        rows = weighted(readers[0].raw.key, [reader.raw.source for reader in readers], rows, reports)
+    return Corpus(table, rows)
 
 
-def _describe(tokenizer: Any) -> Any:
-    """All that decides how `tokenizer` encodes."""
-    if tokenizer is None:
-        return None
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    return (
-        backend.to_str() if backend else sorted(tokenizer.get_vocab().items()),
-        tokenizer.chat_template,
-        tokenizer.special_tokens_map,
-    )
+def streamed(readers: list[Reader], held_out: float, part: str) -> Iterable[Any]:
+    """The sources interleaved. The `part` "eval" is a list of the first rows, and "train" a stream of the rest."""
+    first = []
+    if count := int(held_out):
+        first = list(islice(_interleaved({reader: reader.records() for reader in readers}), count + 1))
+        if len(first) <= count:
+            raise BadInput(f"data.eval holds out {count} rows, but data.train has only {len(first)}. Lower it.")
+    if part == "eval":
+        return [_as_row(record) for _, _, record in first[:count]]
+    skipped = Counter(reader for _, reader, _ in first[:count])
+    rest = _interleaved({reader: _repeated(reader, skipped[reader]) for reader in readers})
+    return (_as_row(record) for _, _, record in rest)
 
 
-class StreamedSources:
-    """A split's sources, streamed and interleaved in proportion to their weights. When one ends, the others go on."""
+def _interleaved(streams: dict[Reader, Iterator[Record]]) -> Iterator[tuple[float, Reader, Record]]:
+    """Merges the streams in proportion to their weights: row n of each comes at the time n / weight."""
 
-    def __init__(self, readers: list[Reader], held_out: float = 0) -> None:
-        self.readers, self.count = readers, int(held_out)
-        self.reports = [Report() for _ in readers]  # each source's report, from its furthest pass
-        # Each report's kinds and rows, when last printed.
-        self._said: list[tuple[Any, int]] = [(None, 0)] * len(readers)
-        self._warned: set[str] = set()
+    def timed(reader: Reader) -> Iterator[tuple[float, Reader, Record]]:
+        for number, record in enumerate(streams[reader], 1):
+            yield number / reader.raw.source.weight, reader, record
 
-    def held_out(self) -> list[Any]:
-        return [as_row(record) for _, record in self._first]
-
-    def rows(self) -> Iterator[Any]:
-        streams = [self._weighted(number) for number in range(len(self.readers))]
-        return (as_row(record) for _, record in self._interleaved(streams))
-
-    def say_totals(self) -> None:
-        for number, report in enumerate(self.reports):
-            if report.rows > self._said[number][1]:
-                self._say(number, " so far")
-
-    @cached_property
-    def _first(self) -> list[tuple[int, Record]]:
-        """The rows that are held out, each with the number of its source."""
-        if not self.count:
-            return []
-        rows = self._interleaved([self._pass(number) for number in range(len(self.readers))])
-        first = list(islice(rows, self.count + 1))
-        if len(first) <= self.count:
-            raise BadInput(f"data.eval holds out {self.count} rows, but data.train has only {len(first)}. Lower it.")
-        return first[:-1]
-
-    def _weighted(self, number: int) -> Iterator[Record]:
-        """A source's training rows, without the held-out ones. A weight of 2.5 is two passes, and a seeded half."""
-        weight = self.readers[number].source.weight
-        held_out = sum(source == number for source, _ in self._first)
-        for done in range(math.ceil(weight)):
-            yield from _sampled(islice(self._pass(number), held_out, None), weight - done)
-
-    def _interleaved(self, streams: list[Iterator[Record]]) -> Iterator[tuple[int, Record]]:
-        def timed(number: int) -> Iterator[tuple[float, int, Record]]:
-            weight = self.readers[number].source.weight
-            return ((place / weight, number, row) for place, row in enumerate(streams[number], 1))
-
-        return (each[1:] for each in heapq.merge(*map(timed, range(len(streams))), key=itemgetter(0)))
-
-    def _pass(self, number: int) -> Iterator[Record]:
-        """One pass over a source. It warns of cut or unused data on first sight, since a stream may never end."""
-        report = Report()
-        for record in self.readers[number].records(report):
-            if report.rows >= self.reports[number].rows:
-                self.reports[number] = report
-                if report.kinds() != self._said[number][0]:
-                    self._say(number, " so far")
-            yield record
-        self.reports[number] = report
-        if (report.kinds(), report.rows) != self._said[number]:
-            self._say(number, "")
-
-    def _say(self, number: int, extent: str) -> None:
-        reader, report = self.readers[number], self.reports[number]
-        report.say(reader.name, reader.encoder, self._warned, extent)
-        self._said[number] = report.kinds(), report.rows
+    return heapq.merge(*map(timed, streams), key=lambda each: each[0])
 
 
-def _sampled(rows: Iterator[Record], fraction: float) -> Iterator[Record]:
-    """Keeps `fraction` of the rows: one, at a seeded position, out of every 1 / `fraction`."""
-    draws = random.Random(0)
-    taken, place = 0, draws.random()
-    for seen, row in enumerate(rows, 1):
-        if seen * fraction >= taken + place:
-            yield row
-            taken, place = taken + 1, draws.random()
+def _repeated(reader: Reader, skipped: int) -> Iterator[Record]:
+    """A source's rows after the first `skipped`. A weight of 2.5 is two passes over them, and then a seeded half."""
+    weight = reader.raw.source.weight
+    for passes in range(math.ceil(weight)):
+        # Of every 1 / fraction rows, it keeps one, at a seeded offset. From 1 up, that is every row.
+        fraction = weight - passes
+        draws = random.Random(0)
+        kept, offset = 0, draws.random()
+        for seen, record in enumerate(islice(reader.records(), skipped, None), 1):
+            if seen * fraction >= kept + offset:
+                yield record
+                kept, offset = kept + 1, draws.random()

@@ -9,18 +9,13 @@ from itertools import compress
 from os.path import commonprefix
 from typing import Any
 
-from trainer.tasks.causal_lm import messages
-from trainer.tasks.causal_lm.columns import BadRow, Columns
-from trainer.tasks.causal_lm.keys import ANSWERS
-from trainer.tasks.causal_lm.messages import CHAT_COLUMNS, Turn
-from trainer.tasks.causal_lm.template import Template, render_chat
+from trainer.tasks.causal_lm import rows
+from trainer.tasks.causal_lm.keys import ANSWERS, QUESTIONS, WHOLE_ROWS
+from trainer.tasks.causal_lm.rows import CHAT_COLUMNS, BadRow, Chat, Columns, Turn
+from trainer.tasks.causal_lm.template import RenderedChat, Template
 
 IGNORED = -100
-FORMATS = (
-    "text; prompt, and completion or response; instruction, response or output, and optionally context or input; "
-    "messages or conversations; input_ids, and optionally labels"
-)
-FORMAT_COLUMNS = {"text", "prompt", "instruction", "input_ids", *ANSWERS, *CHAT_COLUMNS}
+FORMAT_COLUMNS = {*WHOLE_ROWS, *QUESTIONS, *ANSWERS}
 PREFERENCES = ("rejected", "rejected_response", "rejected_messages", "non_preferred_output")
 MARKER_CHARACTERS = 32  # the most characters, such as an end marker, that may follow the answer in a `text`
 SPARE_TOKENS = 128  # tokenized past max_length, since the last few may differ where a text was cut
@@ -34,18 +29,18 @@ class Encoded:
 
     ids: list[int]
     labels: list[int]
-    stops: set[int] = field(default_factory=set)  # the tokens that it teaches the model to stop with
-    losses: set[str] = field(default_factory=set)  # what the chat template left out
-    unused: list[str] = field(default_factory=list)  # columns
     format: str = ""  # chat, instruction, prompt, text or input_ids
+    stops: set[int] = field(default_factory=set)  # the tokens that it teaches the model to stop with
+    losses: set[str] = field(default_factory=set)  # what was left out of it, in words for a warning
+    unused: list[str] = field(default_factory=list)  # columns
 
 
+@dataclass
 class Encoder:
-    def __init__(
-        self, tokenizer: Any, max_length: int = sys.maxsize, as_chat: bool = False, splits_text: bool = False
-    ) -> None:
-        """Rows of input_ids need no tokenizer, so it may be None."""
-        self.tokenizer, self.max_length, self.as_chat, self.splits_text = tokenizer, max_length, as_chat, splits_text
+    tokenizer: Any  # may be None, since rows of input_ids need none
+    max_length: int = sys.maxsize
+    as_chat: bool = False
+    splits_text: bool = False
 
     def encode(self, typed: Any) -> Encoded:
         row = Columns(typed)
@@ -54,137 +49,178 @@ class Encoder:
         encoded.unused = row.unread()
         return encoded
 
+    def encode_mapped(self, row: Any, columns: dict[str, str], key: str) -> Encoded:
+        """`columns` maps our names to the row's. Those of its columns that would make another format are not used."""
+        if not (columns and isinstance(row, dict)):
+            return self.encode(row)
+        spellings = {name.strip().lower(): name for name in row} | {name: name for name in row}
+        found = {ours: spellings.get(theirs, spellings.get(theirs.lower())) for ours, theirs in columns.items()}
+        mapped = {ours: row[theirs] for ours, theirs in found.items() if theirs is not None}
+        missing = [f"there is no column {columns[ours]} for {ours}" for ours in columns if ours not in mapped]
+        others = [name for name in row if name not in found.values()]
+        rivals = _rivals(set(columns))
+        unused = [name for name in others if name.strip().lower() in rivals]
+        try:
+            encoded = self.encode({name: row[name] for name in others if name not in unused} | mapped)
+        except BadRow:
+            if missing:
+                raise BadRow(f"{missing[0]}. Set {key}.columns to some of {', '.join(row):.200}") from None
+            raise
+        encoded.unused += unused
+        encoded.losses.update(missing)
+        return encoded
+
     def fit(self, row: Encoded) -> Iterator[tuple[list[int], list[int]]]:
         """Yields (ids, labels) cut to max_length. With `splits_text`, a long text goes on in further rows."""
         yield row.ids[: self.max_length], row.labels[: self.max_length]
         if self.splits_text and row.format == "text":
             for start in range(self.max_length, len(row.ids), self.max_length - 1):
                 # Nothing predicts a row's first token, so that is the BOS, or else the last one of the row before.
-                first, ids = self._bos[:1] or [row.ids[start - 1]], row.ids[start : start + self.max_length - 1]
+                first = self._bos[:1] or [row.ids[start - 1]]
+                ids = row.ids[start : start + self.max_length - 1]
                 yield first + ids, [IGNORED, *ids]
 
     def prompt(self, text: str, row_format: str) -> list[int]:
         """The token ids that come before the answer to `text`, in a training row of that format."""
         if row_format == "chat":
-            text = self._template.prompt(messages.Chat([Turn("user", text)]))
+            text = self._template.prompt(Chat([Turn("user", text)]))
         elif row_format == "instruction":
             text = _instruction(text)
         ids = self._ids(text)
         if text[-1:].isspace():  # many tokenizers join a last space to the answer's first word
             ids = ids[: self._position(self._ids(text + "a"), text)]
-        return ids if row_format == "chat" or ids[: len(self._bos)] == self._bos else self._bos + ids
+        return ids if row_format == "chat" else self._missing_bos(ids) + ids
+
+    def version(self) -> Any:
+        """All that decides how it encodes, apart from its code."""
+        version: list[Any] = [type(self).__name__, self.max_length, self.as_chat, self.splits_text]
+        if (tokenizer := self.tokenizer) is not None:
+            backend = getattr(tokenizer, "backend_tokenizer", None)
+            vocabulary = backend.to_str() if backend else sorted(tokenizer.get_vocab().items())
+            version += [vocabulary, tokenizer.chat_template, tokenizer.special_tokens_map]
+        return version
 
     def _tokenized(self, row: Columns) -> Encoded:
         if self.tokenizer is None:
             raise BadRow("it is text, but the model has no usable tokenizer. Set model.tokenizer to one that has")
-        if messages.is_chat(row):
-            return self._chat(messages.read_chat(row))
+        if rows.is_chat(row):
+            return self._chat(rows.read_chat(row))
         if "prompt" in row and "completion" in row:
-            return self._exchange(row, [row.text("prompt")], row.text("completion"), "prompt")
+            return self._exchange(row, "prompt", "completion")
         answer = row.find("response", "output") or next((name for name in ("response", "output") if name in row), None)
         if "instruction" in row and answer:
-            contexts = [row.text(name) for name in ("context", "input") if row.find(name)]
-            return self._exchange(row, [row.text("instruction"), *contexts], row.text(answer), "instruction")
+            return self._exchange(row, "instruction", answer)
         if row.filled("text") and (beside := row.filled(*ANSWERS)) and not _text_is_whole(row, beside):
             raise BadRow(
-                f"its columns ({', '.join(row.values):.200}) are ambiguous: either text or {beside} could be what to "
-                "learn. Keep text alone, or join the input into prompt and name the answer completion"
+                f"its columns ({', '.join(row):.200}) are ambiguous: either text or {beside} could be what to learn. "
+                "Keep text alone, or join the input into prompt and name the answer completion"
             )
         if "prompt" in row and answer and not row.filled("text"):
-            return self._exchange(row, [row.text("prompt")], row.text(answer), "prompt")
+            return self._exchange(row, "prompt", answer)
         if "text" in row:
-            return self._answer("", text, "text") if (text := row.text("text")).strip() else Encoded([], [])
+            text = row.take_text("text")
+            return self._answer("", text, "text") if text.strip() else Encoded([], [])
         raise BadRow(
-            f"its columns ({', '.join(row.values):.200}) make none of the formats: {FORMATS}. "
-            "Rename the columns, and remove any title above a CSV's header"
+            f"its columns ({', '.join(row):.200}) make none of the formats: text; prompt, and completion or response; "
+            "instruction, response or output, and optionally context or input; messages or conversations; input_ids, "
+            "and optionally labels. Rename the columns, and remove any title above a CSV's header"
         )
 
-    def _exchange(self, row: Columns, asked: list[str], answer: str, row_format: str) -> Encoded:
-        """A prompt, with any contexts, and its answer, after the row's system text and its history."""
+    def _exchange(self, row: Columns, row_format: str, answer_column: str) -> Encoded:
+        """A "prompt" or an "instruction" and its answer, after the row's system text and its history."""
+        asked, answer = [row.take_text(row_format)], row.take_text(answer_column)
+        if row_format == "instruction":
+            asked += [row.take_text(name) for name in ("context", "input") if row.find(name)]
         if self.as_chat:
-            turns = [Turn("user", "\n\n".join(filter(str.strip, asked))), Turn("assistant", answer)]
-            return self._chat(messages.with_columns(row, [], turns))
+            question = "\n\n".join(text for text in asked if text.strip())
+            return self._chat(rows.whole_chat(row, [], [Turn("user", question), Turn("assistant", answer)]))
         lay_out: Callable[..., str] = _instruction if row_format == "instruction" else str
-        prompt, system, history = lay_out(*asked), messages.read_system(row), messages.read_history(row)
+        system = rows.read_system(row)
+        history = [(lay_out(question), reply) for question, reply in rows.read_history(row)]
         if not (system or history):
-            return self._answer(prompt, answer, row_format)
+            return self._answer(lay_out(*asked), answer, row_format)
         eos = self.tokenizer.convert_ids_to_tokens(self._eos)
-        text, spans = f"{system}\n\n" if system else "", []
-        for question, reply in [*((lay_out(question), reply) for question, reply in history), (prompt, answer)]:
-            start = len(text) + len(question)
-            text += question + reply.removesuffix(eos) + eos
+        text = f"{system}\n\n" if system else ""
+        spans = []
+        for prompt, reply in [*history, (lay_out(*asked), answer)]:
+            start = len(text) + len(prompt)
+            text += prompt + reply.removesuffix(eos) + eos
             spans.append((start, len(text)))
         ids, labels = self._labelled(text, spans)
-        bos = [] if ids[: len(self._bos)] == self._bos else self._bos
-        return Encoded(bos + ids, [IGNORED] * len(bos) + labels, {self._eos}, format=row_format)
+        bos = self._missing_bos(ids)
+        return Encoded(bos + ids, [IGNORED] * len(bos) + labels, row_format, {self._eos})
 
     def _answer(self, prompt: str, answer: str, row_format: str) -> Encoded:
-        whole = self.splits_text and row_format == "text"
-        ids = self._all_ids(answer) if whole else self._ids(prompt + answer)  # a token may span the two
-        start = self._position(ids, prompt)
-        if ids[: len(self._bos)] != self._bos:
-            ids, start = self._bos + ids, start + len(self._bos)
-        start = max(start, len(self._bos))
+        """One prompt and its answer. They are tokenized together, since a token may span the two."""
+        ids = self._all_ids(answer) if self.splits_text and row_format == "text" else self._ids(prompt + answer)
+        bos = self._missing_bos(ids)
+        start = max(len(bos) + self._position(ids, prompt), len(self._bos))
+        ids = bos + ids
         if ids[start:][-1:] != [self._eos]:
             ids.append(self._eos)
-        return Encoded(ids, [IGNORED] * start + ids[start:], {self._eos}, format=row_format)
+        return Encoded(ids, [IGNORED] * start + ids[start:], row_format, {self._eos})
 
-    def _chat(self, chat: messages.Chat) -> Encoded:
-        rendered = render_chat(self._template, chat)
+    def _chat(self, chat: Chat) -> Encoded:
+        rendered = RenderedChat(self._template, chat)
         ids, labels = self._labelled(rendered.text, rendered.spans)  # the template writes its own BOS
-        stops = {self._template.tokens[stop] for stop in rendered.stops}
-        return Encoded(ids, labels, stops, rendered.losses, format="chat")
+        return Encoded(ids, labels, "chat", rendered.stops, rendered.losses)
 
     def _labelled(self, text: str, spans: list[tuple[int, int]]) -> tuple[list[int], list[int]]:
         """The ids of `text`, and labels for those that overlap a span of its characters."""
         tokens = self._tokenize(text, self._with_offsets)
-        ids = tokens["input_ids"]
-        labels, offsets, first = [IGNORED] * len(ids), tokens.get("offset_mapping"), 0
+        ids, offsets = tokens["input_ids"], tokens.get("offset_mapping")
+        labels = [IGNORED] * len(ids)
+
+        def ends_at(place: int) -> int:
+            """A special token goes by its first character, since it may include the spaces after it."""
+            return offsets[place][0] if ids[place] in self._markers else offsets[place][1] - 1
+
+        last = 0
         for start, end in spans:
             if offsets is None:  # a tokenizer written in Python
                 first, last = self._position(ids, text[:start]), self._position(ids, text[:end])
             else:
-                while first < len(ids) and self._is_before(ids[first], offsets[first], start):
-                    first += 1
+                first = next((place for place in range(last, len(ids)) if ends_at(place) >= start), len(ids))
                 last = next((place for place in range(first, len(ids)) if offsets[place][0] >= end), len(ids))
             labels[first:last] = ids[first:last]
-            if (first := last) == len(ids):
+            if last == len(ids):
                 break
         return ids, labels
-
-    def _is_before(self, token: int, offsets: tuple[int, int], start: int) -> bool:
-        """Whether a token comes before `start`. A special token goes by its start, as it may include later spaces."""
-        return (offsets[0] if token in self._markers else offsets[1] - 1) < start
 
     def _position(self, ids: list[int], prefix: str) -> int:
         """How many of `ids` cover `prefix`. A token that crosses the end of `prefix` is not counted."""
         return len(commonprefix([ids, self._ids(prefix)])) if prefix else 0
 
+    def _missing_bos(self, ids: list[int]) -> list[int]:
+        return [] if ids[: len(self._bos)] == self._bos else self._bos
+
     def _ids(self, text: str) -> list[int]:
-        return self._tokenize(text, self._plain)["input_ids"]
+        return self._tokenize(text, self._without_offsets)["input_ids"]
 
     def _all_ids(self, text: str) -> list[int]:
         ids: list[int] = []
         for stretch in _STRETCH.finditer(text):
             word = "a" if ids else ""  # some tokenizers treat the start of a text in their own way
-            ids += self._plain(word + stretch[0])["input_ids"][len(self._ids(word)) :]
+            ids += self._without_offsets(word + stretch[0])["input_ids"][len(self._ids(word)) :]
         return ids
 
     def _tokenize(self, text: str, tokenize: Callable[[str], Any]) -> Any:
         """Tokenizes only as much as max_length needs, since a tokenizer takes hundreds of bytes a character."""
         wanted = self.max_length + SPARE_TOKENS
         characters = 6 * wanted
-        while len((tokens := tokenize(text[:characters]))["input_ids"]) < wanted and characters < len(text):
+        while True:
+            tokens = tokenize(text[:characters])
+            if len(tokens["input_ids"]) >= wanted or characters >= len(text):
+                return tokens
             characters *= 2
-        return tokens
 
     def _with_offsets(self, text: str) -> Any:
         offsets = self.tokenizer.is_fast
         return self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=offsets, verbose=False)
 
     @cached_property
-    def _plain(self) -> Callable[[str], Any]:
-        """Tokenizes with no offsets, by the backend alone: 40% faster. Not for Code Llama, whose wrapper edits ids."""
+    def _without_offsets(self) -> Callable[[str], Any]:
+        """Calls the tokenizer's backend alone, which is 40% faster. Not for Code Llama, whose wrapper edits the ids."""
         if not self.tokenizer.is_fast or hasattr(self.tokenizer, "fill_token"):
             return self._with_offsets
         self._with_offsets("")  # which turns off any padding and truncation that the backend was saved with
@@ -218,26 +254,38 @@ def _instruction(instruction: str, *contexts: str) -> str:
 
 
 def _text_is_whole(row: Columns, answer: str) -> bool:
-    """Whether `text` is just the prompt and the answer laid out for training, as it is in many data sets."""
-    before, found, after = str(row.values["text"]).rpartition(str(row.values[answer]).strip())
-    return bool(found) and len(after) <= MARKER_CHARACTERS and str(row.values.get("prompt") or "").strip() in before
+    """Whether `text` is just the prompt and the answer laid out for training, as it is in many datasets."""
+    before, found, after = str(row["text"]).rpartition(str(row[answer]).strip())
+    return bool(found) and len(after) <= MARKER_CHARACTERS and str(row.get("prompt") or "").strip() in before
+
+
+def _rivals(mapped: set[str]) -> set[str]:
+    """The columns that would give a row another format than the mapped ones do."""
+    rivals = set(mapped)
+    if mapped & FORMAT_COLUMNS:
+        rivals |= {*WHOLE_ROWS}
+    if mapped & {*WHOLE_ROWS, *ANSWERS}:
+        rivals |= {*ANSWERS, *PREFERENCES, "chosen"}
+    if mapped & {*QUESTIONS}:
+        rivals |= {*QUESTIONS}
+    return rivals
 
 
 def _refuse_preferences(row: Columns) -> None:
-    if (chat := row.filled(*CHAT_COLUMNS)) and row.values[chat] == row.values.get("chosen"):
+    if (chat := row.filled(*CHAT_COLUMNS)) and row[chat] == row.get("chosen"):
         return  # the messages are the chosen chat, as in UltraFeedback
     # A column of true and false named `rejected` or `chosen` is a reviewer's flag, and holds no second answer.
-    name = row.filled(*PREFERENCES) or ("chosen" if isinstance(row.values.get("chosen"), dict | list) else None)
-    if name and str(row.values[name]).lower() not in ("true", "false", "0", "1"):
+    name = row.filled(*PREFERENCES) or ("chosen" if isinstance(row.get("chosen"), dict | list) else None)
+    if name and str(row[name]).lower() not in ("true", "false", "0", "1"):
         raise BadRow(
             f"it is preference data (it has the column {name}), and causal_lm learns from good answers alone. "
             "Train on it with the recipe dpo; or make the chosen answer the completion, and remove the other"
         )
-    flags: dict[str, tuple[str, ...]] = {"kto_tag": ("false", "0"), "chosen": ("false", "0"), "rejected": ("true", "1")}
+    flags = {"kto_tag": ["false", "0"], "chosen": ["false", "0"], "rejected": ["true", "1"]}
     if row.find(*ANSWERS, *CHAT_COLUMNS):  # beside a plain text, a label is its class
-        flags["label"] = ("false",)
+        flags["label"] = ["false"]
     for name, bad in flags.items():
-        if (value := str(row.values.get(name)).strip().lower()) in bad:
+        if (value := str(row.get(name)).strip().lower()) in bad:
             raise BadRow(
                 f"it is marked as a bad answer (its {name} is {value}), as in unpaired preference data, and "
                 "causal_lm would learn to give it. Remove such rows"
@@ -245,20 +293,22 @@ def _refuse_preferences(row: Columns) -> None:
 
 
 def _given_ids(row: Columns) -> Encoded:
-    ids = row.whole_numbers("input_ids")
+    def numbers(name: str, count: int | None = None) -> list[int]:
+        values = row.take_list(name)
+        if count is not None and len(values) != count:
+            raise BadRow(f"it has {count} input_ids but {len(values)} values in {name}")
+        try:
+            return [int(value) if isinstance(value, bool) else int(str(value).removesuffix(".0")) for value in values]
+        except ValueError:
+            raise BadRow(f"its {name} should be whole numbers") from None
 
-    def beside(name: str) -> list[int]:
-        values = row.whole_numbers(name)
-        if len(values) != len(ids):
-            raise BadRow(f"it has {len(ids)} input_ids but {len(values)} values in {name}")
-        return values
-
-    labels = beside("labels") if row.find("labels") else ids
+    ids = numbers("input_ids")
+    labels = numbers("labels", len(ids)) if row.find("labels") else ids
     for name in filter(row.filled, ("completion_mask", "assistant_masks")):
-        labels = [label if kept else IGNORED for label, kept in zip(labels, beside(name), strict=True)]
+        labels = [label if kept else IGNORED for label, kept in zip(labels, numbers(name, len(ids)), strict=True)]
     if row.filled("attention_mask"):
-        mask = beside("attention_mask")
+        mask = numbers("attention_mask", len(ids))
         if set(mask) - {0, 1} or 0 in bytes(mask).strip(b"\0"):
             raise BadRow("its attention_mask should be ones, with zeros only for padding at either end")
         ids, labels = list(compress(ids, mask)), list(compress(labels, mask))
-    return Encoded(ids, labels, format="input_ids")
+    return Encoded(ids, labels, "input_ids")

@@ -1,7 +1,7 @@
 """Preference pairs, in TRL's forms, from any source that causal_lm reads.
 
 A pair is kept as one row: the chosen text and then the rejected one, each with the prompt, and each labelled from the
-first token in which they differ. What they share would add the same to both log-probabilities.
+first token in which they differ. What they have in common would add the same to both log-probabilities.
 """
 
 from collections.abc import Iterator
@@ -11,11 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from trainer.tasks.causal_lm.columns import BadRow, Columns
 from trainer.tasks.causal_lm.encode import IGNORED, Encoded, Encoder
-from trainer.tasks.causal_lm.messages import CHAT_COLUMNS, as_turns, is_answered
+from trainer.tasks.causal_lm.rows import CHAT_COLUMNS, BadRow, Columns, as_messages, ends_in_answer
 
-SHARED = ("system", "system_prompt", "history", "tools", "chat_template_kwargs")  # columns that both texts take
+COMMON = ("system", "system_prompt", "history", "tools", "chat_template_kwargs")  # columns that both texts take
 WORD_BYTES = 12  # a longer text is more than a word, also in a script with no spaces
 
 
@@ -37,19 +36,18 @@ class PairEncoder(Encoder):
     def encode(self, typed: Any) -> Pair:
         row = Columns(typed)
         if not (row.find("chosen") and row.find("rejected")):
-            raise BadRow(
-                f"it should have chosen and rejected, and may have prompt. It has {', '.join(row.values):.200}"
-            )
-        shared = {name: row.take(name) for name in SHARED if name in row}
-        chosen, rejected = (Encoder.encode(self, shared | each) for each in self._exchanges(row))
+            raise BadRow(f"it should have chosen and rejected, and may have prompt. It has {', '.join(row):.200}")
+        common = {name: row.take(name) for name in COMMON if name in row}
+        chosen, rejected = (Encoder.encode(self, common | each) for each in self._exchanges(row))
         longer = max(chosen, rejected, key=lambda each: len(each.ids))
-        stops, losses, unused = chosen.stops, chosen.losses | rejected.losses, row.unread() + chosen.unused
-        return Pair(longer.ids, longer.labels, stops, losses, unused, chosen.format, texts=(chosen.ids, rejected.ids))
+        losses, unused = chosen.losses | rejected.losses, row.unread() + chosen.unused
+        return Pair(longer.ids, longer.labels, chosen.format, chosen.stops, losses, unused, (chosen.ids, rejected.ids))
 
     def fit(self, row: Any) -> Iterator[tuple[list[int], list[int]]]:
         """Each text is cut at max_length. If the two are then the same, there is nothing to learn."""
         chosen, rejected = (ids[: self.max_length] for ids in row.texts)
-        if (shorter := min(len(chosen), len(rejected))) < 2:
+        shorter = min(len(chosen), len(rejected))
+        if shorter < 2:
             raise BadRow("one of its texts is empty")
         start = max(1, min(len(commonprefix([chosen, rejected])), shorter - 1))
         labels = [IGNORED] * start + chosen[start:] + [IGNORED] * start + rejected[start:]
@@ -57,25 +55,25 @@ class PairEncoder(Encoder):
 
     def _exchanges(self, row: Columns) -> list[dict[str, Any]]:
         """Each text as a row for finetuning."""
-        chosen, rejected = (as_turns(row.take(name)) for name in ("chosen", "rejected"))
+        chosen, rejected = (as_messages(row.take(name)) for name in ("chosen", "rejected"))
         if chosen is None and rejected is None:
             prompt, answers = self._texts(row)
         elif chosen is None or rejected is None:
             raise BadRow("its chosen and rejected should both be text, or both be lists of messages")
-        elif len(chosen) > 1 and chosen[:1] == rejected[:1] and not as_turns(row.values.get("prompt")):
+        elif len(chosen) > 1 and chosen[:1] == rejected[:1] and not as_messages(row.get("prompt")):
             return [{"messages": chosen}, {"messages": rejected}]  # whole chats, perhaps with their question as text
         else:
             prompt, answers = _prompt(row), [chosen, rejected]
         if prompt is None:
             raise BadRow(
-                f"it has no prompt, among its columns ({', '.join(row.values):.200}). Name the question's column "
+                f"it has no prompt, among its columns ({', '.join(row):.200}). Name the question's column "
                 "prompt, or, without data.as_chat, start both chosen and rejected with it"
             )
         return [{"prompt": prompt, "completion": answer} for answer in answers]
 
     def _texts(self, row: Columns) -> tuple[Any, list[Any]]:
         """The prompt, and the two answers. If both answers repeat the prompt, it is removed from them."""
-        prompt, answers = _prompt(row), [row.text("chosen"), row.text("rejected")]
+        prompt, answers = _prompt(row), [row.take_text("chosen"), row.take_text("rejected")]
         if prompt is None and not self.as_chat and answers[0][:1] == answers[1][:1]:
             return "", answers
         # A single word may well start an answer, as in "Hi" and "Hi there".
@@ -92,5 +90,5 @@ def _prompt(row: Columns) -> Any:
     if row.filled("prompt"):
         return row.take("prompt")
     name = row.filled(*CHAT_COLUMNS)
-    turns = as_turns(row.values[name]) if name else None
-    return row.take(name) if name and turns and not is_answered(turns) else None
+    messages = as_messages(row[name]) if name else None
+    return row.take(name) if name and messages and not ends_in_answer(messages) else None

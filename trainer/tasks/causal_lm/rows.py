@@ -1,315 +1,347 @@
-"""Reads rows from JSON, CSV, text and Parquet files, each with its position in its file, and its values as typed."""
+"""A row as people write it: its columns, and any chat in OpenAI's, ShareGPT's, Anthropic's or TRL's form."""
 
-import bz2
-import csv
-import gzip
-import io
+import ast
 import json
-import lzma
-import math
 import re
-import zlib
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from itertools import islice
-from pathlib import Path
-from typing import Any, TextIO
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
 
-from trainer.core import terminal
-from trainer.core.errors import BadInput, first_line
-from trainer.tasks.causal_lm.columns import AS_TYPED
-from trainer.tasks.causal_lm.encode import FORMAT_COLUMNS
-from trainer.tasks.causal_lm.messages import as_turns
-from trainer.tasks.keys import COMPRESSIONS, TEXT_SUFFIXES, find_source, text_suffix
-from trainer.tasks.sources import BLOCK_BYTES, DataSet, HubFile, Part, files_in, warn_of_strays
-from trainer.utils.files import RepeatedKey, reading, unique_keys
+from trainer.core.compat import tree_map_only
+from trainer.tasks.causal_lm.keys import ANSWERS
 
-MAX_ROW_CHARACTERS = 16 * 2**20
-CHUNK_CHARACTERS = 2**14
-_JSON = json.JSONDecoder(**AS_TYPED, object_pairs_hook=unique_keys)
-_GAP = re.compile(r"[\s,]*")
-
-File = Any  # a Path or a HubFile
-Placed = Iterator[tuple[str, Any]]
-Numbered = Iterator[tuple[int, Any]]
+CHAT_COLUMNS = ("messages", "conversations", "conversation")
+ROLES = {
+    "system": "system",
+    "developer": "developer",
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "model", "bot", "chatgpt"), "assistant"),
+    **dict.fromkeys(("function_call", "tool_call", "function-call"), "call"),
+    **dict.fromkeys(("tool", "function", "ipython", "observation", "environment"), "tool"),
+    **dict.fromkeys(("tool_response", "tool_result", "function_response", "function-response"), "tool"),
+}
+_STARTS_AS_TURNS = re.compile(r"""\s*\[\s*\{.*?["'](role|from)["']: ?["'](system|user|human|assistant|gpt)["']""", re.S)
 
 
-def list_files(key: str, source: str) -> list[Path]:
-    """The data files of `source`, but for hidden ones; none for a hub id."""
-    found = find_source(key, source)
-    every = files_in(found)
-    if copies := set(every) & {Path(f"{file}{end}") for file in every for end in COMPRESSIONS}:
-        terminal.warn(f"{key}: {min(copies)} is left out, as is any compressed file whose unpacked copy is read.")
-    files = [file for file in every if text_suffix(file) and file not in copies]
-    if found and not files:
-        raise BadInput(
-            f"{key}: {source} should be, or hold, files that end in {', '.join(sorted(TEXT_SUFFIXES))}. "
-            f"All but Parquet may be compressed as {', '.join(COMPRESSIONS)}; unpack any other archive."
-        )
-    warn_of_strays(key, sorted(set(every) - set(files) - copies), "of a kind that is read")
-    return files
+class BadRow(ValueError):
+    """A row that cannot be used. The reader adds the file and the line to the message."""
 
 
-def read_files(files: list[File], unused: set[str]) -> Placed:
-    """Adds to `unused` the keys that stand beside the rows, in a JSON object that holds them."""
-    for path in files:
-        suffix = text_suffix(Path(str(path)))
-        if suffix == ".parquet":
-            yield from _read_table(_parquet(path), str(path))
-        else:
-            rows = (
-                _csv(path) if suffix in (".csv", ".tsv") else _text(path) if suffix == ".txt" else _json(path, unused)
-            )
-            yield from ((f"{path}, line {line}", row) for line, row in rows)
+class Numeral(str):
+    """A number in JSON, as it was typed: the answer 1.50 must not become 1.5."""
+
+    __slots__ = ()
 
 
-def read_part(data_set: DataSet, part: Part, streaming: bool, unused: set[str]) -> Placed:
-    """A data set's files are read as local ones are, since `datasets` would turn the answer 007 into 7."""
-    downloads = not (streaming or part.ends_early)
-
-    def whole_split() -> Placed:
-        if files := data_set.files(part.split, downloads):
-            return read_files(files, unused)
-        table = data_set.table(part.split) if downloads else data_set.stream(part.split)
-        return _read_table(table, f"{data_set.source.path} {part.split}")
-
-    if streaming and part.needs_length:
-        raise BadInput(
-            f"{data_set.key}: a stream has no length, so {part.spec} cannot be read. Name rows, as in train[:1000]."
-        )
-    with data_set.explained():
-        if data_set.is_parquet_slice(part):
-            for name, rows in data_set.pieces(part):
-                # If most of a file is needed, a download is faster, and leaves a copy for other slices.
-                file = HubFile(name, downloads=not streaming and 2 * len(rows) > data_set.row_count(name))
-                yield from _read_table(islice(_parquet(file, rows.start), len(rows)), str(file), rows.start)
-            return
-        start, stop = part.bounds(sum(1 for _ in whole_split())) if part.needs_length else part.bounds()
-        yield from islice(whole_split(), start, stop)
+# Options for a JSON decoder. pandas writes NaN for a missing value.
+AS_TYPED: dict[str, Any] = {
+    "parse_int": Numeral,
+    "parse_float": Numeral,
+    "parse_constant": lambda name: None if name == "NaN" else Numeral(name),
+}
 
 
-def _read_table(table: Iterable[dict[str, Any]], name: str, skipped: int = 0) -> Placed:
-    for number, row in enumerate(table, skipped + 1):
-        yield f"{name}, row {number}", {column: _without_nulls(value) for column, value in row.items()}
+class Columns(dict[str, Any]):
+    """A row's columns, or a turn's keys, by lower-case name. It remembers which were read, to warn of the others."""
+
+    def __init__(self, typed: Any, what: str = "it") -> None:
+        if not isinstance(typed, dict):
+            raise BadRow(f"{what} is not an object with named columns")
+        self._read: set[str] = set()
+        for spelling, value in typed.items():
+            name = spelling.strip(' \t"').lower()
+            if name and value is not None and self.get(name) is not None:
+                raise BadRow(f"{what} has the column {name} twice")
+            self[name] = self.get(name) if value is None else value
+
+    def find(self, *names: str) -> str | None:
+        """The first of `names` that is not null."""
+        return next((name for name in names if self.get(name) is not None), None)
+
+    def filled(self, *names: str) -> str | None:
+        """The first of `names` that is neither null nor empty."""
+        return next((name for name in names if not _is_empty(self.get(name))), None)
+
+    def unread(self) -> list[str]:
+        return [name for name, value in self.items() if name not in self._read and not _is_empty(value)]
+
+    def take(self, name: str) -> Any:
+        self._read.add(name)
+        return self.get(name)
+
+    def take_text(self, name: str) -> str:
+        return as_text(self.take(name), name)
+
+    def take_list(self, name: str) -> list[Any]:
+        value = _parsed(self.take(name))
+        if not isinstance(value, list):
+            raise BadRow(f"its {name} should be a list")
+        return value
 
 
-def _without_nulls(value: Any) -> Any:
-    """Drops null fields. Arrow gives each object in a column every key, so one tool would gain another's arguments."""
-    if isinstance(value, dict):
-        cleaned = {key: _without_nulls(inner) for key, inner in value.items()}
-        return {key: inner for key, inner in cleaned.items() if inner is not None}
-    if isinstance(value, list) and value and isinstance(value[0], dict | list):
-        return list(map(_without_nulls, value))
-    return None if isinstance(value, float) and math.isnan(value) else value
+def as_text(value: Any, name: str) -> str:
+    if value is None or isinstance(value, list | dict):
+        raise BadRow(f"its {name} is {'missing or null' if value is None else 'nested'}, but should be text")
+    text = str(value).lower() if isinstance(value, bool) else str(value)
+    if re.search("[\ud800-\udfff]", text):
+        raise BadRow(f"its {name} holds half of a surrogate pair, which is not text")
+    return text
 
 
-def _parquet(path: File, skipped: int = 0) -> Iterator[dict[str, Any]]:
-    import datasets
-    import pyarrow.parquet
-
-    try:
-        # With no threads and no reading ahead, so that nothing is fetched in vain or still under way at exit.
-        with path.open("rb") as raw:
-            file = pyarrow.parquet.ParquetFile(raw, buffer_size=BLOCK_BYTES, pre_buffer=False)
-            features = datasets.Features.from_arrow_schema(file.schema_arrow)  # it decodes columns of JSON
-            for group in range(file.num_row_groups):
-                if skipped < (count := file.metadata.row_group(group).num_rows):
-                    batches = file.iter_batches(batch_size=64, row_groups=[group], use_threads=False)
-                    rows = (row for batch in batches for row in batch.to_pylist())
-                    yield from map(features.decode_example, islice(rows, skipped, None))
-                skipped = max(0, skipped - count)
-    except (OSError, ValueError, pyarrow.ArrowException) as error:
-        raise BadInput(f"{path} cannot be read as Parquet: {first_line(error)}") from None
+def _is_empty(value: Any) -> bool:
+    return value.strip() in ("", "[]") if isinstance(value, str) else value in (None, [], {})
 
 
-@contextmanager
-def _opened(path: File) -> Iterator[TextIO]:
-    import pyarrow
-
-    unpackers: dict[str, Callable[[Any], Any]] = {
-        ".gz": gzip.open,
-        ".bz2": bz2.open,
-        ".xz": lzma.open,
-        ".zst": lambda raw: pyarrow.input_stream(raw, "zstd"),
-    }
-    unpack = unpackers.get(Path(str(path)).suffix.lower(), lambda raw: raw)
-    try:
-        with reading(path), path.open("rb") as raw, io.TextIOWrapper(unpack(raw), encoding="utf-8-sig") as file:
-            yield file
-    except (EOFError, zlib.error, lzma.LZMAError) as error:
-        raise BadInput(f"{path} cannot be unpacked: {first_line(error)}.") from None
+def _parsed(value: Any) -> Any:
+    """A structure may come as JSON in a string, as it must in a CSV's cell."""
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value, **AS_TYPED)
+    return value
 
 
-def _check_row(text: str, path: File, line: int) -> None:
-    if "\0" in text:
-        raise BadInput(f"{path}, line {line} holds NUL bytes, as the UTF-16 encoding does. Save it as UTF-8.")
-    if len(text) > MAX_ROW_CHARACTERS:
-        raise BadInput(f"{path}, line {line} is longer than {MAX_ROW_CHARACTERS:,} characters, the limit for a row.")
+def _with_numbers(value: Any) -> Any:
+    """Turns each Numeral back into a number, for a structure that a template prints as JSON."""
+    return tree_map_only(Numeral, json.loads, value)
 
 
-def _lines(path: File) -> Iterator[str]:
-    with _opened(path) as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
-            _check_row(line, path, number)
-            yield line
+def _as_list(value: Any) -> list[Any]:
+    """Tools or calls, of which one may stand alone, and each may be JSON in a string."""
+    value = _parsed(value)
+    return [_with_numbers(_parsed(each)) for each in (value if isinstance(value, list) else [value])]
 
 
-def _text(path: File) -> Numbered:
-    return ((number, {"text": line.rstrip("\n")}) for number, line in enumerate(_lines(path), 1) if line.strip())
+@dataclass
+class Turn:
+    role: str
+    content: str | None  # None only beside calls or reasoning
+    reasoning: str = ""
+    calls: list[dict[str, Any]] = field(default_factory=list)
+    supervised: bool = True  # matters only for an assistant's turn
+    extras: dict[str, Any] = field(default_factory=dict)  # such as `name`; the template gets them as they are
 
 
-class _JsonValues:
-    """Decodes a file one value at a time, so that an array of any size costs no memory."""
+@dataclass
+class Chat:
+    turns: list[Turn]
+    tools: list[dict[str, Any]] | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # the template's variables, such as enable_thinking
 
-    def __init__(self, file: TextIO, path: File) -> None:
-        self.file, self.path = file, path
-        self.text, self.at, self.line = "", 0, 1
 
-    def peek(self) -> str:
-        """The next character that is neither white space nor a comma; none at the end of the file."""
-        while True:
-            self._move_to(_GAP.match(self.text, self.at).end())  # type: ignore[union-attr]
-            if self.at < len(self.text) or not self._read_more():
-                return self.text[self.at : self.at + 1]
+def as_messages(value: Any) -> list[Any] | None:
+    """The messages in a column, or None if it holds text. It takes a list, a single message, or either in a string."""
+    if isinstance(value, list):
+        return value
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        value = _json_or_python(value)
+    messages = list(map(_parsed, value)) if isinstance(value, list) else [value]
+    return messages if messages and all(map(_is_message, messages)) else None
 
-    def skip(self, character: str) -> bool:
-        if found := self.peek() == character:
-            self.at += 1
-        return found
 
-    def value(self) -> Any:
-        self.peek()
-        while True:
-            try:
-                value, end = _JSON.raw_decode(self.text, self.at)
-            except json.JSONDecodeError as error:
-                _check_row(self.text[self.at :], self.path, self.line)
-                # A value that is only cut short fails in the last line read so far.
-                if self.text.find("\n", error.pos) < 0 and self._read_more():
+def _json_or_python(text: str) -> Any:
+    """pandas writes a list into a CSV as Python prints it."""
+    if (value := _parsed(text)) is not text:
+        return value
+    with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        return ast.literal_eval(text.strip())
+    if _STARTS_AS_TURNS.match(text) and text.rstrip().endswith("}]"):
+        raise BadRow(f"it has turns in a string that is not valid JSON: {text:.80}")
+    return text
+
+
+def _is_message(value: Any) -> bool:
+    """Whether `value` has a known role and some content. Any other JSON is treated as text to train on."""
+    keys = {str(key).lower(): inner for key, inner in value.items()} if isinstance(value, dict) else {}
+    role = str(keys.get("from") or keys.get("role")).lower()
+    return role in ROLES and any(key in keys for key in ("content", "value", "tool_calls", "function_call"))
+
+
+def ends_in_answer(messages: list[Any] | None) -> bool:
+    turns = _turns(messages or [])
+    return bool(turns) and turns[-1].role == "assistant"
+
+
+def is_chat(row: Columns) -> bool:
+    name = row.find(*CHAT_COLUMNS)
+    if name and (name != "conversation" or as_messages(row[name]) is not None):  # `conversation` may be an id
+        return True
+    answer = row.find(*ANSWERS)
+    if not (answer and row.find("prompt")) or ("instruction" in row and answer != "completion"):
+        return False
+    if as_messages(row["prompt"]) is not None or isinstance(row[answer], list):
+        return True
+    return ends_in_answer(as_messages(row[answer]))
+
+
+def read_chat(row: Columns) -> Chat:
+    def turns_in(name: str, role: str) -> list[Turn]:
+        messages = as_messages(row.take(name))
+        return [Turn(role, row.take_text(name))] if messages is None else _turns(messages)
+
+    prompt: list[Turn] = []
+    if name := row.filled(*CHAT_COLUMNS) or row.find(*CHAT_COLUMNS):
+        turns = _turns(as_messages(row.take(name)) or row.take_list(name))
+    else:
+        answer = turns_in(row.find(*ANSWERS) or "completion", "assistant")
+        prompt, turns = _without_repeat(turns_in("prompt", "user"), answer)
+    if not turns:
+        raise BadRow("its messages are empty")
+    return whole_chat(row, prompt, turns)
+
+
+def whole_chat(row: Columns, prompt: list[Turn], turns: list[Turn]) -> Chat:
+    """The row's system text and history, then a `prompt` that is not supervised, and then `turns`."""
+    for turn in prompt:
+        turn.supervised = False
+    turns = prompt + turns
+    system = read_system(row)
+    opening = [Turn("system", system)] if system else []
+    if turns[0].role in ("system", "developer"):
+        if system and turns[0].content != system:
+            raise BadRow("it has a system column and another system turn. Keep one of them")
+        opening = [turns.pop(0)]
+    for question, answer in read_history(row):
+        opening += [Turn("user", question), Turn("assistant", answer, supervised=not prompt)]
+    options = _parsed(row.take("chat_template_kwargs")) or {}
+    if not isinstance(options, dict):
+        raise BadRow("its chat_template_kwargs should be an object")
+    return Chat(opening + turns, _read_tools(row), _with_numbers(options))
+
+
+def read_system(row: Columns) -> str:
+    name = row.filled("system", "system_prompt")
+    return row.take_text(name) if name else ""
+
+
+def read_history(row: Columns) -> list[tuple[str, str]]:
+    pairs = row.take_list("history") if row.filled("history") else []
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise BadRow("its history should be a list of [question, answer] pairs")
+    return [(as_text(question, "history"), as_text(answer, "history")) for question, answer in pairs]
+
+
+def _read_tools(row: Columns) -> list[dict[str, Any]] | None:
+    name = row.filled("tools", "functions")
+    if not (name and _parsed(row.take(name))):
+        return None
+    tools = []
+    for tool in _as_list(row[name]):
+        if not isinstance(tool, dict):
+            raise BadRow(f"its {name} should be a list of JSON schemas")
+        if "name" in tool and "function" not in tool:  # a bare schema, as Anthropic and ShareGPT write it
+            schema = {"parameters" if key == "input_schema" else key: tool[key] for key in tool if key != "type"}
+            tool = {"type": "function", "function": schema}
+        tools.append(tool)
+    return tools
+
+
+def _without_repeat(prompt: list[Turn], answer: list[Turn]) -> tuple[list[Turn], list[Turn]]:
+    """Removes the repeat if the answer starts with the prompt or its last turns, as it does in many datasets."""
+    if not (prompt and answer) or answer[0].role == "assistant":
+        return prompt, answer
+    asked, said = ([(turn.role, (turn.content or "").strip()) for turn in turns] for turns in (prompt, answer))
+    for end in range(len(asked), len(said)):  # all of the prompt, perhaps after a system turn
+        if said[end - len(asked) : end] == asked:
+            return answer[:end], answer[end:]
+    for end in reversed(range(1, len(asked))):  # its last turns
+        if said[:end] == asked[-end:]:
+            return prompt, answer[end:]
+    return prompt, answer
+
+
+def _turns(messages: list[Any]) -> list[Turn]:
+    turns: list[Turn] = []
+    for message in messages:
+        for turn in _read_message(Columns(_parsed(message), "a turn")):
+            if turn.role == "call":  # a role of its own in some forms, but a part of the assistant's turn
+                turn.role = "assistant"
+                if turns and turns[-1].role == "assistant" and turns[-1].supervised == turn.supervised:
+                    turns[-1].calls += turn.calls
                     continue
-                line = self.line + self.text.count("\n", self.at, error.pos)
-                start = f", in the value that starts on line {self.line}" if line > self.line else ""
-                raise BadInput(f"{self.path}, line {line} is not valid JSON: {error.msg}{start}.") from None
-            except (ValueError, RecursionError) as error:
-                raise BadInput(f"{self.path}, line {self.line} cannot be read: {error}.") from None
-            if end + 2 < len(self.text) or not self._read_more():  # a number may go on, as in 1e+5
-                self._move_to(end)
-                return value
-
-    def elements(self) -> Numbered:
-        """The elements of the array that comes next, each with its line number."""
-        self.skip("[")
-        while not self.skip("]"):
-            yield self.line, self.value()
-
-    def members(self) -> Iterator[str]:
-        """The keys of the object that comes next. The caller reads each one's value."""
-        self.skip("{")
-        while not self.skip("}"):
-            key = str(self.value())
-            self.skip(":")
-            yield key
-
-    def _move_to(self, end: int) -> None:
-        self.line += self.text.count("\n", self.at, end)
-        self.at = end
-
-    def _read_more(self) -> bool:
-        """Doubles what is held, so that a long row is decoded only a few times."""
-        held = len(self.text) - self.at
-        if more := self.file.read(max(CHUNK_CHARACTERS, min(held, MAX_ROW_CHARACTERS - held))):
-            self.text, self.at = self.text[self.at :] + more, 0
-        return bool(more)
+            turns.append(turn)
+    return turns
 
 
-def _json(path: File, unused: set[str]) -> Numbered:
-    """One array, an object that holds one, or objects one after another, on a line each or indented."""
-    holder = _key_of_rows(path)
-    with _opened(path) as file:
-        values = _JsonValues(file, path)
-        if values.peek() == "[":
-            yield from values.elements()
-            if values.peek():
-                raise BadInput(
-                    f"{path}, line {values.line}: the file goes on after its JSON array. Each row should be an object."
-                )
-        elif holder is not None:
-            for key in values.members():
-                if key == holder:
-                    yield from values.elements()
-                else:
-                    values.value()
-                    unused.add(key)
-        while values.peek():
-            yield values.line, values.value()
+def _read_message(message: Columns) -> list[Turn]:
+    """The message as a turn. Any tool results among its content parts come first, as turns of their own."""
+    role = str(message.take(message.find("from") or "role")).strip().lower()
+    if role not in ROLES:
+        raise BadRow(f"a turn's role is {role:.40}, but should be system, user, assistant or tool")
+    turn = Turn(ROLES[role], None)
+    if name := message.filled("weight", "train", "loss"):
+        weight = _with_numbers(_parsed(message.take_text(name)))
+        if weight not in (0, 1):
+            raise BadRow(f"a turn's {name} is {weight!s:.40}, but should be 0 or 1")
+        turn.supervised = bool(weight)
+    if name := message.filled("reasoning_content", "thinking", "reasoning"):
+        turn.reasoning = message.take_text(name)
+    if name := message.filled("tool_calls", "function_call", "tool_call", "function_calls"):
+        turn.calls = _read_calls(message.take(name))
+
+    content = message.take(message.find("content") or "value")
+    results = []
+    if turn.role == "call":
+        turn.calls += _read_calls(content) if content or not turn.calls else []
+    elif turn.role == "tool":
+        turn.content = _read_result(content)
+    elif isinstance(content, list):
+        results = _read_parts(content, turn)
+    elif content is not None or not (turn.calls or turn.reasoning):
+        turn.content = as_text(content, "content")
+    if (turn.calls or turn.reasoning) and turn.role not in ("assistant", "call"):
+        raise BadRow(f"a turn of the role {role} has tool calls or reasoning, which only an assistant's can have")
+    turn.extras = {name: _with_numbers(message[name]) for name in message.unread()}
+    return results if results and turn.content is None else [*results, turn]
 
 
-def _key_of_rows(path: File) -> str | None:
-    """The key of the only list of objects other than turns, if the file is one object that is not a row itself."""
-    holders = []
-    with _opened(path) as file, suppress(BadInput):  # the reader of the rows will name the fault
-        values = _JsonValues(file, path)
-        for key in values.members() if values.peek() == "{" else ():
-            if key.strip().lower() in {*FORMAT_COLUMNS, "chosen"}:
-                return None
-            if values.peek() != "[":
-                values.value()
-            elif {isinstance(each, dict) and not as_turns(each) for _, each in values.elements()} == {True}:
-                holders.append(key)
-        if values.peek():
-            return None
-    if holders[1:]:
-        raise BadInput(
-            f"{path} holds several lists of rows ({', '.join(holders):.200}). Put each in a file of its own."
-        )
-    return holders[0] if holders else None
+def _read_parts(parts: list[Any], turn: Turn) -> list[Turn]:
+    """Adds the content parts to `turn`. It returns the tool results among them, as turns of their own."""
+    results = []
+    for typed in parts:
+        part = typed if isinstance(typed, dict) else {"text": typed}
+        kind = part.get("type", "text")
+        if kind in ("text", "input_text", "output_text"):
+            turn.content = (turn.content or "") + as_text(part.get("text"), "text part")
+        elif kind in ("thinking", "reasoning"):
+            turn.reasoning += as_text(part.get(kind, part.get("text")), f"{kind} part")
+        elif kind in ("tool_use", "tool_call"):
+            turn.calls += _read_calls(part)
+        elif kind == "tool_result":
+            extras = {"tool_call_id": str(part["tool_use_id"])} if "tool_use_id" in part else {}
+            results.append(Turn("tool", _read_result(part.get("content")), extras=extras))
+        else:
+            raise BadRow(f"a turn has a part of the type {kind!s:.40}, but only text can be trained on")
+    if not parts and not turn.calls:
+        turn.content = ""
+    return results
 
 
-def _csv(path: File) -> Numbered:
-    csv.field_size_limit(MAX_ROW_CHARACTERS)
-    first = next((line for line in _lines(path) if line.strip(" \t\n,;")), "")
-    delimiter = "\t" if text_suffix(Path(str(path))) == ".tsv" else ","
-    with suppress(csv.Error):  # a single column has no delimiter to find
-        delimiter = csv.Sniffer().sniff(first, ",;\t|").delimiter
-    if declared := re.match(r'"?sep=(.)"?$', first, re.IGNORECASE):  # a first line for Excel
-        delimiter = declared[1]
-    spaced = 0 < first.count(delimiter) == first.count(f"{delimiter} ")  # typed as "a, b, c"
-    raw: list[str] = []  # the lines of the row at hand
-
-    def lines() -> Iterator[str]:
-        for text in _lines(path):
-            raw.append(text)
-            yield text
-
-    reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=spaced, strict=True)
-    header: list[str] = []
-    line = 1
-    try:
-        for cells in reader:
-            if not any(cell.strip() for cell in cells) or (declared and not header and raw == [first]):
-                pass
-            elif not header:
-                header = cells
-                unique_keys((name, None) for name in header if name.strip())
-            elif len(cells) != len(header):
-                raise csv.Error(
-                    f"it has {len(cells)} cells, but the header ({delimiter.join(header):.80}) has {len(header)}. "
-                    f"Quote a cell that holds {delimiter!r}, and remove any title above the header"
-                )
-            elif delimiter == "\t" and _could_be_rows(raw, len(header)):
-                raise BadInput(
-                    f"{path}, lines {line} to {reader.line_num} are ambiguous: they are one row if a quotation mark "
-                    f"opens a cell, and {len(raw)} if it is text. Save the file as CSV or JSON Lines."
-                )
-            else:
-                yield line, dict(zip(header, cells, strict=True))
-            line = reader.line_num + 1
-            raw.clear()
-    except (csv.Error, RepeatedKey) as error:
-        raise BadInput(f"{path}, line {line} is not valid CSV: {error}.") from None
+def _read_result(content: Any) -> str:
+    """A tool may answer with text, with content parts, or with any JSON."""
+    parts = content if isinstance(content, list) else []
+    if parts and all(isinstance(part, dict) and part.get("type") in ("text", "image", "image_url") for part in parts):
+        turn = Turn("tool", "")
+        _read_parts(parts, turn)
+        return turn.content or ""
+    if isinstance(content, list | dict):
+        content = json.dumps(_with_numbers(content), ensure_ascii=False, default=str)
+    return as_text(content, "content")
 
 
-def _could_be_rows(lines: list[str], columns: int) -> bool:
-    """Whether these lines could be separate rows of a TSV that quotes nothing. Doubled quotes show that it quotes."""
-    whole = all(line.count("\t") == columns - 1 for line in lines if line.strip())
-    return len(lines) > 1 and whole and not any('""' in line for line in lines)
+def _read_calls(value: Any) -> list[dict[str, Any]]:
+    calls = []
+    for call in _as_list(value):
+        function = call.get("function", call) if isinstance(call, dict) else None
+        if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+            raise BadRow(f"a tool call should be an object with a name and arguments, but is {call!s:.80}")
+        name = function["name"]
+        keys = [key for key in ("arguments", "parameters", "args", "input") if function.get(key) not in (None, "")]
+        if not keys and (others := function.keys() - {"name", "arguments", "id", "call_id", "type", "index"}):
+            raise BadRow(f"the call of {name:.40} has {', '.join(sorted(others)):.80}, but no arguments")
+        arguments = _parsed(function[keys[0]]) if keys else {}
+        if not isinstance(arguments, dict):
+            raise BadRow(f"the arguments of {name:.40} should be a JSON object, but are {arguments!s:.80}")
+        call_id = call.get("id") or call.get("call_id")
+        link = {} if call_id is None else {"id": str(call_id)}
+        calls.append(link | {"type": "function", "function": {"name": name, "arguments": arguments}})
+    return calls

@@ -5,30 +5,28 @@ import json
 import re
 from collections import Counter
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from rich.text import Text
 from transformers import AutoTokenizer
 
 from trainer.core import content, terminal
 from trainer.core.errors import BadInput, first_line
-from trainer.tasks import sources
-from trainer.tasks.causal_lm import preview
-from trainer.tasks.causal_lm.columns import BadRow
-from trainer.tasks.causal_lm.corpus import CachedSources, StreamedSources
+from trainer.tasks.causal_lm import corpus
 from trainer.tasks.causal_lm.encode import IGNORED, Encoder
+from trainer.tasks.causal_lm.files import MAX_ROW_CHARACTERS, RawRows
 from trainer.tasks.causal_lm.keys import LanguageData, LanguageModel
-from trainer.tasks.causal_lm.reader import Reader, column, has_tokens
-from trainer.tasks.causal_lm.rows import MAX_ROW_CHARACTERS
+from trainer.tasks.causal_lm.rows import BadRow
 from trainer.tasks.keys import COMPRESSIONS, matches
-from trainer.tasks.loading import Splits
+from trainer.tasks.sources import files_in, raise_if_connection_failed
 from trainer.utils.files import read_json, reading
 
-RECORD = "training_format.json"  # in an export: the format that `predict` lays a prompt out in
+FORMAT_FILE = "training_format.json"  # in an export: the format that `predict` lays a prompt out in
 
-# What reading takes in host memory, each an upper bound of what was measured.
+# What reading takes in host RAM, each an upper bound of what was measured.
 LIBRARY_BYTES = 16 * 2**20
 BYTES_PER_CHARACTER = 40  # for each character of the longest row, with its copies
 BYTES_PER_TOKEN = 8 * 2**10  # for each token of max_length: the tokenizer's work, and rows not yet written
@@ -41,44 +39,49 @@ class TextData:
     def __init__(self, settings: LanguageModel, data: LanguageData, max_length: int, vocabulary: int) -> None:
         self.settings, self.data, self.max_length, self.vocabulary = settings, data, max_length, vocabulary
         self.shows_first_row = True
-        self._sources: dict[str, CachedSources | StreamedSources] = {}  # of each split that has been opened
+        self._readers: dict[str, list[corpus.Reader]] = {}  # of each split that has been opened
 
     def dataset(self, split: str) -> Any:
-        if split == "eval":
-            return self._open("eval").rows() if self.data.sources("eval") else self._open("train").held_out()
-        rows: Any = self._open("train").rows()
-        if not self.shows_first_row:
+        read = corpus.streamed if self.data.streaming else corpus.cached
+        if not self.data.sources(split):
+            return read(self._open("train"), self.data.held_out, "eval")
+        rows: Any = read(self._open(split), self.data.held_out, "train")
+        if split == "eval" or not self.shows_first_row:
             return rows
         first = list(islice(rows, 1))
         for row in first:
             terminal.say("The first row, with its supervised part between « and »:")
-            terminal.say(preview.marked(row, self.decode, longest=400))
+            terminal.say(self.marked(row, longest=400))
         return chain(first, rows) if self.data.streaming else rows
 
+    def has_tokens(self, dataset: Any) -> bool:
+        """False if a subclass makes rows of its own."""
+        return corpus.has_tokens(dataset[0])
+
     def row_sizes(self, dataset: Any) -> np.ndarray:
-        return column(dataset, "length")
+        return corpus.column(dataset, "length")
 
     def loss_terms(self, dataset: Any) -> np.ndarray:
-        return column(dataset, "terms")
+        return corpus.column(dataset, "terms")
+
+    def row_keys(self, dataset: Any) -> np.ndarray | None:
+        return self.row_sizes(dataset) << 32 | corpus.column(dataset, "crc") if self.has_tokens(dataset) else None
 
     def fingerprint(self, dataset: Any) -> str:
         if not self._writes_date:
-            return hashlib.sha256(column(dataset, "crc").tobytes()).hexdigest()
+            return hashlib.sha256(corpus.column(dataset, "crc").tobytes()).hexdigest()
         # The template writes today's date, so compare only the starts of some answers. `file_digests` does the rest.
         labels = [np.asarray(dataset[index]["labels"]) for index in range(0, len(dataset), len(dataset) // 64 + 1)]
         return content.digest([len(dataset), self.tokenizer.chat_template, [row[row != IGNORED][:8] for row in labels]])
 
-    def row_keys(self, dataset: Any) -> np.ndarray | None:
-        if not has_tokens(dataset[0]):  # a subclass may make rows of its own
-            return None
-        return column(dataset, "length") << 32 | column(dataset, "crc")
-
     def file_digests(self) -> dict[str, str]:
         """The whole content of local files, where `fingerprint` covers only a part: a stream's, or dated prompts."""
-        is_partial = self.data.streaming or self._writes_date
-        splits = [split for split in ("train", "eval") if is_partial and self.data.sources(split)]
-        found = {split: [reader.file_digests() for reader in self._open(split).readers] for split in splits}
-        return {f"data.{split}": content.digest(digests) for split, digests in found.items()}
+        if not (self.data.streaming or self._writes_date):
+            return {}
+        return {
+            f"data.{split}": content.digest([reader.raw.file_digests() for reader in self._open(split)])
+            for split in filter(self.data.sources, ("train", "eval"))
+        }
 
     def warnings(self) -> list[str]:
         """Warns if a replaced chat template uses special tokens that the tokenizer lacks."""
@@ -89,41 +92,44 @@ class TextData:
         warning = f"model.chat_template writes {unknown}, which this tokenizer spells out as plain text."
         return [warning] if unknown else []
 
-    def show(self, splits: Splits, count: int, as_json: bool) -> list[dict[str, list[int]]]:
-        """For the command `data`. Returns the first `count` training rows."""
-        self.shows_first_row = False
-        rows = preview.show_splits(splits, count, None if as_json else self.decode)
-        for opened in self._sources.values():
-            opened.say_totals()
-        return rows
-
     def reading_bytes(self) -> int:
         """Rows are read one at a time, so the longest possible row sets the memory."""
-        named = [source.path for split in ("train", "eval") for source in self.data.sources(split)]
-        longest = min(max(map(_largest_file, named)), MAX_ROW_CHARACTERS)
+        longest = max(_longest_row(source.path) for source in self.data.sources("train") + self.data.sources("eval"))
         fixed = LIBRARY_BYTES + BYTES_PER_WORD * self.vocabulary
         return fixed + BYTES_PER_CHARACTER * longest + BYTES_PER_TOKEN * self.max_length
 
     def decode(self, ids: list[int]) -> str:
-        if self.tokenizer is None:
-            return str(ids)
-        return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        return str(ids) if self.tokenizer is None else self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+    def marked(self, row: Any, longest: int | None = None) -> Text:
+        """The row's text, with its supervised parts between « and ». A part past `longest` loses its middle."""
+        shown = Text()
+        tokens = zip(row["input_ids"], row["labels"], strict=True)
+        for supervised, run in groupby(tokens, key=lambda token: token[1] != IGNORED):
+            text = self.decode([int(token) for token, _ in run])
+            if longest and len(text) > longest:
+                text = f"{text[: longest // 2]} … {text[-longest // 2 :]}"
+            shown += terminal.plain(f"«{text}»", "green") if supervised else terminal.plain(text, "dim")
+        return shown
+
+    def say_totals(self) -> None:
+        """For streams that have not reached their end. Every other source has printed its totals."""
+        for reader in chain(*self._readers.values()):
+            reader.say()
 
     def taught(self) -> dict[str, Any]:
         """The stop tokens of the training rows that have been read, and the number of rows in each format."""
-        if "train" not in self._sources:
-            return {}
-        reports = self._sources["train"].reports
-        return {
-            "stops": list(dict.fromkeys(token for report in reports for token in report.stops)),
-            "formats": dict(sum((Counter(report.formats) for report in reports), Counter[str]())),
-        }
+        reports = [reader.report for reader in self._readers.get("train", []) if reader.report.rows]
+        stops = dict.fromkeys(token for report in reports for token in report.stops)
+        formats = sum((Counter(report.formats) for report in reports), Counter[str]())
+        return {"stops": list(stops), "formats": dict(formats)} if reports else {}
 
     def export(self, folder: Path, formats: dict[str, int]) -> None:
-        if "train" in self._sources:
-            self._sources["train"].say_totals()
+        """`formats` counts the training rows of each. The commonest format with an answer is the one to prompt in."""
+        self.say_totals()
         if formats:
-            record_formats(folder, formats)
+            commonest = max(formats, key=lambda name: (name in ("chat", "instruction", "prompt"), formats[name]))
+            (folder / FORMAT_FILE).write_text(json.dumps({"format": commonest}) + "\n")
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -131,23 +137,23 @@ class TextData:
         name = self.settings.tokenizer or self.settings.name
         cause = "it has no vocabulary"  # transformers makes an empty one for a folder with only a config
         try:
-            tokenizer = self._from_pretrained(AutoTokenizer, name)
+            tokenizer = self._load_tokenizer(name)
         except Exception as error:
-            sources.raise_if_connection_failed("model.tokenizer", name, error)
+            raise_if_connection_failed("model.tokenizer", name, error)
             tokenizer, cause = None, first_line(error)
         if tokenizer is None or len(tokenizer) <= len(tokenizer.get_added_vocab()) + 2:
             if self.settings.tokenizer or self.settings.chat_template:
                 raise BadInput(f"model.tokenizer: {name} has no usable tokenizer ({cause}). Name one that has.")
             return None
         if self.settings.chat_template:
-            tokenizer.chat_template = self._chat_template(self.settings.chat_template)
+            tokenizer.chat_template = self._load_template(self.settings.chat_template)
         return tokenizer
 
     @property
     def _writes_date(self) -> bool:
         return self.tokenizer is not None and "strftime_now" in str(self.tokenizer.chat_template)
 
-    def _chat_template(self, name: str) -> Any:
+    def _load_template(self, name: str) -> Any:
         for file in (Path(name), Path(name, "chat_template.jinja")):
             if file.is_file():
                 with reading(file):
@@ -156,7 +162,7 @@ class TextData:
         try:
             if name.endswith(".jinja"):
                 cause = "there is no such file"
-            elif template := self._from_pretrained(AutoTokenizer, name).chat_template:
+            elif template := self._load_tokenizer(name).chat_template:
                 return template
         except Exception as error:
             cause = first_line(error)
@@ -164,33 +170,26 @@ class TextData:
             f"model.chat_template: {name:.200} gives no template ({cause}). Name a .jinja file, or a chat model."
         )
 
-    def _from_pretrained(self, auto_class: Any, name: str) -> Any:
+    def _load_tokenizer(self, name: str) -> Any:
         revision = self.settings.revision if name == self.settings.name else None
-        return auto_class.from_pretrained(name, revision=revision, trust_remote_code=self.settings.trust_remote_code)
+        return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=self.settings.trust_remote_code)
 
-    def _open(self, split: str) -> CachedSources | StreamedSources:
-        if split not in self._sources:
+    def _open(self, split: str) -> list[corpus.Reader]:
+        if split not in self._readers:
             data = self.data
             encoder = self.encoder_class(self.tokenizer, self.max_length, data.as_chat, data.long_text == "split")
-            readers = [Reader(split, source, data, encoder, self.vocabulary) for source in data.sources(split)]
-            self._sources[split] = (StreamedSources if data.streaming else CachedSources)(readers, data.held_out)
-        return self._sources[split]
-
-
-def record_formats(folder: Path, rows: dict[str, int]) -> None:
-    """`rows` counts the training rows of each format. The commonest format with an answer is the one to prompt in."""
-    commonest = max(rows, key=lambda name: (name in ("chat", "instruction", "prompt"), rows[name]))
-    (folder / RECORD).write_text(json.dumps({"format": commonest}) + "\n")
+            sources = [RawRows(split, source, data) for source in data.sources(split)]
+            self._readers[split] = [corpus.Reader(raw, encoder, self.vocabulary) for raw in sources]
+        return self._readers[split]
 
 
 def prompt_ids(folder: Path, tokenizer: Any, text: str) -> list[int]:
     """The tokens that training put before an answer to `text`, for the model in `folder`."""
-    record = Path(folder, RECORD)
-    row_format = read_json(record)["format"] if record.is_file() else "input_ids"
+    file = Path(folder, FORMAT_FILE)
+    row_format = read_json(file)["format"] if file.is_file() else "input_ids"
     if row_format == "input_ids":
-        row_format, how = (
-            ("chat", "through the chat template") if tokenizer.chat_template else ("text", "as plain text")
-        )
+        row_format = "chat" if tokenizer.chat_template else "text"
+        how = "through the chat template" if tokenizer.chat_template else "as plain text"
         terminal.warn(f"{folder} does not say how its training rows were laid out, so the prompt goes {how}.")
     try:
         return Encoder(tokenizer).prompt(text, row_format)
@@ -198,11 +197,9 @@ def prompt_ids(folder: Path, tokenizer: Any, text: str) -> list[int]:
         raise BadInput(f"The prompt {text!r:.80} cannot be used: {error}.") from None
 
 
-def _largest_file(source: str) -> int:
+def _longest_row(source: str) -> int:
     """An upper bound on a row's characters: its file's size, if that is here and not compressed."""
-    try:
-        files = sources.files_in(matches(source))
-        packed = any(file.suffix.lower() in (".parquet", *COMPRESSIONS) for file in files)
-        return max(file.stat().st_size for file in files) if files and not packed else MAX_ROW_CHARACTERS
-    except OSError:
+    files = files_in(matches(source))
+    if not files or any(file.suffix.lower() in (".parquet", *COMPRESSIONS) or not file.exists() for file in files):
         return MAX_ROW_CHARACTERS
+    return min(max(file.stat().st_size for file in files), MAX_ROW_CHARACTERS)

@@ -15,8 +15,8 @@ from trainer.core.errors import BadInput
 from trainer.tasks import model_folder
 from trainer.tasks.causal_lm import adapter
 from trainer.tasks.causal_lm.base_model import BaseModel
+from trainer.tasks.causal_lm.corpus import has_tokens
 from trainer.tasks.causal_lm.keys import LanguageModel
-from trainer.tasks.causal_lm.reader import has_tokens
 from trainer.tasks.causal_lm.text import TextData
 
 TOKENIZER_FILES = (

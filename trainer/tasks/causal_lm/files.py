@@ -1,0 +1,356 @@
+"""A source's rows, from JSON, CSV, text and Parquet files: each with its place in its file, and its values as typed.
+
+They are not read through `datasets`, which would turn the answer 007 into 7.
+"""
+
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import math
+import re
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any, TextIO
+
+from trainer.core import terminal
+from trainer.core.errors import BadInput, first_line
+from trainer.tasks.causal_lm.encode import FORMAT_COLUMNS
+from trainer.tasks.causal_lm.keys import LanguageData
+from trainer.tasks.causal_lm.rows import AS_TYPED, as_messages
+from trainer.tasks.keys import COMPRESSIONS, TEXT_SUFFIXES, Source, find_source, text_suffix
+from trainer.tasks.sources import BLOCK_BYTES, DataSet, HubFile, Part, files_in, warn_of_strays, without_eval
+from trainer.utils.files import RepeatedKey, digest_of, reading, unique_keys
+
+MAX_ROW_CHARACTERS = 16 * 2**20
+CHUNK_CHARACTERS = 2**14
+_JSON = json.JSONDecoder(**AS_TYPED, object_pairs_hook=unique_keys)
+_GAP: Any = re.compile(r"[\s,]*")
+
+File = Any  # a Path or a HubFile
+Placed = Iterator[tuple[str, Any]]  # rows, each after its place, such as "a.jsonl, line 3"
+
+
+class RawRows:
+    """The rows of one source: files on this machine, or a dataset with named splits."""
+
+    def __init__(self, split: str, source: Source, data: LanguageData) -> None:
+        self.key, self.source, self.streaming = f"data.{split}", source, data.streaming
+        self.name = f"{self.key}, {source}" if len(data.sources(split)) > 1 else self.key
+        self.data_set = DataSet(self.key, source)
+        self.unused_keys: set[str] = set()  # those beside the rows, in a JSON object that holds them
+        files = [] if source.name or source.split else _list_files(self.key, source.path)
+        self.files = without_eval(files, data) if split == "train" else files
+        if len(self.files) > 1:
+            names = ", ".join(file.name for file in self.files)
+            terminal.say(f"{self.key}: reading {len(self.files)} files: {names:.500}")
+
+    def __iter__(self) -> Placed:
+        if self.files:
+            yield from self._read_files(self.files)
+            return
+        with self.data_set.explained():
+            for part in self.data_set.parts:
+                yield from self._read_part(part)
+
+    def version(self) -> Any:
+        """Changes when the rows do, or their places."""
+        if self.files:
+            return self.files, self.file_digests()
+        with self.data_set.explained():
+            return [(part.spec, self.data_set.version(part.split)) for part in self.data_set.parts]
+
+    def file_digests(self) -> list[str]:
+        """Digests of the source's files that are on this machine."""
+        files: list[File] = self.files
+        if not files and self.data_set.is_local:
+            files = [file for part in self.data_set.parts for file in self.data_set.files(part.split)]
+        digests = []
+        for file in files:
+            with reading(file):
+                digests.append(digest_of(file))
+        return digests
+
+    def _read_part(self, part: Part) -> Placed:
+        data_set = self.data_set
+        if self.streaming and part.needs_length:
+            raise BadInput(
+                f"{self.key}: a stream has no length, so {part.spec} cannot be read. Name rows, as in train[:1000]."
+            )
+        if data_set.is_parquet_slice(part):
+            for url, rows in data_set.pieces(part):
+                # If most of a file is needed, a download is faster, and leaves a copy for other slices.
+                file = HubFile(url, downloads=not self.streaming and 2 * len(rows) > data_set.row_count(url))
+                yield from islice(_parquet(file, rows.start), len(rows))
+        else:
+            start, stop = part.bounds(lambda: sum(1 for _ in self._read_split(part)))
+            yield from islice(self._read_split(part), start, stop)
+
+    def _read_split(self, part: Part) -> Placed:
+        downloads = not (self.streaming or part.ends_early)
+        if files := self.data_set.files(part.split, downloads):
+            return self._read_files(files)
+        table = self.data_set.table(part.split) if downloads else self.data_set.stream(part.split)
+        return _arrow_rows(table, f"{self.source.path} {part.split}")
+
+    def _read_files(self, files: list[File]) -> Placed:
+        for path in files:
+            suffix = text_suffix(Path(str(path)))
+            if suffix == ".parquet":
+                yield from _parquet(path)
+            elif suffix == ".txt":
+                yield from _text(path)
+            elif suffix in (".csv", ".tsv"):
+                yield from _csv(path, "\t" if suffix == ".tsv" else ",")
+            else:
+                yield from _json(path, self.unused_keys)
+
+
+def _list_files(key: str, source: str) -> list[Path]:
+    """The data files of `source`, but for hidden ones; none for a hub id."""
+    found = find_source(key, source)
+    every = files_in(found)
+    if copies := set(every) & {Path(f"{file}{end}") for file in every for end in COMPRESSIONS}:
+        terminal.warn(f"{key}: {min(copies)} is left out, as is any compressed file whose unpacked copy is read.")
+    files = [file for file in every if text_suffix(file) and file not in copies]
+    if found and not files:
+        raise BadInput(
+            f"{key}: {source} should be, or hold, files that end in {', '.join(sorted(TEXT_SUFFIXES))}. "
+            f"All but Parquet may be compressed as {', '.join(COMPRESSIONS)}; unpack any other archive."
+        )
+    warn_of_strays(key, sorted(set(every) - set(files) - copies), "of a kind that is read")
+    return files
+
+
+def _parquet(path: File, start: int = 0) -> Placed:
+    """The rows from `start` on. The row groups before it are not read."""
+    import datasets
+    import pyarrow.parquet
+
+    try:
+        # With no threads and no reading ahead, so that nothing is fetched in vain or still under way at exit.
+        with path.open("rb") as raw:
+            file = pyarrow.parquet.ParquetFile(raw, buffer_size=BLOCK_BYTES, pre_buffer=False)
+            features = datasets.Features.from_arrow_schema(file.schema_arrow)  # it decodes columns of JSON
+            groups, skipped = list(range(file.num_row_groups)), start
+            while groups and skipped >= file.metadata.row_group(groups[0]).num_rows:
+                skipped -= file.metadata.row_group(groups.pop(0)).num_rows
+            batches = (batch for group in groups for batch in file.iter_batches(64, [group], use_threads=False))
+            rows = islice((row for batch in batches for row in batch.to_pylist()), skipped, None)
+            yield from _arrow_rows(map(features.decode_example, rows), str(path), start)
+    except (OSError, ValueError, pyarrow.ArrowException) as error:
+        raise BadInput(f"{path} cannot be read as Parquet: {first_line(error)}") from None
+
+
+def _arrow_rows(table: Iterable[dict[str, Any]], name: str, start: int = 0) -> Placed:
+    for number, row in enumerate(table, start + 1):
+        yield f"{name}, row {number}", {column: _without_nulls(value) for column, value in row.items()}
+
+
+def _without_nulls(value: Any) -> Any:
+    """Drops null fields. Arrow gives each object in a column every key, so one tool would gain another's arguments."""
+    if isinstance(value, dict):
+        cleaned = {key: _without_nulls(inner) for key, inner in value.items()}
+        return {key: inner for key, inner in cleaned.items() if inner is not None}
+    if isinstance(value, list) and value and isinstance(value[0], dict | list):
+        return list(map(_without_nulls, value))
+    return None if isinstance(value, float) and math.isnan(value) else value
+
+
+@contextmanager
+def _opened(path: File) -> Iterator[TextIO]:
+    import pyarrow
+
+    unpackers: dict[str, Callable[[Any], Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+    unpackers[".zst"] = lambda raw: pyarrow.input_stream(raw, "zstd")
+    unpack = unpackers.get(Path(str(path)).suffix.lower(), lambda raw: raw)
+    try:
+        with reading(path), path.open("rb") as raw, io.TextIOWrapper(unpack(raw), encoding="utf-8-sig") as file:
+            yield file
+    except (EOFError, zlib.error, lzma.LZMAError) as error:
+        raise BadInput(f"{path} cannot be unpacked: {first_line(error)}.") from None
+
+
+def _check_row(text: str, path: File, line: int) -> None:
+    if "\0" in text:
+        raise BadInput(f"{path}, line {line} holds NUL bytes, as the UTF-16 encoding does. Save it as UTF-8.")
+    if len(text) > MAX_ROW_CHARACTERS:
+        raise BadInput(f"{path}, line {line} is longer than {MAX_ROW_CHARACTERS:,} characters, the limit for a row.")
+
+
+def _lines(path: File) -> Iterator[str]:
+    with _opened(path) as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+            _check_row(line, path, number)
+            yield line
+
+
+def _text(path: File) -> Placed:
+    for number, line in enumerate(_lines(path), 1):
+        if line.strip():
+            yield f"{path}, line {number}", {"text": line.rstrip("\n")}
+
+
+def _csv(path: File, delimiter: str) -> Placed:
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    first = next((line for line in _lines(path) if line.strip(" \t\n,;")), "")
+    with suppress(csv.Error):  # a single column has no delimiter to find
+        delimiter = csv.Sniffer().sniff(first, ",;\t|").delimiter
+    if declared := re.match(r'"?sep=(.)"?$', first, re.IGNORECASE):  # a first line for Excel
+        delimiter = declared[1]
+    spaced = 0 < first.count(delimiter) == first.count(f"{delimiter} ")  # typed as "a, b, c"
+    raw: list[str] = []  # the lines of the row at hand
+
+    def lines() -> Iterator[str]:
+        for text in _lines(path):
+            raw.append(text)
+            yield text
+
+    reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    header: list[str] = []
+    line = 1
+    try:
+        for cells in reader:
+            if not any(cell.strip() for cell in cells) or (declared and not header and raw == [first]):
+                pass
+            elif not header:
+                header = cells
+                unique_keys((name, None) for name in header if name.strip())
+            elif len(cells) != len(header):
+                raise csv.Error(
+                    f"it has {len(cells)} cells, but the header ({delimiter.join(header):.80}) has {len(header)}. "
+                    f"Quote a cell that holds {delimiter!r}, and remove any title above the header"
+                )
+            elif delimiter == "\t" and _could_be_rows(raw, len(header)):
+                raise BadInput(
+                    f"{path}, lines {line} to {reader.line_num} are ambiguous: they are one row if a quotation mark "
+                    f"opens a cell, and {len(raw)} if it is text. Save the file as CSV or JSON Lines."
+                )
+            else:
+                yield f"{path}, line {line}", dict(zip(header, cells, strict=True))
+            line = reader.line_num + 1
+            raw.clear()
+    except (csv.Error, RepeatedKey) as error:
+        raise BadInput(f"{path}, line {line} is not valid CSV: {error}.") from None
+
+
+def _could_be_rows(lines: list[str], columns: int) -> bool:
+    """Whether these lines could be separate rows of a TSV that quotes nothing. Doubled quotes show that it quotes."""
+    whole = all(line.count("\t") == columns - 1 for line in lines if line.strip())
+    return len(lines) > 1 and whole and not any('""' in line for line in lines)
+
+
+def _json(path: File, unused_keys: set[str]) -> Placed:
+    """One array, an object that holds one, or objects one after another, on a line each or indented."""
+    key_of_rows = _key_of_rows(path)
+    with _opened(path) as file:
+        reader = _JsonReader(file, path)
+        if reader.peek() == "[":
+            yield from reader.elements()
+            if reader.peek():
+                raise BadInput(f"{reader.place}: the file goes on after its JSON array. Each row should be an object.")
+        elif key_of_rows is not None:
+            for key in reader.keys_of_object():
+                if key == key_of_rows:
+                    yield from reader.elements()
+                else:
+                    reader.value()
+                    unused_keys.add(key)
+        while reader.peek():
+            yield reader.place, reader.value()
+
+
+def _key_of_rows(path: File) -> str | None:
+    """The key of the only list of objects other than turns, if the file is one object that is not a row itself."""
+    found = []
+    with _opened(path) as file, suppress(BadInput):  # `_json` will name the fault
+        reader = _JsonReader(file, path)
+        if reader.peek() != "{":
+            return None
+        for key in reader.keys_of_object():
+            if key.strip().lower() in {*FORMAT_COLUMNS, "chosen"}:
+                return None
+            if reader.peek() != "[":
+                reader.value()
+            elif {isinstance(each, dict) and not as_messages(each) for _, each in reader.elements()} == {True}:
+                found.append(key)
+        if reader.peek():
+            return None
+    if len(found) > 1:
+        raise BadInput(f"{path} holds several lists of rows ({', '.join(found):.200}). Put each in a file of its own.")
+    return found[0] if found else None
+
+
+class _JsonReader:
+    """Decodes a file one value at a time. `json.load` would take several times the file's size in host RAM."""
+
+    def __init__(self, file: TextIO, path: File) -> None:
+        self.file, self.path = file, path
+        self.text = ""  # the part of the file that is in memory
+        self.at = 0  # how much of `text` has been decoded
+        self.line = 1
+
+    @property
+    def place(self) -> str:
+        return f"{self.path}, line {self.line}"
+
+    def peek(self) -> str:
+        """The next character that is neither white space nor a comma; none at the end of the file."""
+        while True:
+            self._move_to(_GAP.match(self.text, self.at).end())
+            if self.at < len(self.text) or not self._read_more():
+                return self.text[self.at : self.at + 1]
+
+    def value(self) -> Any:
+        self.peek()
+        while True:
+            try:
+                value, end = _JSON.raw_decode(self.text, self.at)
+            except json.JSONDecodeError as error:
+                _check_row(self.text[self.at :], self.path, self.line)
+                # A value that is only cut short fails in the last line read so far.
+                if self.text.find("\n", error.pos) < 0 and self._read_more():
+                    continue
+                line = self.line + self.text.count("\n", self.at, error.pos)
+                start = f", in the value that starts on line {self.line}" if line > self.line else ""
+                raise BadInput(f"{self.path}, line {line} is not valid JSON: {error.msg}{start}.") from None
+            except (ValueError, RecursionError) as error:
+                raise BadInput(f"{self.place} cannot be read: {error}.") from None
+            if end + 2 < len(self.text) or not self._read_more():  # a number may go on, as in 1e+5
+                self._move_to(end)
+                return value
+
+    def elements(self) -> Placed:
+        """The elements of the array that comes next."""
+        self._skip("[")
+        while not self._skip("]"):
+            yield self.place, self.value()
+
+    def keys_of_object(self) -> Iterator[str]:
+        """The keys of the object that comes next. The caller reads each one's value."""
+        self._skip("{")
+        while not self._skip("}"):
+            key = str(self.value())
+            self._skip(":")
+            yield key
+
+    def _skip(self, character: str) -> bool:
+        is_next = self.peek() == character
+        self.at += is_next
+        return is_next
+
+    def _move_to(self, end: int) -> None:
+        self.line += self.text.count("\n", self.at, end)
+        self.at = end
+
+    def _read_more(self) -> bool:
+        """Doubles what is held, so that a long row is decoded only a few times."""
+        held = len(self.text) - self.at
+        if more := self.file.read(max(CHUNK_CHARACTERS, min(held, MAX_ROW_CHARACTERS - held))):
+            self.text, self.at = self.text[self.at :] + more, 0
+        return bool(more)
