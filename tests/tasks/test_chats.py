@@ -133,6 +133,13 @@ def test_every_form_of_a_round_of_tools_gives_the_same_row(row):
     assert not encoded.unused and not encoded.losses
 
 
+@pytest.mark.parametrize("spell", [dict, json.dumps], ids=["an object", "a string"])
+def test_a_number_among_a_calls_arguments_stays_a_number(spell):
+    arguments = {"count": 5, "sizes": [1.5], "code": "007"}
+    called = answer(None, function_call={"name": "f", "arguments": spell(arguments)})
+    assert f"<|do|>f{json.dumps(arguments)}<|done|>" in shown({"messages": [user("q"), called]})
+
+
 SHORT = each("{{ m.role[0] }}:{{ m.content }}CALLS</s>", "{{ 'a:' if add_generation_prompt }}")
 THINKS = each("<|{{ m.role }}|>{{ m.content }}</s>", "{{ '<|assistant|><reason>' if add_generation_prompt }}")
 SWITCHED = each("<|{{ m.role }}|>{{ m.content | replace('/fast', '') | trim }}</s>")

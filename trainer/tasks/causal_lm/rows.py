@@ -338,7 +338,7 @@ def _read_calls(value: Any) -> list[dict[str, Any]]:
         keys = [key for key in ("arguments", "parameters", "args", "input") if function.get(key) not in (None, "")]
         if not keys and (others := function.keys() - {"name", "arguments", "id", "call_id", "type", "index"}):
             raise BadRow(f"the call of {name:.40} has {', '.join(sorted(others)):.80}, but no arguments")
-        arguments = _parsed(function[keys[0]]) if keys else {}
+        arguments = _with_numbers(_parsed(function[keys[0]])) if keys else {}
         if not isinstance(arguments, dict):
             raise BadRow(f"the arguments of {name:.40} should be a JSON object, but are {arguments!s:.80}")
         call_id = call.get("id") or call.get("call_id")
