@@ -171,7 +171,7 @@ class Template:
 
     def _message(self, turn: Turn) -> dict[str, Any]:
         is_known = turn.role != "developer" or "developer" in self.source
-        message = turn.extras | {"role": turn.role if is_known else "system"}
+        message: dict[str, Any] = turn.extras | {"role": turn.role if is_known else "system"}
         if turn.content is not None or self._empty_content or not turn.calls:
             text = turn.content or ""
             message["content"] = [{"type": "text", "text": text}] if self._in_parts else text
