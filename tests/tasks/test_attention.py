@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.tasks.language import batch_of, objective_of, own_model, rows_of, task_of
-from trainer.tasks.causal_lm import attention
+from trainer.tasks.causal_lm import packing
 
 
 def plain_attention(query, key, value, lengths, scale, window):
@@ -36,7 +36,7 @@ def flash(monkeypatch):
         attended = plain_attention(query, key, value, lengths, options["scale"], left + 1)
         return torch.empty_like(query).copy_(attended), torch.zeros(query.shape[1], len(query)), *torch.zeros(3, 2)
 
-    monkeypatch.setattr(attention, "_has_flash", lambda device: True)
+    monkeypatch.setattr(packing, "_has_flash", lambda device: True)
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("_flash_attention_forward", forward, "CPU")
         yield key_heads
@@ -46,21 +46,21 @@ def assert_attends_plainly(dtype, window=None):
     torch.manual_seed(0)
     lengths = [7, 2, 12]
     parts = [torch.randn(sum(lengths), heads, 8).to(dtype) for heads in (4, 2, 2)]
-    attended, _ = attention.packed_attention(
+    attended, _ = packing.attention(
         None,
         *(part.transpose(0, 1)[None] for part in parts),
         None,
         scaling=0.2,
         sliding_window=window,
-        **attention.pack_inputs(lengths),
+        **packing.collate(rows_of(*lengths), packs=True)["inputs"],
     )
     torch.testing.assert_close(attended[0].float(), plain_attention(*parts, lengths, 0.2, window), atol=0.02, rtol=0)
 
 
 @pytest.mark.parametrize("window", [None, 3])
-@pytest.mark.parametrize("takes_groups", sorted({False, attention.TAKES_GROUPS}))
+@pytest.mark.parametrize("takes_groups", sorted({False, packing.FLASH_TAKES_GROUPS}))
 def test_flash_gets_the_whole_pack_and_grouped_keys_as_they_are(window, takes_groups, flash, monkeypatch):
-    monkeypatch.setattr(attention, "TAKES_GROUPS", takes_groups)
+    monkeypatch.setattr(packing, "FLASH_TAKES_GROUPS", takes_groups)
     assert_attends_plainly(torch.bfloat16, window)
     assert flash == [2 if takes_groups else 4]
 

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, LlamaForCausalLM
 from tests.support import models, reference
 from tests.tasks.language import ARCHITECTURES, batch_of, gradients, objective_of, own_model, rows_of, task_of
 from trainer import BadInput
-from trainer.tasks.causal_lm import head, proof
+from trainer.tasks.causal_lm import head, method
 from trainer.tasks.causal_lm.task import CausalLM
 
 PADDED = {"bloom", "qwen2_moe", "phimoe", "mamba", "lfm2"}
@@ -38,15 +38,14 @@ def test_the_loss_and_gradients_are_the_models_own(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(head, "CHUNK_TOKENS", 16)
     own, task = own_model(kind, tmp_path), task_of(tmp_path)
     assert task.pads_rows == (kind in PADDED)
-    assert task.method.logits is not None, "the full logits would be made"
+    assert task.method.logit_transform is not None, "the full logits would be made"
     assert_own_loss_and_gradients(task, own)
 
 
-def test_longrope_goes_by_each_rows_length_when_rows_are_padded(tmp_path, monkeypatch):
-    monkeypatch.setattr(proof, "FASTEST_FIRST", proof.FASTEST_FIRST[1:])
-    monkeypatch.setattr(proof, "_proven", {})
+def test_longrope_goes_by_each_rows_length_when_rows_are_padded(tmp_path):
     own, task = own_model("phi3", tmp_path), task_of(tmp_path)
-    assert task.pads_rows
+    task.method = method.fastest_method(own, task.max_length, may_pack=False)
+    assert not task.method.packs
     assert_own_loss_and_gradients(task, own)
 
 
@@ -91,15 +90,15 @@ def test_lora_on_mamba_trains_every_adapter(tmp_path):
 
 def test_lora_dropout_on_fused_experts_names_its_key(tmp_path):
     own_model("qwen3_moe", tmp_path)
-    with pytest.raises(BadInput, match=r"Set model\.lora_dropout=0"):
+    with pytest.raises(BadInput, match=r"does not work with lora_dropout.*Change .*model\.lora_dropout"):
         task_of(tmp_path, lora_rank=2, lora_dropout=0.1).build_skeleton()
 
 
 def test_a_70b_shape_is_proven_without_drawing_a_random_number(tmp_path, monkeypatch):
-    monkeypatch.setattr(proof, "_proven", {})
+    monkeypatch.setattr(method, "_proven", {})
     before = torch.get_rng_state()
     task = task_of(models.write_shape(tmp_path, models.LLAMA_70B))
-    assert task.method.packs and task.method.logits
+    assert task.method.packs and task.method.logit_transform
     assert torch.equal(torch.get_rng_state(), before)
 
 
@@ -114,9 +113,9 @@ def test_a_shortcut_is_dropped_for_a_model_that_only_looks_ordinary(tmp_path, mo
         return output
 
     monkeypatch.setattr(LlamaForCausalLM, "forward", unusual)
-    monkeypatch.setattr(proof, "_proven", {})
+    monkeypatch.setattr(method, "_proven", {})
     own, task = own_model("llama", tmp_path), task_of(tmp_path)
-    assert task.pads_rows and task.method.logits is None
+    assert task.pads_rows and task.method.logit_transform is None
     assert_own_loss_and_gradients(task, own)
 
 

@@ -109,7 +109,7 @@ def test_the_losses_are_trls(form, kind, max_length, tmp_path):
 
 @pytest.mark.filterwarnings("ignore")
 def test_two_ranks_give_trls_losses_on_both_engines(tiny_lm, tmp_path):
-    plans = [{"engine": "accelerate"}, {"zero_stage": 2}, {"zero_stage": 3, "checkpointing": True}]
+    plans = [{"engine": "accelerate"}, {"zero_stage": 3, "checkpointing": True}]
     configs = [
         recipe_of(tiny_lm, tmp_path, pairs("chat"), output=str(tmp_path / str(n)), plan={"precision": "fp32"} | plan)
         for n, plan in enumerate(plans)

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tests.tasks.language import batch_of, gradients, own_model, rows_of, task_of
-from trainer.tasks.causal_lm import head, proof
+from trainer.tasks.causal_lm import head
 
 
 @pytest.mark.parametrize("way", ["chunks", "full logits"])
@@ -23,7 +23,7 @@ def test_a_large_offset_shared_by_the_logits_costs_no_precision(dtype, half_weig
     with torch.no_grad():  # one feature is always 64, and adds 4,096 to every logit
         norm.weight[0], norm.bias[0], own.get_output_embeddings().weight[:, 0] = 0, 64, 64
     task, rows = task_of(tmp_path), rows_of(20, 31)
-    task.method = replace(task.method, logits=None if way == "full logits" else task.method.logits)
+    task.method = task.method if way == "chunks" else replace(task.method, logit_transform=None)
     model = task.build_model()
     model.load_state_dict(own.state_dict())
     model.to(dtype if half_weights else torch.float32)
@@ -45,7 +45,7 @@ def test_a_head_with_a_bias_has_its_gradients(tmp_path):
     own, task = own_model("phi", tmp_path, intermediate_size=48), task_of(tmp_path)
     ids = torch.tensor([rows_of(12)[0]["input_ids"]])
     (own(ids, labels=ids).loss * 11).backward()
-    for method in (task.method, replace(task.method, logits=None)):
+    for method in (task.method, replace(task.method, logit_transform=None)):
         task.method = method
         model = task.build_model()
         task.loss(model, batch_of(task, rows_of(12))).backward()
@@ -79,8 +79,10 @@ def test_a_chunk_takes_three_products_and_two_passes():
         tokens = head.chunk_tokens(model.weight)
         hidden = torch.empty(1, tokens, 2048, dtype=torch.bfloat16, requires_grad=True)
         with Passes([tokens, 50304]) as passes:
-            places = torch.arange(tokens)
-            head.cross_entropy(model, {"hidden": hidden}, places, places, head.Logits(), summed=True)[0].backward()
+            indices = torch.arange(tokens)
+            head.cross_entropy(model, {"hidden": hidden}, indices, indices, head.LogitTransform(), summed=True)[
+                0
+            ].backward()
     assert passes.names == ["mm", "log_softmax", "exp", "mm", "addmm_"]
 
 
@@ -100,14 +102,3 @@ def test_the_head_is_installed_in_place_and_keeps_its_name(tmp_path):
     assert [(name, module, type(module).__name__) for name, module in model.named_modules()] == layers
     assert isinstance(model.lm_head, head.Linear) and model.lm_head.weight is model.model.embed_tokens.weight
     assert not any("forward" in vars(module) for module in model.modules())
-
-
-def test_the_released_functions_work_on_a_plain_model(tmp_path):
-    model, ids = own_model("cohere", tmp_path), torch.tensor([rows_of(9)[0]["input_ids"]])
-    expected = model(ids, labels=ids).loss * 8
-    found = head.probe_logits(model, {"input_ids": ids})
-    assert found == head.Logits(0.25)
-    torch.testing.assert_close(
-        head.cross_entropy(model, {"input_ids": ids}, torch.arange(8), ids[0, 1:], found, summed=True)[0], expected
-    )
-    assert proof.can_pack(model) and not proof.can_pack(own_model("bloom", tmp_path))

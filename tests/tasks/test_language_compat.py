@@ -5,7 +5,7 @@ from torch.nn import functional as F
 from transformers.integrations import sdpa_attention
 
 from tests.tasks.language import own_model
-from trainer.tasks.causal_lm import method
+from trainer.tasks.causal_lm import packing
 
 
 def test_a_config_chooses_its_models_kernels(tmp_path, monkeypatch):
@@ -27,6 +27,6 @@ def test_a_v100_gets_repeated_heads_from_transformers(tmp_path, monkeypatch):
         with monkeypatch.context() as gpu:
             gpu.setattr(torch.cuda, "is_initialized", lambda: True)
             gpu.setattr(torch.cuda, "get_device_capability", lambda capability=capability: capability)
-            method.repeat_heads_in_transformers()
+            packing.repeat_heads_in_transformers()
         model(torch.tensor([[1, 2, 3]]))
     assert [key.shape[1] for key in key_heads] == [2, 2, 4, 4]

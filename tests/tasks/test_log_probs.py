@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from tests.support import models
 from tests.tasks.language import batch_of, gradients, objective_of, own_model, task_of
-from trainer.tasks.causal_lm import head, proof
+from trainer.tasks.causal_lm import head, method
 from trainer.tasks.causal_lm.task import CausalLM
 
 ROWS = [*models.token_rows(count=4, longest=30), {"input_ids": [5, 6, 7], "labels": [-100] * 3}]
@@ -72,7 +72,7 @@ def assert_as_own(task, model, own, chunked):
 )
 def test_log_probs_and_their_gradients_are_the_models_own(kind, changes, chunked, tmp_path):
     own, task = own_model(kind, tmp_path, **changes), task_of(tmp_path)
-    task.method = task.method if chunked else replace(task.method, logits=None)
+    task.method = task.method if chunked else replace(task.method, logit_transform=None)
     assert_as_own(task, task.build_model(), own, chunked)
 
 
@@ -126,7 +126,7 @@ def test_peft_may_wrap_the_head_and_the_embeddings(options, chunked, tied, tmp_p
 
 def test_a_model_in_4_bits_is_proven_and_runs_in_chunks(tmp_path, monkeypatch):
     pytest.importorskip("bitsandbytes")
-    monkeypatch.setattr(proof, "_proven", {})
+    monkeypatch.setattr(method, "_proven", {})
     own_model("llama", tmp_path, intermediate_size=64)
     task = task_of(tmp_path)
 

@@ -15,7 +15,7 @@ from tests.tasks.language import batch_of, gradients, own_model, rows_of, task_o
 from trainer import BadInput
 from trainer.runs import identity
 from trainer.tasks.built_in import Options
-from trainer.tasks.causal_lm import merge, predict
+from trainer.tasks.causal_lm import export
 from trainer.tasks.causal_lm.task import CausalLM
 
 ROWS = models.token_rows(count=4, longest=12)
@@ -214,7 +214,7 @@ def test_weights_that_the_files_do_not_give_are_named(tiny_lm, tmp_path, capsys)
     model = task.build_model()
     task.export_model(model, model.state_dict(), tmp_path)
     with pytest.raises(BadInput, match="adapter on random weights"):
-        predict.load(tmp_path, Options())
+        export.load(tmp_path, Options())
 
 
 def test_a_resume_goes_by_the_content_of_the_first_adapter(adapter, tiny_lm, tmp_path):
@@ -245,8 +245,8 @@ def test_a_revision_gives_the_config_the_weights_and_the_adapters_base(tmp_path,
     task = CausalLM({"name": "someone/tiny", "revision": "early", "lora_rank": 2}, {"train": "unused"})
     model = task.build_model()
     task.export_model(model, model.state_dict(), tmp_path / "model")
-    merge.merge(tmp_path / "model", tmp_path / "merged", Options())
-    loaded = [predict.load(tmp_path / name, Options()) for name in ("model", "merged")]
+    export.merge(tmp_path / "model", tmp_path / "merged", Options())
+    loaded = [export.load(tmp_path / name, Options()) for name in ("model", "merged")]
     for each in (model, exported(tmp_path), task_of(tmp_path / "model").build_model(), *loaded):
         assert mean_loss(each).expected == mean_loss(own)
     assert identity.describe_model("someone/tiny", True, "early")["num_hidden_layers"] == 1

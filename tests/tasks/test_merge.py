@@ -8,13 +8,14 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.tasks.language import task_of
+from tests.tasks.language import batch_of, objective_of, task_of
 from tests.tasks.test_lora import ROWS, YARN, base_model, exported, fit, mean_loss, with_new_tokens
 from tests.tasks.test_qlora import in_4_bits
 from tests.test_export import contents
 from trainer.cli import commands, export
+from trainer.core.precision import place_parameters
 from trainer.tasks.built_in import Options
-from trainer.tasks.causal_lm import predict
+from trainer.tasks.causal_lm.export import load
 
 IDS = torch.arange(250, 261)[None]
 NF4 = {"quantize": "nf4"}
@@ -43,9 +44,7 @@ def test_the_merged_model_and_the_adapter_have_the_runs_last_loss(kind, stored, 
     merged, report = AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
     assert not any(report.values()) and not hasattr(merged.config, "quantization_config")
     assert loss == mean_loss(merged, rows) and len(AutoTokenizer.from_pretrained(out)) == 259 + added
-    torch.testing.assert_close(
-        predict.load(run / "model", Options())(IDS).logits, merged(IDS).logits, atol=1e-4, rtol=0
-    )
+    torch.testing.assert_close(load(run / "model", Options())(IDS).logits, merged(IDS).logits, atol=1e-4, rtol=0)
 
     answers = []
     for folder in (run, out):
@@ -57,7 +56,10 @@ def test_the_merged_model_and_the_adapter_have_the_runs_last_loss(kind, stored, 
     written = shutil.move(run / "model", tmp_path / "written")
     export.main([str(run), str(tmp_path / "again")])
     assert contents(tmp_path / "again") == contents(written)
-    assert fit(tmp_path / "second", rows, name=written)["eval/initial_loss"] == pytest.approx(loss, rel=1e-5)
+    further = task_of(written)  # training on from the adapter starts where the run ended
+    objective, batch = objective_of(further), batch_of(further, rows)
+    place_parameters(objective.model, objective.settings, torch.device("cpu"))
+    assert (objective(batch)["loss"] / batch["terms"].sum()).item() == pytest.approx(loss, rel=1e-5)
 
 
 def test_a_16_bit_run_is_merged_in_its_precision_and_nearer_its_own_base_than_the_unquantized(tmp_path):

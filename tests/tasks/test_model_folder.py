@@ -27,7 +27,7 @@ from tests.tasks.test_lora import ROWS, YARN, base_model, exported, fit, mean_lo
 from trainer import BadInput, TrainerError
 from trainer.cli import commands, export
 from trainer.tasks.built_in import Options
-from trainer.tasks.causal_lm import merge, predict
+from trainer.tasks.causal_lm.export import load, merge, predict
 
 UNBALANCED = {"output_router_logits": False}
 CHANGES = {"qwen2": {"num_hidden_layers": 2}, "gpt_oss": GPT_OSS, "mixtral": UNBALANCED, "qwen2_moe": UNBALANCED}
@@ -94,7 +94,7 @@ def test_an_export_is_its_base_with_new_weights(kind, tmp_path):
         task.export_model(model, model.state_dict(), out)
         if way != "whole":
             assert loss == mean_loss(PeftModel.from_pretrained(dequantized(served(base), model), out))
-            merge.merge(out, out := tmp_path / f"{way}-merged", Options())
+            merge(out, out := tmp_path / f"{way}-merged", Options())
 
         after = tensors(out)
         assert loss == mean_loss(served(out)), way
@@ -118,7 +118,7 @@ def test_what_a_run_changed_is_spelled_as_the_base_spells_it(tiny_lm, tmp_path, 
     edit(base / "config.json", rope_parameters="gone", rope_theta=50.0, dtype="gone", torch_dtype="bfloat16")
     edit(base / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast", chat_template="old")
     (tmp_path / "t.jinja").write_text("new")
-    monkeypatch.setattr("trainer.tasks.model_folder.SHARD_BYTES", 20_000)
+    monkeypatch.setattr("trainer.tasks.model_folder.MAX_FILE_BYTES", 20_000)
     changes = {"rope_scaling": YARN, "num_hidden_layers": 1}
     task = task_of(base, config=changes, chat_template=str(tmp_path / "t.jinja"))
     model = task.build_model().float()
@@ -177,7 +177,7 @@ def test_a_multimodal_run_is_served_as_it_trained_and_an_earlier_one_resumes(tmp
     assert not any("visual" in name for name in tensors(tmp_path / "run/model"))
 
     with monkeypatch.context() as release:  # which loaded the text class alone, and stored no notes
-        release.setattr("trainer.tasks.causal_lm.base_model.auto_class_of", lambda config: AutoModelForCausalLM)
+        release.setattr("trainer.tasks.causal_lm.base_model._auto_class", lambda *_: AutoModelForCausalLM)
         fit(tmp_path / "old", overrides=["train.save_every=2"], **keys)
     edit(tmp_path / "old/run.json", notes="gone")
     loss = fit(tmp_path / "old", overrides=["train.save_every=2", "train.max_steps=3"], **keys)["eval/loss"]
@@ -213,8 +213,8 @@ def test_under_lora_a_weight_that_the_base_lacks_is_trained_or_refused(tmp_path)
     task = task_of(tmp_path, lora_rank=2, lora_train=["lm_head"])
     model = task.build_model()
     task.export_model(model, model.state_dict(), tmp_path / "model")
-    merge.merge(tmp_path / "model", tmp_path / "merged", Options())
-    for loaded in (predict.load(tmp_path / "model", Options()), served(tmp_path / "merged")):
+    merge(tmp_path / "model", tmp_path / "merged", Options())
+    for loaded in (load(tmp_path / "model", Options()), served(tmp_path / "merged")):
         assert mean_loss(loaded).expected == mean_loss(model)
 
 
@@ -242,7 +242,7 @@ def test_predict_is_greedy_whatever_the_generation_config_says(tiny_lm, tmp_path
         ids = [*ids, int(model(torch.tensor([ids])).logits[0, -1].argmax())]
     export_of(task_of(base, lora_rank=2), tmp_path / "adapter")
     for folder in (base, tmp_path / "adapter"):
-        assert list(predict.predict(folder, ["aaa"], Options(max_tokens=12))) == [tokenizer.decode(ids[len(prompt) :])]
+        assert list(predict(folder, ["aaa"], Options(max_tokens=12))) == [tokenizer.decode(ids[len(prompt) :])]
 
 
 def test_a_model_that_overflows_fp16_is_named(tmp_path):

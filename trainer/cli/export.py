@@ -137,9 +137,9 @@ def _merged(model: Path, folder: Path, trust_remote_code: bool) -> Path:
     if not (model / "adapter_config.json").exists():
         terminal.warn("--merge is not used: the run trained no adapter.")
         return model
-    from trainer.tasks.causal_lm.merge import handles, merge
+    from trainer.tasks.causal_lm.export import is_adapter, merge
 
-    if not handles(model):
+    if not is_adapter(model):
         raise BadInput("--merge takes only a language model's adapter. Export this one alone, and use peft.")
     merge(model, folder, Options(trust_remote_code=trust_remote_code))
     return folder

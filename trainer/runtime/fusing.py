@@ -1,7 +1,6 @@
 """Faster forms of RMSNorm and of LoRA, with fewer passes over a GPU's memory than the libraries' code makes."""
 
 import copy
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -16,6 +15,7 @@ from trainer.core.objective import Objective
 from trainer.core.task import Task
 from trainer.core.torch_utils import wrap_forward
 
+LORA_LAYERS = ("peft.tuners.lora.layer.Linear", "peft.tuners.lora.bnb.Linear4bit")  # by name: peft is slow to import
 MODULE_INTERNALS = vars(nn.Module()).keys()
 _is_plain: dict[Any, bool] = {}  # whether a norm equals F.rms_norm, cached by its class, shape and attributes
 
@@ -70,26 +70,18 @@ def _rms_norm(eps: float, norm: Any, forward: Any, /, *args: Any, **kwargs: Any)
 
 def fuse_lora(module: nn.Module) -> None:
     """peft computes the adapter's output, scales it and adds it. Here one addmm_ adds it into the base's output."""
-    kinds = [("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear4bit")]
-    is_lora = any(type(module) is getattr(sys.modules.get(place), name, None) for place, name in kinds)
-    if is_lora and "forward" not in vars(module):
+    if f"{type(module).__module__}.{type(module).__name__}" in LORA_LAYERS and "forward" not in vars(module):
         wrap_forward(module, _lora)
 
 
 def _lora(layer: Any, forward: Any, inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    name = _only_plain_adapter(layer)
-    if name is None or args or kwargs:
+    names = [name for name in layer.active_adapters if name in layer.lora_A]
+    is_plain = len(names) == 1 and layer.lora_B[names[0]].bias is None and not layer.lora_variant  # DoRA is a variant
+    if not is_plain or layer.disable_adapters or layer.merged or args or kwargs:
         return forward(inputs, *args, **kwargs)
+    [name] = names
     rows = inputs.reshape(-1, inputs.shape[-1])  # adding in place to a view would cost a copy in the backward pass
     narrow = layer.lora_A[name](layer.lora_dropout[name](rows)) * layer.scaling[name]
     outputs = layer.base_layer(rows)
     outputs.addmm_(narrow.to(outputs.dtype), layer.lora_B[name].weight.to(outputs.dtype).T)
     return outputs.view(*inputs.shape[:-1], outputs.shape[-1])
-
-
-def _only_plain_adapter(layer: Any) -> str | None:
-    """The active adapter's name. None leaves the layer to peft: no adapter or several, merged, DoRA, or a bias."""
-    names = [name for name in layer.active_adapters if name in layer.lora_A]
-    if len(names) != 1 or layer.disable_adapters or layer.merged or layer.lora_variant:
-        return None
-    return names[0] if layer.lora_B[names[0]].bias is None else None

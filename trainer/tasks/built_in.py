@@ -35,7 +35,7 @@ with suppress(ModuleNotFoundError):
     from trainer.tasks.causal_lm.keys import LanguageData, LanguageModel
 
     BUILT_IN["causal_lm"] = BuiltIn(
-        LanguageModel, LanguageData, "trainer.tasks.causal_lm.task:CausalLM", "trainer.tasks.causal_lm.predict"
+        LanguageModel, LanguageData, "trainer.tasks.causal_lm.task:CausalLM", "trainer.tasks.causal_lm.export"
     )
 
 with suppress(ModuleNotFoundError):

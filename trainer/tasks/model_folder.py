@@ -1,6 +1,7 @@
-"""Reads a transformers base model's folder, and writes it again with new weights.
+"""A transformers model's folder, here or on the hub: loading it, and writing it again with new weights.
 
 An export keeps the base's tensor names, config and other files, so whatever reads the base reads the export.
+transformers is imported late, since a task of one's own may not need it.
 """
 
 import json
@@ -14,15 +15,17 @@ from typing import Any
 from zipfile import is_zipfile
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
 from trainer.core import content, terminal
 from trainer.core.checkpoint import spill, write_shards
-from trainer.core.errors import first_line
+from trainer.core.errors import BadInput, first_line, nearest
 from trainer.tasks.sources import raise_if_connection_failed
+from trainer.utils.schema import merge
 
-SHARD_BYTES = 5 * 10**9  # a file that is larger than the host's RAM cannot be mapped
+MAX_FILE_BYTES = 5 * 10**9  # a file that is larger than the host RAM cannot be mapped
 WEIGHT_FILES = (  # in the order in which transformers looks for them
     "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json",
 )  # fmt: skip
@@ -30,15 +33,106 @@ NOT_COPIED = [
     ".*", "*.index.json", "*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.keras", "*.msgpack", "*.ot",
     "*.onnx", "*.onnx_data", "*.gguf", "*.ggml", "*.tflite", "*.npz", "*.nemo", "*.llamafile", "*.tar*", "*.zip",
 ]  # fmt: skip
-BOOKKEEPING = {"_name_or_path", "transformers_version", "architectures", "dtype"}  # config keys that loading sets
+SET_BY_LOADING = {"_name_or_path", "transformers_version", "architectures", "dtype"}  # keys of a config
+OLD_ROPE_KEYS = ("rope_scaling", "rope_theta")  # transformers 5 holds both in rope_parameters
 FP8_SCALES = ("weight_scale_inv", "scale", "qscale_weight")  # the names that a weight's scale has in checkpoints
 QUANTIZED_PART = re.compile(r"(?<=\.weight)[._].*|_(blocks|scales)$")  # as in q_proj.weight.absmax
 
+Tensors = dict[str, Tensor]
 
-# Reading
+
+# Loading. `settings` are the recipe's `model` keys.
 
 
-def stored_tensors(name: str, revision: str | None, download: bool = True) -> dict[str, Tensor]:
+def load_config(name: str, settings: Any, revision: str | None = None, overrides: dict[str, Any] | None = None) -> Any:
+    """`overrides` act as an edit of config.json, so that the config's derived values follow them."""
+    from transformers import AutoConfig, PreTrainedConfig
+
+    if Path(name).is_dir() and not Path(name, "config.json").exists():
+        hint = f" A run's model is in {Path(name, 'model')}." if Path(name, "run.json").exists() else ""
+        raise BadInput(f"model.name: {name} holds no config.json, so it is not a transformers model.{hint}")
+    file: dict[str, Any] = {}
+    try:
+        file, _ = PreTrainedConfig.get_config_dict(name, revision=revision)
+        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=settings.trust_remote_code)
+    except Exception as error:  # the hub's client and the config classes have no exception type in common
+        raise_if_connection_failed("model.name", name, error)
+        cure = f"Check its spelling and any revision, your access to it and the network. ({first_line(error)})"
+        if "auto_map" in file and not settings.trust_remote_code:
+            cure = "It runs code of its own. To allow that, set model.trust_remote_code=true."
+        raise BadInput(f"model.name: {name} cannot be loaded. {cure}") from None
+    if not overrides:
+        return config
+    edited = _overridden(config, file, overrides, "model.config")
+    try:
+        return type(config).from_dict(edited, name_or_path=config.name_or_path)
+    except Exception as error:  # each config class checks its own values
+        raise BadInput(f"model.config: {' '.join(str(error).split())}") from None
+
+
+def _overridden(config: Any, file: dict[str, Any], overrides: dict[str, Any], prefix: str) -> dict[str, Any]:
+    values, known = dict(file), config.to_dict()
+    for key, value in overrides.items():
+        key = config.attribute_map.get(key, key)
+        if key in ("rope_parameters", *OLD_ROPE_KEYS) and "rope_parameters" in known:
+            rope = {key: value} if key == "rope_theta" else dict(value or {"rope_type": "default"})
+            if "type" in rope:
+                rope["rope_type"] = rope.pop("type")
+            known["rope_parameters"] = values["rope_parameters"] = merge(known["rope_parameters"], rope)
+            values = {name: kept for name, kept in values.items() if name not in OLD_ROPE_KEYS}
+        elif key not in known:
+            raise BadInput(f"{prefix}.{key} is not a key of {type(config).__name__}.{nearest(key, known)}")
+        elif key in config.sub_configs and isinstance(value, dict):
+            values[key] = _overridden(getattr(config, key), file.get(key) or known[key], value, f"{prefix}.{key}")
+        else:
+            values = merge(values, {key: value})
+    return values
+
+
+def on_meta() -> bool:
+    """Whether models are being built for their shapes alone, as the planner builds them."""
+    return torch.get_default_device().type == "meta"
+
+
+def load_model(auto_class: Any, config: Any, settings: Any, new_head: bool = False, **options: Any) -> Any:
+    """Pretrained weights stay in their files' dtype, mapped and not read, until an engine converts them.
+
+    The model's `missing_weights` are those that the files lack. A task with a `new_head` expects some.
+    """
+    name, trusted = str(settings.name), settings.trust_remote_code
+    report: dict[str, Any] = {"missing_keys": set(), "mismatched_keys": set()}  # transformers only logs these
+    try:
+        if on_meta() or settings.init == "random":
+            model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=trusted)
+        else:
+            download = "" if Path(name).is_dir() else " They are downloaded first, if they are not cached."
+            terminal.say(f"Loading the weights of {name}.{download}")
+            options |= {"config": config, "dtype": "auto", "trust_remote_code": trusted, "output_loading_info": True}
+            model, report = auto_class.from_pretrained(name, ignore_mismatched_sizes=True, **options)
+    except KeyError as error:
+        raise BadInput(f"{name} cannot be built: transformers does not know {error}. Check model.config.") from None
+    except Exception as error:
+        raise_if_connection_failed("model.name", name, error)
+        if not isinstance(error, OSError | ValueError | SafetensorError):
+            raise
+        hint = " To train from scratch, set model.init=random." if isinstance(error, OSError) else ""
+        raise BadInput(f"model.name: {name} cannot be loaded: {first_line(error)}{hint}") from None
+    if report["mismatched_keys"] and not new_head:
+        key, stored, needed = min(report["mismatched_keys"])
+        raise BadInput(
+            f"{name} holds {key} as {list(stored)}, but its config needs {list(needed)}. Check model.config."
+        )
+    if (missing := report["missing_keys"]) and not new_head:
+        count = terminal.counted(len(missing), "weights")
+        terminal.warn(f"{name} lacks {count}, such as {min(missing)}. Each starts at random.")
+    model.missing_weights = missing & dict(model.named_parameters(remove_duplicate=False)).keys()
+    return model
+
+
+# The files themselves
+
+
+def stored_tensors(name: str, revision: str | None, download: bool = True) -> Tensors:
     """A model's tensors under the names in its files. They are mapped, not read. Empty if it has no weights."""
     from transformers.utils import cached_file
 
@@ -58,12 +152,19 @@ def stored_tensors(name: str, revision: str | None, download: bool = True) -> di
     return {}
 
 
+def mapped(path: Path) -> Tensors:
+    if path.suffix == ".safetensors":
+        return load_file(path)
+    stored = torch.load(path, "cpu", weights_only=True, mmap=is_zipfile(path))
+    return {key: value for key, value in stored.items() if isinstance(value, Tensor)}
+
+
 def digest(name: str, revision: str | None) -> str:
     """A digest of all the weights. How they are split into files does not count."""
     return digest_tensors(stored_tensors(name, revision))
 
 
-def digest_tensors(tensors: dict[str, Tensor]) -> str:
+def digest_tensors(tensors: Tensors) -> str:
     """It empties `tensors`, so that each file is unmapped once it has been read."""
     return content.digest({key: content.digest(tensors.pop(key)) for key in sorted(tensors)})
 
@@ -76,45 +177,58 @@ def other_files(name: str, revision: str | None) -> dict[str, Path]:
     return {str(path.relative_to(folder)): path for path in kept}
 
 
-def matches(name: str, patterns: Iterable[str]) -> bool:
-    return any(fnmatch(name, pattern) for pattern in patterns)
-
-
 def _snapshot(name: str, revision: str | None) -> Path:
     """The hub's cache of the commit that the run has loaded, with the files that loading did not need."""
     from huggingface_hub import snapshot_download, try_to_load_from_cache
 
-    cached = (
-        try_to_load_from_cache(name, file, revision=revision) for file in ("config.json", "tokenizer_config.json")
-    )
-    folder = next((Path(path).parent for path in cached if isinstance(path, str)), None)
-    if folder is None:
-        raise FileNotFoundError("it is neither a folder nor in the hub's cache")
-    try:
-        snapshot_download(name, revision=folder.name, ignore_patterns=[*NOT_COPIED, "*/*"])
-    except Exception as error:  # the hub's client raises many exception types
-        terminal.warn(f"Of the files of {name}, the export has only those that are cached ({first_line(error)}).")
-    return folder
+    for file in ("config.json", "tokenizer_config.json"):
+        if isinstance(cached := try_to_load_from_cache(name, file, revision=revision), str):
+            folder = Path(cached).parent
+            try:
+                snapshot_download(name, revision=folder.name, ignore_patterns=[*NOT_COPIED, "*/*"])
+            except Exception as error:  # the hub's client raises many exception types
+                terminal.warn(f"Of the files of {name}, the export has only the cached ones ({first_line(error)}).")
+            return folder
+    raise FileNotFoundError("it is neither a folder nor in the hub's cache")
 
 
-def mapped(path: Path) -> dict[str, Tensor]:
-    if path.suffix == ".safetensors":
-        return load_file(path)
-    stored = torch.load(path, "cpu", weights_only=True, mmap=is_zipfile(path))
-    return {key: value for key, value in stored.items() if isinstance(value, Tensor)}
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatch(name, pattern) for pattern in patterns)
 
 
-# Writing
+def loaded_names(model: Any, stored: Tensors, known: Tensors) -> tuple[dict[str, str], set[str]]:
+    """The key that `from_pretrained` loads each stored name into, and the names that it splits or joins on the way.
+
+    A name that lacks the model's prefix gets it only if that gives one of the `known` keys.
+    """
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+    rules = get_model_conversion_mapping(model)
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    loaded_as, converted = {}, set()
+    for name in stored:
+        key, converter = rename_source_key(name, renamings, converters, model.base_model_prefix, known)
+        loaded_as[name] = name if key not in known and name in known else key
+        if converter:
+            converted.add(name)
+    if stored:  # as `from_pretrained` leaves them, for `revert_weight_conversion`
+        model._weight_conversions = [rule for rule in rules if rule.was_used()]
+    return loaded_as, converted
 
 
-def save(model: Any, state: dict[str, Tensor], folder: Path, settings: Any) -> None:
+# Writing an export
+
+
+def save(model: Any, state: Tensors, folder: Path, settings: Any) -> None:
     """Writes the base model's folder again, with the weights in `state` and any changes to the model's config."""
     from transformers import AutoConfig, PreTrainedModel
 
-    name, revision = str(settings.name), getattr(settings, "revision", None)
+    name = str(settings.name)
     dtype = max(state.values(), key=Tensor.numel).dtype
     try:
-        files = other_files(name, revision)
+        files = other_files(name, getattr(settings, "revision", None))
         source = str(files["config.json"].parent)  # the hub may have a newer commit by now
         base = AutoConfig.from_pretrained(source, trust_remote_code=settings.trust_remote_code)
         stored = stored_tensors(source, None) if settings.init == "pretrained" else {}
@@ -122,14 +236,14 @@ def save(model: Any, state: dict[str, Tensor], folder: Path, settings: Any) -> N
         terminal.warn(f"{name} can no longer be read ({first_line(error)}), so the export lacks its other files.")
         return _save_alone(model, state, folder, dtype)
     # A multimodal base may have been loaded as its text model alone.
-    own = base if base.model_type == model.config.model_type else base.get_text_config()
-    if own.model_type != model.config.model_type or not isinstance(model, PreTrainedModel):  # a subclass's own model
+    loaded = base if base.model_type == model.config.model_type else base.get_text_config()
+    if loaded.model_type != model.config.model_type or not isinstance(model, PreTrainedModel):  # a subclass's own
         return _save_alone(model, state, folder, dtype)
 
     copy_files(files, folder)
-    before, after = own.to_dict(), model.config.to_dict()
-    config = json.loads(files["config.json"].read_text(encoding="utf-8"))
-    if own is base:
+    before, after = loaded.to_dict(), model.config.to_dict()
+    config = json.loads(files["config.json"].read_bytes())
+    if loaded is base:
         config = _laid_over(config, before, after) | {"architectures": [type(model).__name__]}
     else:
         config = _laid_over(config, {"text_config": before}, {"text_config": after})
@@ -138,9 +252,15 @@ def save(model: Any, state: dict[str, Tensor], folder: Path, settings: Any) -> N
     _write_json(folder / "config.json", config)
 
     with torch.device("meta"):
-        original = type(model)(own)
+        original = type(model)(loaded)
     removed = original.state_dict().keys() - model.state_dict().keys()
-    _write_weights(_as_stored(original, state, stored, removed, folder, dtype), folder)
+    _write_weights(_under_stored_names(original, state, stored, removed, folder, dtype), folder)
+
+
+def _save_alone(model: Any, state: Tensors, folder: Path, dtype: torch.dtype) -> None:
+    model.save_pretrained(folder, state_dict=state, max_shard_size=MAX_FILE_BYTES)
+    model.config.dtype = dtype  # save_pretrained recorded the dtype of the engine's weights, not the export's
+    model.config.save_pretrained(folder)
 
 
 def copy_files(files: dict[str, Path], folder: Path) -> None:
@@ -151,7 +271,7 @@ def copy_files(files: dict[str, Path], folder: Path) -> None:
 
 def edit_json(path: Path, changes: dict[str, Any]) -> None:
     """Lays `changes` over the file's keys. It is left byte for byte if they change nothing."""
-    values = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
+    values = json.loads(path.read_bytes()) if path.exists() else {}
     if values | changes != values:
         _write_json(path, values | changes)
 
@@ -160,17 +280,11 @@ def _write_json(path: Path, values: dict[str, Any]) -> None:
     path.write_text(json.dumps(values, indent=2) + "\n")
 
 
-def _save_alone(model: Any, state: dict[str, Tensor], folder: Path, dtype: torch.dtype) -> None:
-    model.save_pretrained(folder, state_dict=state, max_shard_size=SHARD_BYTES)
-    model.config.dtype = dtype  # save_pretrained recorded the dtype of the engine's weights, not the export's
-    model.config.save_pretrained(folder)
-
-
 def _laid_over(file: dict[str, Any], before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
     """The content of a config.json, with the changes between the config as it was loaded and as the run left it."""
-    file = dict(file)
+    file, old = dict(file), _comparable(before)
     for key, value in after.items():
-        if key in BOOKKEEPING or _settings(value) == _settings(before.get(key)):
+        if key in SET_BY_LOADING or _comparable(value) == old.get(key):
             continue
         if key == "rope_parameters":
             file.pop("rope_scaling", None)
@@ -190,9 +304,9 @@ def _laid_over(file: dict[str, Any], before: dict[str, Any], after: dict[str, An
     return file
 
 
-def _settings(value: Any) -> Any:
+def _comparable(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _settings(each) for key, each in value.items() if key not in BOOKKEEPING}
+        return {key: _comparable(each) for key, each in value.items() if key not in SET_BY_LOADING}
     return value
 
 
@@ -204,22 +318,18 @@ def _set_dtype(config: dict[str, Any], dtype: str) -> None:
             _set_dtype(value, dtype)
 
 
-def _as_stored(
-    original: Any,
-    state: dict[str, Tensor],
-    stored: dict[str, Tensor],
-    removed: set[str],
-    scratch: Path,
-    dtype: torch.dtype,
+def _under_stored_names(
+    original: Any, state: Tensors, stored: Tensors, removed: set[str], scratch: Path, dtype: torch.dtype
 ) -> Iterator[tuple[str, Tensor]]:
     """`state` under the base's names, and the base's tensors that were never loaded. `original` is its skeleton."""
     from transformers.core_model_loading import revert_weight_conversion
 
     unprefixed, _ = loaded_names(original, stored, known={})
     loaded_as, converted = loaded_names(original, stored, original.state_dict() | state)
+    # Most tensors were only renamed. The rest are new, or were split or joined, and are grouped by their layer.
     renamed = {name: key for name, key in loaded_as.items() if key in state and name not in converted}
     seen = {state[key].data_ptr() for key in renamed.values()}
-    layers: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    layers: dict[str, Tensors] = defaultdict(dict)
     for key, tensor in state.items():
         if tensor.data_ptr() not in seen:  # a tied weight is written once, unless the base has it twice
             seen.add(tensor.data_ptr())
@@ -243,13 +353,12 @@ def _as_stored(
             written.add(spelled(name))
             yield spelled(name), tensor
     for name, key in loaded_as.items():
-        if key in state or key in removed or spelled(QUANTIZED_PART.sub("", name)) in written:
-            continue
-        if (carried := _without_fp8(name, stored, dtype)) is not None:
+        was_loaded = key in state or key in removed or spelled(QUANTIZED_PART.sub("", name)) in written
+        if not was_loaded and (carried := _without_fp8(name, stored, dtype)) is not None:
             yield spelled(name), carried
 
 
-def _without_fp8(name: str, stored: dict[str, Tensor], dtype: torch.dtype) -> Tensor | None:
+def _without_fp8(name: str, stored: Tensors, dtype: torch.dtype) -> Tensor | None:
     """An export's config names no quantization, so an FP8 weight is widened to `dtype`. None for its scales."""
     module, _, kind = name.rpartition(".")
     scales = [stored[key] for scale in FP8_SCALES if (key := f"{module}.{scale}") in stored]
@@ -264,38 +373,15 @@ def _without_fp8(name: str, stored: dict[str, Tensor], dtype: torch.dtype) -> Te
     return widened["weight"].to(dtype)
 
 
-def loaded_names(model: Any, stored: dict[str, Tensor], known: dict[str, Tensor]) -> tuple[dict[str, str], set[str]]:
-    """The key that `from_pretrained` loads each stored name into, and the names that it splits or joins on the way.
-
-    A name that lacks the model's prefix gets it only if that gives one of the `known` keys.
-    """
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
-
-    rules = get_model_conversion_mapping(model)
-    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-    loaded_as, converted = {}, set()
-    for name in stored:
-        key, converter = rename_source_key(name, renamings, converters, model.base_model_prefix, known)
-        loaded_as[name] = name if key not in known and name in known else key
-        if converter:
-            converted.add(name)
-    if stored:  # as `from_pretrained` leaves them, for `revert_weight_conversion`
-        model._weight_conversions = [rule for rule in rules if rule.was_used()]
-    return loaded_as, converted
-
-
 def _write_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
-    paths = write_shards(tensors, folder, SHARD_BYTES)
+    paths = write_shards(tensors, folder, MAX_FILE_BYTES)
     if len(paths) == 1:
-        paths[0].rename(folder / WEIGHT_FILES[0])
+        paths[0].rename(folder / "model.safetensors")
         return
-    files: dict[str, str] = {}
-    size = 0
+    index: dict[str, Any] = {"metadata": {"total_size": 0}, "weight_map": {}}
     for number, path in enumerate(paths, 1):
         path = path.rename(folder / f"model-{number:05}-of-{len(paths):05}.safetensors")
-        shard = load_file(path)
-        files |= dict.fromkeys(shard, path.name)
-        size += sum(tensor.nbytes for tensor in shard.values())
-    _write_json(folder / WEIGHT_FILES[1], {"metadata": {"total_size": size}, "weight_map": files})
+        for name, tensor in load_file(path).items():
+            index["weight_map"][name] = path.name
+            index["metadata"]["total_size"] += tensor.nbytes
+    _write_json(folder / "model.safetensors.index.json", index)

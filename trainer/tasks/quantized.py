@@ -1,13 +1,18 @@
-"""Frozen linear layers and experts in 4 bits, from bitsandbytes: their sizes, their shapes alone, and their packing."""
+"""Frozen linear layers and experts in 4 bits, through bitsandbytes, which is optional and so is imported late."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
-BLOCK, SCALE_BLOCK = 64, 256  # how many weights share a scale, and how many scales share a second-level one
+from trainer.core.precision import quantized_layers
+
+BLOCK = 64  # how many weights have one scale
+SCALE_BLOCK = 256  # the scales are quantized too: how many have one scale of their own
 
 
 def is_quantized(parameter: Tensor) -> bool:
@@ -22,6 +27,12 @@ def element_count(parameter: Any) -> int:
 def stored_bytes(parameter: Any) -> int:
     """A parameter's bytes, including a 4-bit one's scales and lookup tables."""
     return parameter.nbytes + sum(t.nbytes for t in _scales(getattr(parameter, "quant_state", None)))
+
+
+def _scales(state: Any) -> list[Tensor]:
+    if state is None:
+        return []
+    return [t for t in (state.absmax, state.code, state.offset) if t is not None] + _scales(state.state2)
 
 
 def values(weight: Any) -> Tensor:
@@ -46,65 +57,51 @@ def pack(weight: Tensor, layer: nn.Module | None = None) -> Any:
     from bitsandbytes.nn import Params4bit
 
     packed: Any = Params4bit(weight, requires_grad=False, quant_type="nf4", module=layer)  # type: ignore[arg-type]
-    return _packed_shape(packed) if weight.is_meta else packed.to(loading_device())  # moving it quantizes it
+    return _pack_shape(packed) if weight.is_meta else packed.to(loading_device())  # moving it quantizes it
 
 
-def pack_shapes(model: nn.Module) -> None:
-    """Gives the 4-bit layers of a meta model the tensors that loading would give them."""
-    from bitsandbytes.nn import Linear4bit
+def pack_linear_layers(model: Any, quantization: Any) -> Any:
+    """Replaces the linear layers with 4-bit ones, as `from_pretrained` does. The model may be on the meta device."""
+    from transformers.quantizers import AutoHfQuantizer
 
-    for layer in model.modules():
-        if isinstance(layer, Linear4bit):
-            _hold_scales(layer, _packed_shape(layer.weight))
-
-
-# Mixtures of experts
-
-
-class FusedWeight(nn.Module):
-    """One matrix of every expert of a layer, in 4 bits."""
-
-    def __init__(self, weight: Any) -> None:
-        super().__init__()
-        self.weight = weight
-        _hold_scales(self, weight)
+    before = dict(model.named_modules())
+    quantizer = AutoHfQuantizer.from_config(quantization, pre_quantized=False)
+    quantizer.preprocess_model(model, device_map=None)  # the new layers have no values
+    quantizer.postprocess_model(model)
+    for path, layer in model.named_modules():
+        old = before[path]
+        if layer is not old and old.weight.is_meta:
+            _hold_scales(layer, _pack_shape(layer.weight))
+        elif layer is not old:
+            layer.weight, layer.bias = pack(old.weight.data, layer), old.bias
+    return model
 
 
-def is_fused(module: nn.Module, weight: Any) -> bool:
-    """Whether the module's weight holds a matrix of every expert."""
-    shape = weight.quant_state.shape if is_quantized(weight) else weight.shape
-    return "Expert" in type(module).__name__ and len(shape) == 3
+def fill_randomly(model: Any, packs_experts: bool) -> None:
+    """Gives values to a meta model with 4-bit layers. Each large weight is packed as soon as it is drawn."""
+    layers = quantized_layers(model)
+    large = {(layer, "weight"): layer.quant_state.shape for layer in layers}
+    if packs_experts:
+        large |= {(module, name): getattr(module, name).shape for module, name in fused_experts(model)}
+    for module in set(model.modules()) - set(layers):
+        module.to_empty(device="cpu", recurse=False)
+        module._is_hf_initialized = False
+    for (module, name), shape in large.items():  # on the meta device, `init_weights` takes no memory for them
+        setattr(module, name, nn.Parameter(torch.empty(shape, device="meta")))
+    model.init_weights()
+    for (module, name), shape in large.items():
+        drawn = torch.randn(shape, device=loading_device()).mul_(shape[-1] ** -0.5)
+        setattr(module, name, pack(drawn, module if name == "weight" else None))
+    for layer in layers:
+        if layer.bias is not None:
+            layer.bias = nn.Parameter(torch.zeros(layer.out_features))
 
 
-def fused_weights(model: nn.Module) -> list[tuple[nn.Module, str]]:
-    owned = [(module, *named) for module in model.modules() for named in module.named_parameters(recurse=False)]
-    return [(module, name) for module, name, weight in owned if is_fused(module, weight)]
+def _pack_shape(weight: Any) -> Any:
+    """Gives a meta Params4bit the packed shape and the scales that quantizing gives a real one.
 
-
-def pack_experts(model: nn.Module) -> None:
-    """Holds the fused weights in 4 bits. A layer's experts are in 16 bits only while that layer runs."""
-    for experts, name in fused_weights(model):
-        weight = getattr(experts, name)
-        delattr(experts, name)
-        experts.add_module(f"{name}_4bit", FusedWeight(weight if is_quantized(weight) else pack(weight.data)))
-        experts.forward = partial(_experts_forward, experts)
-
-
-def _experts_forward(experts: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    from bitsandbytes.functional import dequantize_4bit
-
-    packed: dict[str, Any] = {name: part for name, part in experts.named_children() if isinstance(part, FusedWeight)}
-    for name, part in packed.items():
-        setattr(experts, name.removesuffix("_4bit"), dequantize_4bit(part.weight.data, part.quant_state))
-    try:
-        return type(experts).forward(experts, *args, **kwargs)
-    finally:
-        for name in packed:
-            delattr(experts, name.removesuffix("_4bit"))
-
-
-def _packed_shape(weight: Any) -> Any:
-    """Gives a meta Params4bit the packed shape and the scales that quantizing gives a real one."""
+    Given a meta tensor, bitsandbytes' own code would keep its lookup table on that device for all later calls.
+    """
     from bitsandbytes.functional import QuantState
 
     def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -128,7 +125,59 @@ def _hold_scales(layer: Any, weight: Any) -> None:
         vars(layer).update({f"scales_{number}": tensor for number, tensor in enumerate(_scales(layer.quant_state))})
 
 
-def _scales(state: Any) -> list[Tensor]:
-    if state is None:
-        return []
-    return [t for t in (state.absmax, state.code, state.offset) if t is not None] + _scales(state.state2)
+# Mixtures of experts. A fused weight holds one matrix of every expert of a layer.
+
+
+def _is_fused(module: nn.Module, weight: Any) -> bool:
+    shape = weight.quant_state.shape if is_quantized(weight) else weight.shape
+    return "Expert" in type(module).__name__ and len(shape) == 3
+
+
+def fused_experts(model: nn.Module) -> list[tuple[nn.Module, str]]:
+    """Each fused weight, as its module and its name there."""
+    owned = [(module, *named) for module in model.modules() for named in module.named_parameters(recurse=False)]
+    return [(module, name) for module, name, weight in owned if _is_fused(module, weight)]
+
+
+def converting_experts(convert: Callable[[Tensor], Any]) -> Any:
+    """A context in which each fused weight is converted as it loads, since they may not all fit in host RAM."""
+
+    def replace(module: nn.Module, _name: str, weight: Any) -> Any:
+        if not (getattr(weight, "_is_hf_initialized", False) and _is_fused(module, weight)):
+            return None
+        converted = convert(weight.data)
+        converted._is_hf_initialized = True  # or transformers would fill it at random
+        return converted
+
+    return register_module_parameter_registration_hook(replace)
+
+
+class FusedWeight(nn.Module):
+    """A fused weight in 4 bits. It holds its scales as a 4-bit linear layer does."""
+
+    def __init__(self, weight: Any) -> None:
+        super().__init__()
+        self.weight = weight
+        _hold_scales(self, weight)
+
+
+def pack_experts(model: nn.Module) -> None:
+    """Holds the fused weights in 4 bits. A layer's experts are in 16 bits only while that layer runs."""
+    for experts, name in fused_experts(model):
+        weight = getattr(experts, name)
+        delattr(experts, name)
+        experts.add_module(f"{name}_4bit", FusedWeight(weight if is_quantized(weight) else pack(weight.data)))
+        experts.forward = partial(_experts_forward, experts)
+
+
+def _experts_forward(experts: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    from bitsandbytes.functional import dequantize_4bit
+
+    packed: dict[str, Any] = {name: part for name, part in experts.named_children() if isinstance(part, FusedWeight)}
+    for name, part in packed.items():
+        setattr(experts, name.removesuffix("_4bit"), dequantize_4bit(part.weight.data, part.quant_state))
+    try:
+        return type(experts).forward(experts, *args, **kwargs)
+    finally:
+        for name in packed:
+            delattr(experts, name.removesuffix("_4bit"))

@@ -1,29 +1,31 @@
-"""The transformers model that the `model` keys name, in 16 bits or in 4, before any adapter is put on it."""
+"""The transformers model that the `model` keys name, in 16 bits or in 4, before any adapter; and its embeddings."""
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, BitsAndBytesConfig
+from torch import nn
+from torch.nn import functional as F
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, BitsAndBytesConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-from transformers.quantizers import AutoHfQuantizer, HfQuantizer
+from transformers.quantizers import HfQuantizer
 
 from trainer.core.compat import require_bitsandbytes
 from trainer.core.errors import BadInput
-from trainer.core.precision import quantized_layers
-from trainer.tasks import pretrained, quantized
-from trainer.tasks.causal_lm import adapter, lora
+from trainer.tasks import model_folder, quantized
+from trainer.tasks.causal_lm import lora
 from trainer.tasks.causal_lm.keys import LanguageModel
 
 ROUTERS = {"gate", "router"}  # they are tiny, and rounding would send tokens to other experts
 READ_BY_MAMBA = {"x_proj", "dt_proj", "out_proj"}  # its kernels take these layers' weights as plain matrices
-CONVERTING_BYTES = 8  # RAM for each element of a fused weight while it loads, counted from transformers' MXFP4 code
+CONVERTING_BYTES = 8  # host RAM for each element of fused experts while they load, from transformers' MXFP4 code
+SAMPLED_ROWS = 256  # of an embedding, for the median distance between two rows
+# A row is untrained if another is nearer than this fraction of the median distance. Measured on SmolLM2-135M and
+# pythia: untrained rows lie within 0.021 of another, and trained ones at least 0.12 away.
+UNTRAINED = 0.05
 
 
 class BaseModel:
@@ -31,65 +33,67 @@ class BaseModel:
 
     def __init__(self, settings: LanguageModel) -> None:
         self.settings = settings
-        self.config = pretrained.load_config(settings.name, settings, settings.revision, settings.config)
-        self.stored_format = _check_quantization(self.config, settings)
+        self.config = model_folder.load_config(settings.name, settings, settings.revision, settings.config)
+        self.stored_format = _stored_format(self.config, settings)
         self.in_4_bits = bool(settings.quantize) or self.stored_format == "bitsandbytes"
-        self.auto_class = AutoModelForCausalLM if adapter.is_for_text_class(settings) else auto_class_of(self.config)
-        quantizes = bool(settings.quantize) and self.stored_format != "bitsandbytes"
-        self.packs_experts = quantizes and lora.leaves_experts_alone(self.shapes(), settings)
+        self.auto_class = _auto_class(self.config, settings)
+        quantizes = self.in_4_bits and self.stored_format != "bitsandbytes"
+        self.packs_experts = quantizes and lora.leaves_experts_frozen(self.shapes(), settings)
 
-    def shapes(self) -> Any:
-        """The model on the meta device, with no layer in 4 bits."""
-        with torch.device("meta"):
-            return self.as_stored(weights=False)
-
-    def towers(self, model: Any) -> list[str]:
-        """The modules of a multimodal model that text never reaches, such as its vision encoder."""
-        if self.auto_class is AutoModelForCausalLM:
-            return []
-        text = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
-        found: list[str] = []
-        for path, module in model.named_modules():
-            own = set(module.parameters())
-            if own and not own & text and not path.startswith(tuple(f"{tower}." for tower in found)):
-                found.append(path)
-        return found
-
-    def load(self, weights: bool = True) -> Any:
+    def load(self) -> Any:
         """4-bit weights are made on the rank's GPU, one at a time, so the 16-bit model never has to fit anywhere."""
         if not self.in_4_bits:
-            return self.as_stored(weights)
-        shapes_only, quantization = torch.get_default_device().type == "meta", self._quantization()
-        if shapes_only or self.settings.init == "random":
-            model = _with_4_bit_layers(self.shapes(), quantization)
-            quantized.pack_shapes(model)
-            model = model if shapes_only else _fill_randomly(model, self.packs_experts)
+            return self.as_stored()
+        quantization = self._quantization()
+        if model_folder.on_meta() or self.settings.init == "random":
+            model = quantized.pack_linear_layers(self.shapes(), quantization)
+            if not model_folder.on_meta():
+                quantized.fill_randomly(model, self.packs_experts)
+        elif self.packs_experts:  # transformers quantizes only linear layers, and would put the experts on the GPU
+            with quantized.converting_experts(quantized.pack):
+                model = quantized.pack_linear_layers(self.as_stored(), quantization)
         elif self.stored_format == "bitsandbytes":
             model = self.as_stored(device_map={"": quantized.loading_device()})
-        elif self.packs_experts:  # transformers quantizes linear layers alone, and would put the experts on the GPU
-            with converting_experts(quantized.pack):
-                model = _quantize_linear_layers(self.as_stored(), quantization)
         else:
             model = self.as_stored(device_map={"": quantized.loading_device()}, quantization_config=quantization)
         if self.packs_experts:
             quantized.pack_experts(model)
         return model
 
-    def as_stored(self, weights: bool = True, **options: Any) -> Any:
+    def as_stored(self, **options: Any) -> Any:
+        """The model without `model.quantize`, and with its towers frozen."""
         config, settings = copy.deepcopy(self.config), self.settings
         if getattr(config.get_text_config(), "attn_logit_softcapping", None):
             config._attn_implementation = "eager"  # SDPA cannot soft-cap the attention scores
-        options["revision"] = settings.revision
-        model = pretrained.load_model(self.auto_class, settings.name, config, settings, weights, **options)
+        model = model_folder.load_model(self.auto_class, config, settings, revision=settings.revision, **options)
         for tower in self.towers(model):
             model.get_submodule(tower).requires_grad_(False)
             model.missing_weights = {name for name in model.missing_weights if not name.startswith(f"{tower}.")}
+        if model_folder.on_meta():  # a subclass may add tokens, and the mean of the old rows would need their values
+            model.resize_token_embeddings = partial(model.resize_token_embeddings, mean_resizing=False)
         return model
+
+    def shapes(self) -> Any:
+        """The model on the meta device, with no layer in 4 bits."""
+        with torch.device("meta"):
+            return self.as_stored()
+
+    def towers(self, model: Any) -> list[str]:
+        """The paths of a multimodal model's parts that text never reaches, such as its vision encoder."""
+        if self.auto_class is AutoModelForCausalLM:
+            return []
+        text = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
+        towers: list[str] = []
+        for path, module in model.named_modules():
+            own = set(module.parameters())
+            if own and not own & text and not any(path.startswith(f"{tower}.") for tower in towers):
+                towers.append(path)
+        return towers
 
     def loading_bytes(self) -> int:
         """The host RAM that loading takes for weights that cannot stay mapped from their files."""
         shapes = self.shapes()
-        experts = [getattr(module, name).numel() for module, name in quantized.fused_weights(shapes)]
+        experts = [getattr(module, name).numel() for module, name in quantized.fused_experts(shapes)]
         if self.packs_experts:
             return CONVERTING_BYTES * max(experts)
         if self.stored_format == "fp8":
@@ -98,12 +102,37 @@ class BaseModel:
         joins = any(isinstance(rule, WeightConverter) for rule in get_model_conversion_mapping(shapes))
         return 2 * sum(experts) if self.stored_format == "mxfp4" or (joins and not self.in_4_bits) else 0
 
+    def untrained_tokens(self, tokenizer: Any, download: bool) -> set[int]:
+        """The added tokens whose rows of the embedding or the head the base never trained.
+
+        Such rows have all had the same updates, so each is almost equal to another, or to zero. The head cannot then
+        tell their tokens apart, whatever an adapter on the other layers learns.
+        """
+        model, stored = self.shapes(), model_folder.stored_tensors(self.settings.name, self.settings.revision, download)
+        embeddings = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
+        keys = {key for key, weight in model.named_parameters(remove_duplicate=False) if weight in embeddings}
+        loaded_as, _ = model_folder.loaded_names(model, stored, model.state_dict())
+        found: set[int] = set()
+        for name, weight in stored.items():
+            if loaded_as[name] in keys and weight.is_floating_point():
+                added = [token for token in tokenizer.added_tokens_decoder if token < len(weight)]
+                spare = list(range(len(tokenizer), len(weight))[:SAMPLED_ROWS])  # many embeddings are padded
+                rows = F.pad(weight[added + spare].float(), (0, 0, 0, 1))  # and a row of zeros
+                nearest = torch.cdist(rows, rows).fill_diagonal_(torch.inf).amin(1)
+                usual = torch.pdist(weight[:: max(1, len(weight) // SAMPLED_ROWS)].float()).median()
+                found |= {token for row, token in enumerate(added) if nearest[row] < UNTRAINED * usual}
+        return found
+
     def _quantization(self) -> Any:
         if self.stored_format == "bitsandbytes":
             return BitsAndBytesConfig.from_dict(self.config.quantization_config)
         settings, shapes = self.settings, self.shapes()
-        whole = adapter.read_config(settings).modules_to_save if settings.adapter else settings.lora_train
-        skipped = lora.trained_whole(shapes, whole or []) + _unsuited(shapes) + self.towers(shapes)
+        trained_whole = lora.saved_config(settings).modules_to_save if settings.adapter else settings.lora_train
+        skipped = lora.modules_ending(shapes, trained_whole) + self.towers(shapes)
+        for path, module in shapes.named_modules():
+            is_mamba = hasattr(module, "A_log") and hasattr(module, "D")
+            unsuited = ROUTERS | READ_BY_MAMBA if is_mamba else ROUTERS
+            skipped += [f"{path}.{name}" for name, _ in module.named_children() if name in unsuited]
         return BitsAndBytesConfig(
             load_in_4bit=True,
             bnb_4bit_quant_type="nf4",
@@ -112,89 +141,61 @@ class BaseModel:
         )
 
 
-def auto_class_of(config: Any) -> Any:
+def _auto_class(config: Any, settings: LanguageModel) -> Any:
     """The auto class for the architecture that the config names, which is the one that a server loads."""
     multimodal = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type)
-    is_named = multimodal and multimodal in (config.architectures or [multimodal])
-    return AutoModelForImageTextToText if is_named and not config.is_encoder_decoder else AutoModelForCausalLM
+    if not multimodal or multimodal not in (config.architectures or [multimodal]) or config.is_encoder_decoder:
+        return AutoModelForCausalLM
+    # An adapter that was trained on a multimodal model's text-only class fits only that class.
+    text_only = any(key.startswith("base_model.model.model.layers.") for key in lora.saved_weights(settings))
+    return AutoModelForCausalLM if text_only else AutoModelForImageTextToText
 
 
-@contextmanager
-def converting_experts(convert: Callable[[Tensor], nn.Parameter]) -> Iterator[None]:
-    """Converts each fused weight as it loads, since all layers' experts may not fit in RAM in 16 bits."""
-
-    def replace(module: nn.Module, _name: str, weight: nn.Parameter | None) -> nn.Parameter | None:
-        if not (getattr(weight, "_is_hf_initialized", False) and quantized.is_fused(module, weight)):
-            return None
-        converted: Any = convert(weight.data)  # type: ignore[union-attr]
-        converted._is_hf_initialized = True  # or transformers would fill it at random
-        return converted
-
-    with register_module_parameter_registration_hook(replace):  # type: ignore[arg-type]
-        yield
-
-
-def _check_quantization(config: Any, settings: LanguageModel) -> str | None:
+def _stored_format(config: Any, settings: LanguageModel) -> str | None:
     """The format that the checkpoint is quantized in, if it is. FP8 and MXFP4 are set to load in 16 bits."""
     stored = getattr(config, "quantization_config", None) or {}
-    method = "bitsandbytes" if stored.get("load_in_4bit") else stored.get("quant_method")
+    in_4_bits = stored.get("load_in_4bit")
+    method = "bitsandbytes" if in_4_bits else stored.get("quant_method")
     if method == "mxfp4" or (method == "fp8" and not settings.quantize):
         config.quantization_config = stored | {"dequantize": True}
-    elif stored and not stored.get("load_in_4bit"):
+    elif stored and not in_4_bits:
         raise BadInput(
             f"model.name: {settings.name} is quantized with {method}, but not in bitsandbytes' "
             "4 bits. Name the model's 16-bit checkpoint, with model.quantize=nf4."
         )
-    is_stored = method == "bitsandbytes"
-    if is_stored or settings.quantize:
+    if in_4_bits and settings.quantize and stored.get("bnb_4bit_quant_type") != settings.quantize:
+        raise BadInput(f"model.quantize is nf4, but {settings.name} is already in fp4. Leave model.quantize out.")
+    if in_4_bits or settings.quantize:
         if not settings.lora_rank:
-            cause = f"model.name: {settings.name} is" if is_stored else "model.quantize puts the weights"
+            cause = f"model.name: {settings.name} is" if in_4_bits else "model.quantize puts the weights"
             raise BadInput(f"{cause} in 4 bits, where they can only be frozen. Set model.lora_rank, such as to 16.")
         require_bitsandbytes("A base in 4 bits")
-    if is_stored and settings.quantize and (kind := stored.get("bnb_4bit_quant_type")) != settings.quantize:
-        raise BadInput(f"model.quantize is nf4, but {settings.name} is already in {kind}. Leave model.quantize out.")
     return method
 
 
-def _unsuited(model: nn.Module) -> list[str]:
-    """The linear layers that must not be quantized."""
-    return [
-        f"{path}.{name}"
-        for path, module in model.named_modules()
-        for name, _ in module.named_children()
-        if name in ROUTERS or (name in READ_BY_MAMBA and hasattr(module, "A_log") and hasattr(module, "D"))
-    ]
+def transformer_in(model: nn.Module) -> Any:
+    """The model itself, or the one that its adapter wraps."""
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            return module
+    raise BadInput(f"build_model gave a {type(model).__name__}, where CausalLM's loss needs a transformers model.")
 
 
-def _with_4_bit_layers(model: Any, quantization: Any) -> Any:
-    """Replaces the linear layers as `from_pretrained` does. The new ones have no values yet."""
-    quantizer = AutoHfQuantizer.from_config(quantization, pre_quantized=False)
-    quantizer.preprocess_model(model, device_map=None)
-    return quantizer.postprocess_model(model)
+def token_count(tokenizer: Any, rows: int) -> int:
+    """The tokenizer's size, or 0 if there is none. `rows` is the size of the model's embedding."""
+    if tokenizer is None:
+        return 0
+    # Gemma 3's text models ship a tokenizer that ends with an image's placeholder, for which they have no row.
+    return rows if getattr(tokenizer, "image_token_id", None) == rows == len(tokenizer) - 1 else len(tokenizer)
 
 
-def _quantize_linear_layers(model: Any, quantization: Any) -> Any:
-    stored = dict(model.named_modules())
-    for path, layer in _with_4_bit_layers(model, quantization).named_modules():
-        if layer is not stored[path]:
-            layer.weight, layer.bias = quantized.pack(stored[path].weight.data, layer), stored[path].bias
-    return model
-
-
-def _fill_randomly(model: Any, packs_experts: bool) -> Any:
-    """Gives values to a meta model with 4-bit layers."""
-    layers, experts = quantized_layers(model), quantized.fused_weights(model) if packs_experts else []
-    for module in set(model.modules()) - set(layers):
-        module.to_empty(device="cpu", recurse=False)
-        module._is_hf_initialized = False
-    shapes = {(layer, "weight"): layer.quant_state.shape for layer in layers}
-    shapes |= {(module, name): getattr(module, name).shape for module, name in experts}
-    for (module, name), shape in shapes.items():
-        setattr(module, name, nn.Parameter(torch.empty(shape, device="meta")))  # which takes no memory to initialize
-    model.init_weights()
-    for (module, name), shape in shapes.items():
-        values = torch.randn(shape, device=quantized.loading_device()).mul_(shape[-1] ** -0.5)
-        setattr(module, name, quantized.pack(values, module if name == "weight" else None))
-    for layer in layers:
-        layer.bias = None if layer.bias is None else nn.Parameter(torch.zeros(layer.out_features))
-    return model
+@torch.no_grad()
+def grow_embeddings(model: Any, size: int, pretrained: bool) -> None:
+    """A new row starts as the mean of the others. transformers' own way would make two fp32 copies of them."""
+    old = len(model.get_input_embeddings().weight)
+    if size > old:
+        model.resize_token_embeddings(size, mean_resizing=False)
+    if size > old and pretrained:
+        for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+            for parameter in layer.parameters(recurse=False):
+                parameter[old:] = parameter[:old].mean(0)

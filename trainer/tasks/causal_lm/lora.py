@@ -1,45 +1,125 @@
-"""The recipe's LoRA keys as a peft config, and a model with that adapter on it."""
+"""LoRA through peft: the recipe's keys as its config, the adapter on a model, and adapters in their folders."""
 
 import copy
+import json
 import re
+import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any, NoReturn
+from functools import reduce
+from pathlib import Path
+from typing import Any
 
 import torch
-from torch import nn
+from huggingface_hub import snapshot_download
+from torch import Tensor, nn
+from transformers.utils import find_adapter_config_file
 
 from trainer.core.errors import BadInput, first_line, nearest
 from trainer.core.precision import quantized_layers
-from trainer.tasks import quantized
-from trainer.tasks.causal_lm import adapter
+from trainer.tasks import model_folder, quantized
 from trainer.tasks.causal_lm.keys import ALL_LINEAR, LanguageModel
+from trainer.tasks.keys import is_hub_id
+from trainer.tasks.sources import raise_if_connection_failed
+from trainer.utils import files
+from trainer.utils.schema import merge
 
+CONFIG = "adapter_config.json"
+BASE_RECORD = "base_model.json"  # beside peft's files: the `model` keys that shaped the base, and its weights' digest
 MAMBAS = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}  # peft refuses their out_proj
 
 
-def lora_config(shapes: Any, settings: LanguageModel, towers: Sequence[str] = (), packs_experts: bool = False) -> Any:
-    """peft's config, or None without LoRA. Neither `towers` nor experts in 4 bits get an adapter."""
+# peft's config. peft is imported only where it is used, since that takes a while.
+
+
+def make_config(shapes: Any, settings: LanguageModel, towers: Sequence[str] = (), packs_experts: bool = False) -> Any:
+    """The config for the model `shapes`, or None without LoRA. `towers` and experts in 4 bits get no adapter."""
     if not settings.lora_rank:
         if settings.lora_train or settings.lora_targets != ALL_LINEAR:
             key = "lora_train" if settings.lora_train else "lora_targets"
             raise BadInput(f"model.{key} is for LoRA. Set model.lora_rank, such as to 16.")
         return None
-    config = adapter.read_config(settings) if settings.adapter else _new_config(shapes, settings, towers)
+    config = saved_config(settings) if settings.adapter else _new_config(shapes, settings, towers)
     if packs_experts and config.target_modules == ALL_LINEAR:  # peft would extend it to some families' experts
-        config.target_modules = _linear_layers(shapes, [*towers, *trained_whole(shapes, config.modules_to_save or ())])
-    config.base_model_name_or_path, config.revision = adapter.base_name(settings), settings.revision
+        left_out = [*towers, *modules_ending(shapes, config.modules_to_save), _embedding_paths(shapes)[1]]
+        linear = [path for path, module in shapes.named_modules() if isinstance(module, nn.Linear)]
+        # Each by its name inside a block, such as self_attn.q_proj.
+        config.target_modules = {re.sub(r".*\.\d+\.", "", path) for path in linear if not _inside(path, left_out)}
+    config.base_model_name_or_path = _base_name(settings)
+    config.revision = settings.revision
     return config
 
 
-def with_lora(model: Any, config: Any, settings: LanguageModel) -> Any:
-    if config is None:
-        return model
-    from peft import get_peft_model
+def _new_config(shapes: Any, settings: LanguageModel, towers: Sequence[str]) -> Any:
+    from peft import LoraConfig
 
-    whole = trained_whole(model, config.modules_to_save or ())
-    if any(quantized_layers(model.get_submodule(name)) for name in whole):
+    whole = []
+    for name in settings.lora_train:
+        paths = [path for path in modules_ending(shapes, [name]) if not _inside(path, towers)]
+        if not any(list(shapes.get_submodule(path).parameters()) for path in paths):
+            raise _no_match("lora_train", name, shapes)
+        whole += paths if towers else [name]  # the name alone may match in a tower too
+    embedding, head = _embedding_paths(shapes)
+    trains_tied = _is_tied(shapes) and any(path.endswith(tuple(whole)) for path in (embedding, head))
+    if trains_tied:  # they are one weight, so training either trains both
+        whole = sorted({*whole, head})
+
+    modules, parameters = settings.lora_targets, []
+    if modules != ALL_LINEAR:  # fused experts are parameters, not modules
+        parameters = [name for name in modules if _matches(name, dict(shapes.named_parameters()))]
+        modules = [name for name in modules if name not in parameters]
+
+    # Some linear layers take no adapter: Mamba reads their weights directly, or they are routers that do more.
+    unsuited = {"out_proj"} if shapes.config.model_type in MAMBAS else set()
+    for path, module in shapes.named_modules():
+        if isinstance(module, nn.Linear) and (path.endswith(".dt_proj") or "Router" in type(module).__name__):
+            unsuited.add(path.rpartition(".")[2])
+    excluded = [rf"{re.escape(tower)}(\..*)?" for tower in towers] + [rf".*\.{name}" for name in sorted(unsuited)]
+    return LoraConfig(
+        r=settings.lora_rank,
+        lora_alpha=settings.lora_alpha or 2 * settings.lora_rank,
+        lora_dropout=settings.lora_dropout,
+        target_modules=modules,
+        target_parameters=parameters or None,
+        exclude_modules="|".join(excluded) or None,  # peft takes a string as a pattern
+        modules_to_save=whole or None,
+        ensure_weight_tying=trains_tied,
+        task_type="CAUSAL_LM",
+    )
+
+
+def with_trained_tokens(config: Any, model: Any, new_tokens: Sequence[int], markers: Sequence[int]) -> Any:
+    """`config`, set to also train these tokens' rows of the embedding and the head, unless those train whole."""
+    embedding, head = _embedding_paths(model)
+    targets = () if config.target_modules == ALL_LINEAR else config.target_modules or ()
+    head_is_adapted = any(_matches(name, [head]) for name in targets)  # which lets it tell the markers apart
+    if not new_tokens and (head_is_adapted or not markers):
+        return config
+    whole = tuple(config.modules_to_save or ())
+    frozen = [path for path in (embedding, head) if not (config.ensure_weight_tying or path.endswith(whole))]
+    if both := [name for name in targets if _matches(name, frozen)]:
+        raise BadInput(
+            f"model.lora_targets: {min(both)} cannot have both an adapter and trained rows for tokens that the base "
+            "has not learned. Move it to model.lora_train, or leave it out."
+        )
+    if _is_tied(model):
+        frozen = frozen[:1]  # peft gives the head the embedding's rows
+    config = copy.deepcopy(config)
+    config.trainable_token_indices = {path: sorted({*new_tokens, *markers}) for path in frozen} or None
+    return config
+
+
+# The adapter on a model
+
+
+def attach(model: Any, config: Any, settings: LanguageModel) -> Any:
+    """`model` with the adapter on it, which is new or has the weights of `settings.adapter`."""
+    from peft import get_peft_model
+    from peft.utils.error import NoMatchingPeftModuleError
+
+    whole = modules_ending(model, config.modules_to_save)
+    if any(quantized_layers(model.get_submodule(path)) for path in whole):
         raise BadInput("model.lora_train names a layer that this checkpoint holds in 4 bits. Use a 16-bit checkpoint.")
-    if lost := {name for name in getattr(model, "missing_weights", ()) if not _inside(name, whole)}:
+    if lost := [name for name in model.missing_weights if not _inside(name, whole)]:
         raise BadInput(
             f"{settings.name} lacks {min(lost)}, and under LoRA it would stay random and not be saved. To train it, "
             f"add {min(lost).rpartition('.')[0]} to model.lora_train; or name a checkpoint that has it."
@@ -48,192 +128,239 @@ def with_lora(model: Any, config: Any, settings: LanguageModel) -> Any:
     try:
         adapted = get_peft_model(model, copy.deepcopy(config), revision=config.revision)
     except (ValueError, TypeError) as error:
-        _refuse(error, model, settings)
+        if settings.adapter:
+            raise _mismatch(settings, first_line(error)) from None
+        if isinstance(error, NoMatchingPeftModuleError) and settings.lora_targets != ALL_LINEAR:
+            raise _no_match("lora_targets", settings.lora_targets[0], model) from None
+        raise BadInput(
+            f"LoRA cannot be put on {settings.name} ({first_line(error)}). Change model.lora_targets, model.lora_train "
+            "or model.lora_dropout; or, to train every weight, set model.lora_rank=0."
+        ) from None
     if settings.adapter:
-        adapter.load_weights(adapted, settings)
-    elif settings.lora_targets != ALL_LINEAR:
-        _require_every_target(adapted)
+        _load_weights(adapted, settings)
+    elif settings.lora_targets != ALL_LINEAR:  # peft complains only if no target matches at all
+        used = adapted.peft_config["default"]  # in which peft has given fused experts their new names
+        for name in sorted([*(used.target_modules or ()), *(used.target_parameters or ())]):
+            if not _matches(name, [*adapted.targeted_module_names, *adapted.targeted_parameter_names]):
+                raise _no_match("lora_targets", name, adapted.unload())
     return adapted
 
 
-def warnings(settings: LanguageModel) -> list[str]:
-    if not settings.lora_rank:
-        unused = [key for key in ("lora_alpha", "lora_dropout") if getattr(settings, key)]
-        return [f"model.{key} is not used, since model.lora_rank is 0." for key in unused]
-    if settings.adapter:
-        unused = [key for key in ("lora_targets", "lora_train") if getattr(settings, key) not in (ALL_LINEAR, [])]
-        notes = [f"model.{key} is not used: the adapter keeps its own layers." for key in unused]
-        if adapter.base_keys(settings.adapter).get("quantize") and not settings.quantize:
-            notes += ["The adapter was trained on a base in 4 bits. For the same base, set model.quantize=nf4."]
-        return notes
-    return ["With model.init=random, the export is an adapter on a base that is not saved."] * (
-        settings.init == "random"
-    )
-
-
-def with_rows(config: Any, model: Any, new_tokens: Sequence[int], markers: Sequence[int]) -> Any:
-    """`config`, set to also train these tokens' rows of the embedding and the head, unless they train already."""
-    if config is None or not (new_tokens or markers):
-        return config
-    embedding, head = _embeddings(model)
-    whole = tuple(config.modules_to_save or ())
-    frozen = [path for path in (embedding, head) if not (config.ensure_weight_tying or path.endswith(whole))]
-    targets = () if config.target_modules == ALL_LINEAR else config.target_modules or ()
-    if not new_tokens and any(_named(name, [head]) for name in targets):  # that adapter can tell the markers apart
-        return config
-    if both := sorted(name for name in targets if _named(name, frozen)):
-        raise BadInput(
-            f"model.lora_targets: {both[0]} cannot have both an adapter and trained rows for tokens that the base has "
-            "not learned. Move it to model.lora_train, or leave it out."
-        )
-    if model.get_input_embeddings().weight is model.get_output_embeddings().weight:
-        frozen = frozen[:1]  # peft gives the head the embedding's rows
-    config = copy.deepcopy(config)
-    config.trainable_token_indices = {path: sorted({*new_tokens, *markers}) for path in frozen} or None
-    return config
-
-
-def leaves_experts_alone(shapes: Any, settings: LanguageModel) -> bool:
-    """Whether the model has fused experts that nothing trains, and that can so be held in 4 bits."""
-    if not fused_experts(shapes):
+def leaves_experts_frozen(shapes: Any, settings: LanguageModel) -> bool:
+    """Whether the model has fused experts that nothing trains, so that they can be held in 4 bits. Edits `shapes`."""
+    if not quantized.fused_experts(shapes):
         return False
-    if settings.adapter and (keys := adapter.base_keys(settings.adapter)).get("quantize"):
-        return keys.get("experts") == "nf4"  # as it was trained
+    if settings.adapter and (record := base_record(settings.adapter)).get("quantize"):
+        return record.get("experts") == "nf4"  # as it was trained
     with torch.device("meta"):
-        adapted = with_lora(shapes, lora_config(shapes, settings, packs_experts=True), settings)
-    trains_whole = any(getattr(module, name).requires_grad for module, name in quantized.fused_weights(adapted))
+        adapted = attach(shapes, make_config(shapes, settings, packs_experts=True), settings)
+    trains_whole = any(getattr(module, name).requires_grad for module, name in quantized.fused_experts(adapted))
     return not (adapted.targeted_parameter_names or trains_whole)
 
 
-def expert_warnings(model: Any, settings: LanguageModel, experts: list[str]) -> list[str]:
-    """`model` has its adapter on, and `experts` are its base's `fused_experts`."""
+def plan_warnings(settings: LanguageModel) -> list[str]:
+    if not settings.lora_rank:
+        unused = [key for key in ("lora_alpha", "lora_dropout") if getattr(settings, key)]
+        return [f"model.{key} is not used, since model.lora_rank is 0." for key in unused]
     notes = []
-    if quantized_layers(model) and fused_experts(model):
-        notes += [
-            "The experts stay in 16 bits. They go into 4 only if no adapter is on them, from a 16-bit checkpoint."
-        ]
-    if settings.lora_targets == ALL_LINEAR and not (settings.adapter or model.targeted_parameter_names):
-        cause, cost = ("are in 4 bits", " They then stay in 16 bits.") if settings.quantize else ("are fused", "")
-        notes += [
-            f"The experts get no adapter, since they {cause}. To train them, list {' and '.join(experts)} in "
-            f"model.lora_targets, beside the linear layers.{cost}"
-        ]
+    if settings.adapter:
+        unused = [key for key in ("lora_targets", "lora_train") if getattr(settings, key) not in (ALL_LINEAR, [])]
+        notes += [f"model.{key} is not used: the adapter keeps its own layers." for key in unused]
+        if base_record(settings.adapter).get("quantize") and not settings.quantize:
+            notes.append("The adapter was trained on a base in 4 bits. For the same base, set model.quantize=nf4.")
+    elif settings.init == "random":
+        notes.append("With model.init=random, the export is an adapter on a base that is not saved.")
     return notes
 
 
-def fused_experts(model: nn.Module) -> list[str]:
-    """The short names of the weights that each hold a matrix of every expert."""
-    short = {module: path.rpartition(".")[2] for path, module in model.named_modules()}
-    return sorted({f"{short[module]}.{name}" for module, name in quantized.fused_weights(model)})
+def expert_warnings(adapted: Any, settings: LanguageModel, experts: list[str]) -> list[str]:
+    """For a mixture with its adapter on. `experts` are the `expert_names` of its base."""
+    notes = []
+    if quantized_layers(adapted) and quantized.fused_experts(adapted):
+        notes.append("The experts stay in 16 bits. They go into 4 only from a 16-bit checkpoint, and with no adapter.")
+    if settings.lora_targets == ALL_LINEAR and not (settings.adapter or adapted.targeted_parameter_names):
+        notes.append(
+            f"The experts get no adapter. To train them, list {' and '.join(experts)} in model.lora_targets, beside "
+            "the linear layers. They are then held in 16 bits."
+        )
+    return notes
 
 
-def trained_whole(model: nn.Module, names: Iterable[str]) -> list[str]:
-    """The modules that peft's modules_to_save finds by these names."""
-    return [name for name, _ in model.named_modules() if name.endswith(tuple(names))]
+def expert_names(model: nn.Module) -> list[str]:
+    """The names by which model.lora_targets takes fused experts, such as experts.down_proj."""
+    names = {module: path.rpartition(".")[2] for path, module in model.named_modules()}
+    return sorted({f"{names[module]}.{weight}" for module, weight in quantized.fused_experts(model)})
 
 
-def _new_config(shapes: Any, settings: LanguageModel, towers: Sequence[str]) -> Any:
-    from peft import LoraConfig
-
-    whole = []
-    for name in settings.lora_train:
-        found = [path for path in trained_whole(shapes, [name]) if not _inside(path, towers)]
-        if not any(list(shapes.get_submodule(path).parameters()) for path in found):
-            _no_match("lora_train", name, shapes)
-        whole += found if towers else [name]  # the name may match in a tower too
-    targets, parameters = settings.lora_targets, []
-    if targets != ALL_LINEAR:
-        parameters = [name for name in targets if _named(name, dict(shapes.named_parameters()))]
-        targets = [name for name in targets if name not in parameters]
-    excluded: Any = _unsuited(shapes)
-    if towers:  # peft takes a string as a pattern
-        excluded = "|".join([rf"{re.escape(tower)}(\..*)?" for tower in towers] + [rf".*\.{name}" for name in excluded])
-
-    embedding, head = _embeddings(shapes)
-    is_tied = shapes.get_input_embeddings().weight is shapes.get_output_embeddings().weight
-    trains_tied = is_tied and any(name.endswith(tuple(whole)) for name in (embedding, head))
-    if trains_tied:  # one weight, so training either trains both
-        whole = sorted({*whole, head})
-    return LoraConfig(
-        r=settings.lora_rank,
-        lora_alpha=settings.lora_alpha or 2 * settings.lora_rank,
-        lora_dropout=settings.lora_dropout,
-        target_modules=targets,
-        target_parameters=parameters or None,
-        exclude_modules=excluded or None,
-        modules_to_save=whole or None,
-        ensure_weight_tying=trains_tied,
-        task_type="CAUSAL_LM",
-    )
+def modules_ending(model: nn.Module, names: Iterable[str] | None) -> list[str]:
+    """The paths of the modules that peft's modules_to_save finds by these names."""
+    return [path for path, _ in model.named_modules() if path.endswith(tuple(names or ()))]
 
 
-def _embeddings(model: Any) -> list[str]:
-    """The paths of the embedding and the head."""
-    paths = {module: path for path, module in model.named_modules()}
-    return [paths[model.get_input_embeddings()], paths[model.get_output_embeddings()]]
-
-
-def _linear_layers(model: Any, left_out: Sequence[str]) -> set[str]:
-    """The names of the linear layers inside a block, such as self_attn.q_proj."""
-    paths = [path for path, module in model.named_modules() if isinstance(module, nn.Linear)]
-    kept = [path for path in paths if not _inside(path, [*left_out, _embeddings(model)[1]])]
-    return {re.sub(r".*\.\d+\.", "", path) for path in kept}
+def _matches(target: str, paths: Iterable[str]) -> bool:
+    return any(f".{path}".endswith(f".{target}") for path in paths)
 
 
 def _inside(path: str, modules: Sequence[str]) -> bool:
     return any(f"{path}.".startswith(f"{module}.") for module in modules)
 
 
-def _unsuited(model: Any) -> list[str]:
-    """Linear layers that take no adapter: Mamba reads their weight directly, or they are routers that do more."""
-    names = {"out_proj"} if model.config.model_type in MAMBAS else set()
-    for path, module in model.named_modules():
-        if isinstance(module, nn.Linear) and (path.endswith(".dt_proj") or "Router" in type(module).__name__):
-            names.add(path.rpartition(".")[2])
-    return sorted(names)
+def _embedding_paths(model: Any) -> tuple[str, str]:
+    paths = {module: path for path, module in model.named_modules()}
+    return paths[model.get_input_embeddings()], paths[model.get_output_embeddings()]
 
 
-def _named(name: str, paths: Iterable[str]) -> bool:
-    return any(f".{path}".endswith(f".{name}") for path in paths)
+def _is_tied(model: Any) -> bool:
+    return model.get_input_embeddings().weight is model.get_output_embeddings().weight
 
 
-def _require_every_target(model: Any) -> None:
-    """peft complains only if no target matches at all. Its config has the experts under their fused names by now."""
-    config, adapted = model.peft_config["default"], [*model.targeted_module_names, *model.targeted_parameter_names]
-    for name in sorted([*(config.target_modules or ()), *(config.target_parameters or ())]):
-        if not _named(name, adapted):
-            _no_match("lora_targets", name, model.unload())
-
-
-def _no_match(key: str, name: str, model: nn.Module) -> NoReturn:
-    known = {
-        path.split(".")[-2] for path, _ in model.named_parameters(remove_duplicate=False) if path.endswith(".weight")
-    }
-    known |= set(fused_experts(model) if key == "lora_targets" else ())
-    if key == "lora_targets" and _named(name, dict(model.named_modules())):
-        raise BadInput(
-            f"model.lora_targets: {name} cannot take an adapter: either it is in model.lora_train, or the model "
-            "does not call it as a plain linear layer. Leave it out."
-        )
-    raise BadInput(
-        f"model.{key}: {name} matches no module with weights.{nearest(name, known)} "
-        f"The model has {', '.join(sorted(known))}."
+def _no_match(key: str, name: str, model: nn.Module) -> BadInput:
+    weights = [path for path, _ in model.named_parameters(remove_duplicate=False) if path.endswith(".weight")]
+    others = sorted({*(path.split(".")[-2] for path in weights), *expert_names(model)} - {name})
+    return BadInput(
+        f"model.{key}: {name} matches no module that can be trained that way.{nearest(name, others)} "
+        f"The model has {', '.join(others)}."
     )
 
 
-def _refuse(error: Exception, model: nn.Module, settings: LanguageModel) -> NoReturn:
-    from peft.utils.error import NoMatchingPeftModuleError
+# Saved adapters
 
-    if "lora_dropout" in str(error):
-        raise BadInput(
-            f"model.lora_dropout: {settings.name} keeps its experts' weights in one tensor, whose adapter "
-            "cannot have dropout. Set model.lora_dropout=0, or leave the experts out of model.lora_targets."
-        ) from None
+
+def resolve(settings: LanguageModel) -> LanguageModel:
+    """`settings` with `name` as the base, `adapter` as a folder, and unset keys taken from the adapter."""
+    folder = _adapter_folder("model.name", settings.name, settings.revision)
     if settings.adapter:
-        raise adapter.mismatch(settings, first_line(error)) from None
-    if settings.lora_targets != ALL_LINEAR and isinstance(error, NoMatchingPeftModuleError):
-        _no_match("lora_targets", settings.lora_targets[0], model)
-    raise BadInput(
-        f"LoRA cannot be put on {settings.name} ({first_line(error)}). Name other layers in model.lora_targets or "
-        "model.lora_train; or, to train every weight, set model.lora_rank=0."
-    ) from None
+        if folder:
+            raise BadInput(f"model.name: {settings.name} is an adapter, and so is model.adapter. Name the base model.")
+        if not (folder := _adapter_folder("model.adapter", settings.adapter, None)):
+            raise BadInput(f"model.adapter: {settings.adapter} has no {CONFIG}. Name an adapter, such as RUN/model.")
+    if not folder:
+        return settings
+    saved, record = files.read_json(folder / CONFIG), base_record(folder)
+    if saved.get("peft_type") != "LORA":
+        raise BadInput(f"{folder} is an adapter of type {saved.get('peft_type')}. Only LoRA can be trained on.")
+    for key, value in (("lora_rank", saved["r"]), ("lora_alpha", saved.get("lora_alpha"))):
+        if getattr(settings, key) and getattr(settings, key) != value:
+            raise BadInput(f"model.{key} is {getattr(settings, key)}, but {folder} has {value}. Leave it out.")
+
+    changes = {
+        "adapter": str(folder),
+        "lora_rank": saved["r"],
+        "tokenizer": settings.tokenizer or tokenizer_in(str(folder)),
+        "config": merge(record.get("config", {}), settings.config),
+    }
+    base = saved.get("base_model_name_or_path") or ""
+    if not settings.adapter:  # the recipe names no base, so it is the one that the adapter was trained on
+        if record.get("init") == "random":
+            raise BadInput(f"{folder} is an adapter on random weights (model.init=random), which were not saved.")
+        if not (base and (is_hub_id(base) or Path(base).is_dir())):
+            raise BadInput(
+                f"model.name: {folder} is an adapter of {base!r}, which is not here. "
+                f"Set model.name to that model, and model.adapter={folder}; or correct the path in its {CONFIG}."
+            )
+        changes |= {"name": base, "revision": saved.get("revision")}
+        changes["quantize"] = settings.quantize or record.get("quantize")
+    elif settings.name == base:
+        changes["revision"] = settings.revision or saved.get("revision")
+    return settings.model_copy(update=changes)
+
+
+def _adapter_folder(key: str, name: str, revision: str | None) -> Path | None:
+    """The local folder of the adapter `name`, downloaded if need be. None if `name` is not an adapter."""
+    wanted = ["adapter_*", "*.json", "*.jinja", "*.model", "*.txt"]
+    try:
+        if not find_adapter_config_file(name, revision=revision):
+            return None
+        found = name if Path(name).is_dir() else snapshot_download(name, revision=revision, allow_patterns=wanted)
+    except Exception as error:  # the hub's client raises many exception types
+        raise_if_connection_failed(key, name, error)
+        return None
+    return Path(found).absolute()
+
+
+def base_record(folder: str | Path) -> dict[str, Any]:
+    return files.read_json(Path(folder, BASE_RECORD)) if Path(folder, BASE_RECORD).exists() else {}
+
+
+def tokenizer_in(folder: str | None) -> str | None:
+    return folder if folder and Path(folder, "tokenizer_config.json").exists() else None
+
+
+def saved_config(settings: LanguageModel) -> Any:
+    from peft import LoraConfig
+
+    config = LoraConfig.from_pretrained(settings.adapter)
+    config.inference_mode = False
+    config.task_type = "CAUSAL_LM"
+    config.lora_dropout = settings.lora_dropout or config.lora_dropout
+    return config
+
+
+def saved_weights(settings: LanguageModel) -> dict[str, Tensor]:
+    """Those of `settings.adapter`, if there is one."""
+    if not settings.adapter:
+        return {}
+    from peft import load_peft_weights
+
+    try:
+        with torch.device("cpu"):
+            return load_peft_weights(settings.adapter, device="cpu")
+    except Exception as error:  # safetensors and the hub's client have no exception type in common
+        raise BadInput(f"The weights of the adapter {settings.adapter} cannot be read: {first_line(error)}") from None
+
+
+def require_same_base(settings: LanguageModel) -> None:
+    """The base that an adapter names may have been trained further since, or replaced on the hub."""
+    folder = str(settings.adapter)
+    is_its_base = files.read_json(Path(folder, CONFIG)).get("base_model_name_or_path") == _base_name(settings)
+    digest = base_record(folder).get("weights")
+    if is_its_base and digest and digest != model_folder.digest(settings.name, settings.revision):
+        raise BadInput(
+            f"{settings.name} holds other weights than those that the adapter {folder} was trained on. Restore them; "
+            "if they were a run's, `export RUN OUT --step N` writes them again. To use the adapter on these weights "
+            f'all the same, delete "weights" from its {BASE_RECORD}.'
+        )
+
+
+def _base_name(settings: LanguageModel) -> str:
+    return str(Path(settings.name).resolve()) if Path(settings.name).is_dir() else settings.name
+
+
+def _load_weights(model: Any, settings: LanguageModel) -> None:
+    """On the meta device, it only checks that the names and shapes fit."""
+    from peft import set_peft_model_state_dict
+
+    weights = saved_weights(settings)
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    dtypes = {weight.dtype for weight in weights.values()}
+    for parameter in trained.values():  # a module that trains whole has the base's dtype, which would round it
+        parameter.data = parameter.data.to(reduce(torch.promote_types, dtypes, parameter.dtype))
+    try:
+        with warnings.catch_warnings(action="ignore"):  # torch warns that copying to a meta tensor does nothing
+            result = set_peft_model_state_dict(model, weights)
+    except (RuntimeError, KeyError) as error:
+        raise _mismatch(settings, " ".join(str(error).split())) from None
+    if odd := (trained.keys() & result.missing_keys) | {key for key in result.unexpected_keys if "lora_" in key}:
+        raise _mismatch(settings, f"only one of them has {min(odd)}")
+
+
+def _mismatch(settings: LanguageModel, cause: str) -> BadInput:
+    return BadInput(
+        f"The adapter {settings.adapter} does not fit {settings.name} ({cause:.300}). "
+        "Set model.name to the model that it was trained on."
+    )
+
+
+def save(model: Any, state: dict[str, Tensor], folder: Path, settings: LanguageModel, base: dict[str, Any]) -> None:
+    """Writes the adapter for peft. `base`, and the `model` keys that shaped the base, go into BASE_RECORD."""
+    # An adapter that peft saved may bring its own frozen embeddings, which the new one needs too.
+    frozen = {name for name, p in model.named_parameters(remove_duplicate=False) if not p.requires_grad}
+    kept = {name: weight for name, weight in saved_weights(settings).items() if name in frozen}
+    model.save_pretrained(folder, state_dict=state | kept, save_embedding_layers=bool(kept))
+    inner = model.get_base_model()
+    if "vision_config" in inner.config.sub_configs and not inner.is_remote_code():
+        # Given a task type, peft's auto classes would load the text class alone, which this adapter does not fit.
+        auto_mapping = {"base_model_class": type(inner).__name__, "parent_library": type(inner).__module__}
+        model_folder.edit_json(folder / CONFIG, {"task_type": None, "auto_mapping": auto_mapping})
+    record = settings.model_dump(include={"config", "quantize", "init"}, exclude_defaults=True) | base
+    (folder / BASE_RECORD).write_text(json.dumps({key: record[key] for key in record if record[key]}, indent=1) + "\n")

@@ -1,19 +1,25 @@
-"""How the loss of a micro-batch is computed: packed or padded rows, and whether our attention and head are used."""
+"""How a micro-batch's loss is computed, and the proof that this gives what the model's plain forward pass gives.
 
+Packing and the chunked head are shortcuts that are wrong for some architectures. So each is tried on a miniature: the
+same architecture with random weights, small enough to run in a moment.
+"""
+
+import re
+import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
-from transformers import PreTrainedModel
-from transformers.integrations import sdpa_attention
+from transformers import logging
+from transformers.initialization import no_init_weights
 
-from trainer.core.errors import BadInput
-from trainer.tasks.causal_lm import attention, head
-from trainer.tasks.causal_lm.encode import IGNORED
+from trainer.core.errors import first_line
+from trainer.tasks.causal_lm import head, packing
 
 
 @dataclass(frozen=True)
@@ -28,139 +34,233 @@ class Balance:
         """What the model would add to its loss, if its config had `output_router_logits`."""
         settings = vars(model.config.get_text_config()) | vars(model)
         weight = settings.get("router_aux_loss_coef", settings.get("aux_loss_coef"))
-        chosen = settings.get("num_experts_per_tok")
-        return cls(weight, chosen) if weight is not None and chosen else None
+        experts_per_token = settings.get("num_experts_per_tok")
+        return cls(weight, experts_per_token) if weight is not None and experts_per_token else None
 
-    def summed_loss(self, router_logits: Sequence[Tensor], owners: Tensor, terms: Tensor) -> Tensor:
-        """Each row's balance loss, times its target tokens. One loss for a micro-batch would depend on the plan."""
-        experts = router_logits[0].shape[-1]
-        chances, choices = (torch.zeros(len(owners), experts, device=owners.device) for _ in range(2))
+    def summed_loss(self, router_logits: Sequence[Tensor], token_rows: Tensor, target_counts: Tensor) -> Tensor:
+        """Each row's balancing loss, times its target count. One loss for a micro-batch would depend on the plan."""
+        tokens, experts = len(token_rows), router_logits[0].shape[-1]
+        chances = torch.zeros(tokens, experts, device=token_rows.device)  # both are summed over the layers
+        choices = torch.zeros(tokens, experts, device=token_rows.device)
         for logits in router_logits:
             chance = logits.reshape(-1, experts).float().softmax(-1)
             chances = chances + chance
             chosen = chance.detach().topk(self.experts_per_token).indices
             choices.scatter_add_(1, chosen, torch.ones_like(chosen, dtype=choices.dtype))
 
-        def by_row(values: Tensor) -> Tensor:
-            return values.new_zeros(len(terms) + 1, values.shape[1]).index_add(0, owners, values)[:-1]
+        def by_row(values: Tensor) -> Tensor:  # the last row is the padding's
+            return values.new_zeros(len(target_counts) + 1, values.shape[1]).index_add(0, token_rows, values)[:-1]
 
-        routings = by_row(choices.new_full((len(owners), 1), len(router_logits)))
-        return experts * (by_row(chances) * by_row(choices) * terms[:, None] / routings.square()).sum()
+        routings = by_row(choices.new_full((tokens, 1), len(router_logits)))
+        return experts * (by_row(chances) * by_row(choices) * target_counts[:, None] / routings.square()).sum()
 
 
 @dataclass(frozen=True)
 class Method:
-    """The defaults are the model's plain forward pass on padded rows. proof.py finds what may replace them."""
+    """The defaults are the model's plain forward pass on padded rows."""
 
     packs: bool = False
     our_attention: bool = False
-    masks: bool = True  # transformers builds the attention's mask
-    positions: bool = False  # padded rows need position_ids
-    logits: head.Logits | None = None  # what the model does to the head's output. If that is known, the head is chunked
+    builds_mask: bool = True
+    needs_positions: bool = False  # under LongRoPE, padding must be at position 0, or it would lengthen its row
+    logit_transform: head.LogitTransform | None = None  # if it is known, the head runs in chunks
     balance: Balance | None = None
     warnings: tuple[str, ...] = ()
 
     def install(self, model: Any) -> Any:
-        repeat_heads_in_transformers()
+        packing.repeat_heads_in_transformers()
         if self.our_attention:
-            set_attention(model, attention.NAME)
-        _install_rotary(model)
+            packing.set_attention(model, packing.ATTENTION)
+        packing.rotate_by_row(model)
         head.install(model)
         model.loss_method = self
         return model
 
     def inputs(self, batch: dict[str, Any]) -> dict[str, Any]:
-        inputs = batch["inputs"] | ({"position_ids": batch["positions"]} if self.positions else {})
-        return inputs if self.masks else attention.unmasked(inputs)
+        inputs = batch["inputs"] | {"position_ids": batch["positions"]} if self.needs_positions else batch["inputs"]
+        return inputs if self.builds_mask else packing.without_mask(inputs)
 
     def loss(self, model: Any, batch: dict[str, Any]) -> Any:
-        loss, output = self._cross_entropy(model, batch, summed=True)
+        loss, output = self.cross_entropy(model, batch, summed=True)
         if self.balance is None:
             return loss
-        aux_loss = self.balance.summed_loss(output.router_logits, batch["owners"], batch["terms"])
+        aux_loss = self.balance.summed_loss(output.router_logits, batch["token_rows"], batch["terms"])
         return {"loss": loss + self.balance.weight * aux_loss, "aux_loss": aux_loss}
 
     def log_probs(self, model: Any, batch: dict[str, Any]) -> Tensor:
-        """Each row's summed log-probability of its labels, in fp32."""
-        losses, _ = self._cross_entropy(model, batch, summed=False)
+        losses, _ = self.cross_entropy(model, batch, summed=False)
         # In fp64, the order of the additions cannot change the fp32 result.
         sums = losses.new_zeros(len(batch["terms"]), dtype=torch.float64)
-        return -sums.index_add(0, batch["owners"][batch["places"]], losses.double()).float()
+        return -sums.index_add(0, batch["token_rows"][batch["target_indices"]], losses.double()).float()
 
-    def _cross_entropy(self, model: Any, batch: dict[str, Any], summed: bool) -> tuple[Tensor, Any]:
-        return head.cross_entropy(model, self.inputs(batch), batch["places"], batch["targets"], self.logits, summed)
-
-
-def collate(rows: list[dict[str, np.ndarray]], packs: bool) -> dict[str, Any]:
-    """Finds the target tokens' positions here, on the host, so that the step never waits for the GPU to count them."""
-
-    def laid_out(parts: list[Any], padding: int) -> Tensor:
-        tensors = [torch.as_tensor(part) for part in parts]
-        return torch.cat(tensors)[None] if packs else pad_sequence(tensors, batch_first=True, padding_value=padding)
-
-    lengths = [len(row["input_ids"]) for row in rows]
-    following = [np.append(row["labels"][1:], IGNORED) for row in rows]
-    targets = laid_out(following, IGNORED).flatten()
-    places = (targets != IGNORED).nonzero().flatten()
-    positions = laid_out([np.arange(length) for length in lengths], 0)
-    owners = laid_out([np.full(length, number) for number, length in enumerate(lengths)], len(rows))
-    inputs: dict[str, Any] = {"input_ids": laid_out([row["input_ids"] for row in rows], 0), "use_cache": False}
-    if packs:
-        inputs |= {"position_ids": positions, **attention.pack_inputs(lengths)}
-    else:
-        inputs["attention_mask"] = (owners < len(rows)).long()
-    return {
-        "inputs": inputs,
-        "places": places,
-        "targets": targets[places],
-        "positions": positions,
-        "owners": owners.flatten(),  # each token's row; the padding's is one past the last
-        "terms": torch.tensor([np.count_nonzero(labels != IGNORED) for labels in following]),
-    }
+    def cross_entropy(self, model: Any, batch: dict[str, Any], summed: bool) -> tuple[Tensor, Any]:
+        indices, targets = batch["target_indices"], batch["targets"]
+        return head.cross_entropy(model, self.inputs(batch), indices, targets, self.logit_transform, summed)
 
 
-def set_attention(model: Any, name: str) -> None:
-    """Sets the attention of the text model only, since a vision or audio tower may not support it."""
-    model.set_attn_implementation(
-        {"": name, "text_config": name} if "text_config" in model.config.sub_configs else name
-    )
+# The proof
+
+VOCABULARY = 96  # of the miniature
+SPAN = 4  # the miniature's sliding window, and any other length at which a model's behaviour changes
+ROW_LENGTHS = (2 * SPAN + 1, SPAN - 1, 3 * SPAN + 2)
+FASTEST_FIRST: list[dict[str, Any]] = [
+    {"packs": True, "our_attention": True, "builds_mask": False},
+    {"our_attention": True, "builds_mask": False},
+    {"our_attention": True},
+    {},
+]
+_proven: dict[Any, Method] = {}
 
 
-def repeat_heads_in_transformers() -> None:
-    """Has transformers repeat grouped heads below capability 8, where SDPA takes them only in its quadratic kernel."""
-    if torch.cuda.is_initialized() and torch.cuda.get_device_capability() < (8, 0):
-        sdpa_attention.use_gqa_in_sdpa = lambda *args, **kwargs: False
+def fastest_method(model: Any, max_length: int, may_pack: bool = True) -> Method:
+    """The fastest Method that is correct. It depends only on the model's class and config, so all ranks agree."""
+    key = (type(model), model.config.to_json_string(), max_length, may_pack)
+    if key not in _proven:
+        # A new thread is outside the caller's autocast, default device and fake tensors.
+        with ThreadPoolExecutor(1) as thread:
+            _proven[key] = thread.submit(_prove_quietly, model, max_length, may_pack).result()
+    return _proven[key]
 
 
-def transformer_in(model: nn.Module) -> Any:
-    """The model itself, or the one that its adapter wraps."""
-    for module in model.modules():
-        if isinstance(module, PreTrainedModel):
-            return module
-    raise BadInput(f"build_model gave a {type(model).__name__}, where CausalLM's loss needs a transformers model.")
+def _prove_quietly(model: Any, max_length: int, may_pack: bool) -> Method:
+    balances = getattr(model.config.get_text_config(), "output_router_logits", False)
+    has_longrope = any(getattr(module, "rope_type", None) == "longrope" for module in model.modules())
+    plain = Method(needs_positions=has_longrope, balance=Balance.of(model) if balances else None)
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()  # any warning would be about the miniature, not the real model
+    try:
+        with torch.random.fork_rng(devices=[]), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            torch.default_generator.manual_seed(0)
+            return _prove(_miniature(model, max_length), plain, may_pack)
+    except Exception as error:  # the model's own code, which may do anything
+        untried = (
+            f"A small copy of the model could not be run ({first_line(error)}). So rows are padded and all logits "
+            "are made, which is slower, and the loss is not checked against the model's own."
+        )
+        return replace(plain, warnings=(untried,))
+    finally:
+        logging.set_verbosity(verbosity)
 
 
-def _install_rotary(model: nn.Module) -> None:
-    """Makes rotary embeddings that depend on the input's length use each row's own length."""
-    for module in model.modules():
-        kind = getattr(module, "rope_type", None)
-        if kind == "dynamic":  # it would wait for the GPU to check for overlong rows, and we have none
-            module.rope_type = "default"  # type: ignore[assignment]
-        if kind == "longrope" and not hasattr(module, "goes_by_rows"):
-            module.register_forward_hook(_each_row_by_its_length, with_kwargs=True)
-            module.goes_by_rows = True  # type: ignore[assignment]
+def _prove(model: Any, plain: Method, may_pack: bool) -> Method:
+    """`plain`, with each shortcut that gives what the model gives for one row at a time."""
+    vocabulary = min(VOCABULARY, len(model.get_input_embeddings().weight))
+    ids = [torch.randint(vocabulary, (1, length)) for length in ROW_LENGTHS]
+    rows = [dict.fromkeys(("input_ids", "labels"), row[0].numpy()) for row in ids]
+    own = [model(input_ids=row, labels=row, use_cache=False) for row in ids]
+    own_loss: Any = sum(output.loss * (length - 1) for output, length in zip(own, ROW_LENGTHS, strict=True))
+    notes = []
+    if getattr(own[0], "aux_loss", None) is None:
+        cause = "transformers computes none for it" if plain.balance else "its config's output_router_logits is false"
+        plain = replace(plain, balance=None)
+        if (unused := Balance.of(model)) and unused.weight:
+            notes.append(f"This model's router gets no balancing loss, since {cause}.")
+
+    layout = _fastest_layout(model, plain, rows, torch.cat([output.logits[0] for output in own]), may_pack)
+    method = layout or plain
+    batch = packing.collate(rows, method.packs)
+
+    def loss_of(method: Method) -> Tensor:
+        return method.loss(model, batch)["loss"] if method.balance else method.loss(model, batch)
+
+    loss = loss_of(method)
+    if layout is None:
+        notes.append("Padding changes this model's outputs, so the result depends on plan.micro_batch.")
+    elif not torch.allclose(loss, own_loss, rtol=2e-5):
+        notes.append("This model's own loss is not just the next token's cross entropy. What it adds is not trained.")
+    with suppress(Exception):  # the model may choke on the losses that the chunked head returns in place of logits
+        chunked = replace(method, logit_transform=head.find_transform(model, method.inputs(batch)))
+        if torch.allclose(loss_of(chunked), loss, rtol=2e-5):
+            method = chunked
+    return replace(method, warnings=tuple(notes))
 
 
-def needs_positions(model: nn.Module) -> bool:
-    """Padding must be given position 0, or it would count towards its row's length."""
-    return any(getattr(module, "rope_type", None) == "longrope" for module in model.modules())
+def _fastest_layout(
+    model: Any, plain: Method, rows: list[dict[str, np.ndarray]], own_logits: Tensor, may_pack: bool
+) -> Method | None:
+    """The first method under which each row has the logits that it has alone. It stays installed."""
+    own_attention = model.config._attn_implementation  # transformers has no public way to read it
+    for shortcuts in FASTEST_FIRST if may_pack else FASTEST_FIRST[1:]:
+        method = replace(plain, **shortcuts)
+        batch = packing.collate(rows, method.packs)
+        with suppress(Exception):
+            packing.set_attention(model, own_attention)
+            method.install(model)
+            if method.our_attention and model.config._attn_implementation != packing.ATTENTION:
+                continue  # this model's attention cannot be replaced
+            logits = model(**method.inputs(batch)).logits.flatten(0, 1)[batch["token_rows"] < len(rows)]
+            if (logits - own_logits).abs().max() <= 1e-3 * own_logits.std():
+                return method
+    return None
 
 
-def _each_row_by_its_length(module: Any, args: Any, kwargs: Any, long: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    """LongRoPE takes its long factors for a whole batch if one row is past the original length."""
-    positions = kwargs["position_ids"] if "position_ids" in kwargs else args[1]
-    original = module.config.rope_parameters["original_max_position_embeddings"]
-    short = module.forward(args[0], positions.clamp(max=original - 1))
-    rows = (positions == 0).cumsum(-1)
-    last = positions.new_zeros(len(rows), rows.shape[1] + 1).scatter_reduce(1, rows, positions, "amax").gather(1, rows)
-    return tuple(torch.where((last >= original)[..., None], *pair) for pair in zip(long, short, strict=True))
+# The miniature. These are config keys, by what they count. A head keeps its width, which the rotary settings go by.
+
+HEADS = re.compile(r"(num|n)_(attention_)?heads?|(decoder_)?attention_heads")
+WIDTHS = re.compile(r"(attention_)?hidden_size|n_embd|d_model|(emb|embed|embedding)_(dim|size)|lru_width|mamba_d_ssm")
+PER_HEAD = re.compile(r"(?!index_n_).*heads|n_head|(mamba_|o_)?n?_?groups")  # an indexer with few heads has ties
+INNER = re.compile(r".*(intermediate|ffn|_inner|d_ff|dff|lora_rank|ff_dim).*|.*_experts")
+WINDOWS = re.compile(r".*window(_size)?")
+SPANS = re.compile(r".*(chunk_size|index_topk|floor_scale|original_max_position_embeddings)")
+
+
+def _miniature(original: Any, max_length: int) -> Any:
+    """It reads no layer of `original`, which may be in 4 bits, and draws from torch's global generator."""
+    config = type(original.config).from_dict(_shrunk(original.config.to_dict(), max_length))
+    # A model's own class takes no arguments for its kernels. None is SDPA, in the parts that have it.
+    config._attn_implementation = None if original.config._attn_implementation == "sdpa" else "eager"
+    config._experts_implementation = "eager"  # the grouped kernel takes only some widths
+    with no_init_weights():  # so the layers that are dropped never take memory
+        model = type(original)(config)
+    _drop_repeated_layers(model)
+    if model.num_parameters() > 10**8:
+        raise ValueError("its config cannot be shrunk")
+    model.float().initialize_weights()  # for its buffers
+    for parameter in model.parameters():  # the default initial weights are too small, or zero, to test each part
+        nn.init.normal_(parameter, std=parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 0.5)
+    return model.eval()
+
+
+def _shrunk(config: dict[str, Any], max_length: int) -> dict[str, Any]:
+    """Shrinks the config to two heads, and all widths in proportion, so that multiples stay multiples."""
+    counts = {str(key): value for key, value in config.items() if type(value) is int and value > 0}
+    heads = [value for key, value in counts.items() if HEADS.fullmatch(key)]
+    width = max((value for key, value in counts.items() if WIDTHS.fullmatch(key)), default=1)
+    fraction = min(1, 2 / heads[0] if heads else 64 / width)
+
+    def shrink(key: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            return _shrunk(value, max_length)
+        if isinstance(value, list):
+            return [shrink(key, item) for item in value]
+        if type(value) is not int or value <= 0:
+            return value
+        if WIDTHS.fullmatch(key) or PER_HEAD.fullmatch(key):
+            return max(1, round(value * fraction))
+        if INNER.fullmatch(key):
+            return min(value, 32)
+        if SPANS.fullmatch(key) or (WINDOWS.fullmatch(key) and value < max_length):
+            return min(value, SPAN)
+        if "vocab_size" in key:
+            return min(value, VOCABULARY)
+        return 1 if key.endswith(("pad_token_id", "bos_token_id", "eos_token_id")) else value
+
+    return {key: shrink(str(key), value) for key, value in config.items()}
+
+
+def _drop_repeated_layers(model: Any) -> None:
+    """Keeps the layers up to the last one of a new kind, and one more."""
+    config = model.config.get_text_config()
+    depth = getattr(config, "num_hidden_layers", None)
+    stacks: Any = [module for module in model.modules() if isinstance(module, nn.ModuleList) and len(module) == depth]
+    if len(stacks) != 1:
+        return
+    layer_settings = [value for value in vars(config).values() if isinstance(value, list) and len(value) == depth]
+    kinds = []  # a layer's kind is its modules' classes and flags, and its entries in the config's lists
+    for index, layer in enumerate(stacks[0]):
+        attributes = [value for part in layer.modules() for value in vars(part).values()]
+        flags = [value for value in attributes if isinstance(value, bool | str | None)]
+        kinds.append((list(map(type, layer.modules())), flags, [values[index] for values in layer_settings]))
+    last_new = max(map(kinds.index, kinds))
+    for values in (stacks[0], *layer_settings):
+        del values[last_new + 2 :]

@@ -1,5 +1,6 @@
 """The causal_lm task."""
 
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,11 @@ from trainer.core import terminal
 from trainer.core.errors import BadInput
 from trainer.core.task import Rows, Task
 from trainer.tasks import model_folder
-from trainer.tasks.causal_lm import adapter, lora, proof, vocabulary
-from trainer.tasks.causal_lm.base_model import BaseModel
+from trainer.tasks.causal_lm import export, lora, packing
+from trainer.tasks.causal_lm.base_model import BaseModel, grow_embeddings, token_count, transformer_in
+from trainer.tasks.causal_lm.corpus import has_tokens
 from trainer.tasks.causal_lm.keys import ALL_LINEAR, LanguageData, LanguageModel
-from trainer.tasks.causal_lm.method import Method, collate, transformer_in
+from trainer.tasks.causal_lm.method import Method, fastest_method
 from trainer.tasks.causal_lm.text import TextData
 
 
@@ -36,7 +38,7 @@ class CausalLM(Task):
     model_keys = LanguageModel  # a subclass of LanguageModel can add keys to `model`
 
     def __init__(self, model: dict[str, Any], data: dict[str, Any]) -> None:
-        self.settings = settings = adapter.resolve(self.model_keys.parse(model, "model"))
+        self.settings = settings = lora.resolve(self.model_keys.parse(model, "model"))
         self.data = LanguageData.parse(data, "data")
         self.base = BaseModel(settings)
         self.config = self.base.config
@@ -46,16 +48,23 @@ class CausalLM(Task):
         self.maps_weights = settings.init == "pretrained"
 
         shapes = self._read_base()
-        self._experts = lora.fused_experts(shapes)
+        self._experts = lora.expert_names(shapes)
         rows = len(shapes.get_input_embeddings().weight)
         self.text = TextData(settings, self.data, self.max_length, rows)
-        self._new_tokens = vocabulary.new_tokens(self.text)
-        self.vocabulary = self.text.vocabulary = max(rows, vocabulary.token_count(self.text.tokenizer, rows))
-        self._notes: dict[str, Any] = {}  # filled as needed, or by `recall` from a stored run
-        self._in_run = False
+        self._new_tokens = self._find_new_tokens(rows)
+        self.vocabulary = self.text.vocabulary = max(rows, token_count(self.text.tokenizer, rows))
+        self._notes: dict[str, Any] = {}  # those of a stored run, from `recall`
 
     def build_model(self) -> nn.Module:
-        return self._build(weights=True)
+        if self.settings.adapter and not model_folder.on_meta():
+            lora.require_same_base(self.settings)
+        model = self.base.load()
+        grow_embeddings(model, self.vocabulary, pretrained=self.settings.init == "pretrained")
+        self.method.install(model)
+        if self.lora is None:
+            return model
+        config = lora.with_trained_tokens(self.lora, model, self._new_tokens, self._markers)
+        return lora.attach(model, config, self.settings)
 
     def dataset(self, split: str) -> Any:
         return self.text.dataset(split)
@@ -65,11 +74,11 @@ class CausalLM(Task):
         return self._method_of(transformer_in(model)).loss(model, batch)
 
     def log_probs(self, model: Any, batch: dict[str, Any]) -> Tensor:
-        """Each row's summed log-probability of its labels, without the full logits. `batch` is from `collate`."""
+        """Each row's summed log-probability of its labels, in fp32. `batch` is from `collate`."""
         return self._method_of(transformer_in(model)).log_probs(model, batch)
 
     def collate(self, rows: list[dict[str, np.ndarray]]) -> dict[str, Any]:
-        return collate(rows, self.method.packs)
+        return packing.collate(rows, self.method.packs)
 
     def row_sizes(self, dataset: Any) -> np.ndarray:
         return self.text.row_sizes(dataset)
@@ -80,18 +89,15 @@ class CausalLM(Task):
     def row_keys(self, dataset: Any) -> np.ndarray | None:
         return self.text.row_keys(dataset)
 
-    def file_digests(self) -> dict[str, str]:
-        return self.text.file_digests()
-
-    def data_fingerprint(self, dataset: Any) -> str:
-        return self.text.fingerprint(dataset)
+    # For the planner
 
     def build_skeleton(self) -> nn.Module:
+        """Never a subclass's model, so that the planner can tell what a subclass adds."""
         with torch.device("meta"):
-            return self._build(weights=False)
+            return CausalLM.build_model(self)
 
     def largest_row(self) -> tuple[Any, int]:
-        return _full_row(self.max_length), self.max_length
+        return dict.fromkeys(("input_ids", "labels"), np.ones(self.max_length, dtype=np.int64)), self.max_length
 
     def reading_bytes(self) -> int:
         return self.text.reading_bytes()
@@ -101,7 +107,7 @@ class CausalLM(Task):
 
     def lighter_settings(self) -> list[dict[str, Any]]:
         adapted: dict[str, Any] = {} if self.lora else {"model.lora_rank": 16}
-        qlora = adapted | {"model.quantize": "nf4"} if not self.base.in_4_bits else {}
+        qlora = {} if self.base.in_4_bits else adapted | {"model.quantize": "nf4"}
         if self._experts and self.settings.lora_targets != ALL_LINEAR:  # which lets the experts go into 4 bits
             qlora["model.lora_targets"] = ALL_LINEAR
         step = 64 if self.max_length > 256 else 8
@@ -109,92 +115,74 @@ class CausalLM(Task):
         return [adapted, qlora, shorter, adapted | shorter, qlora | shorter]
 
     def plan_warnings(self) -> list[str]:
-        settings, notes = self.settings, [*self.method.warnings, *self.text.warnings()]
+        notes = [*self.method.warnings, *self.text.warnings()]
         if self.max_length < self.data.max_length:
-            notes += [
-                f"data.max_length is lowered to {self.max_length}, which is all the positions that the model has."
-            ]
-        if settings.revision and Path(settings.name).is_dir():
-            notes += [f"model.revision is not used, since {settings.name} is a folder."]
+            notes.append(f"data.max_length is lowered to {self.max_length}, since the model has no more positions.")
+        if self.settings.revision and Path(self.settings.name).is_dir():
+            notes.append(f"model.revision is not used, since {self.settings.name} is a folder.")
         if self.lora and self._experts:
-            notes += lora.expert_warnings(CausalLM.build_skeleton(self), settings, self._experts)
-        if markers := self._markers():
-            names = ", ".join(self.text.tokenizer.convert_ids_to_tokens(markers))
-            notes += [f"The base never trained the rows of {names:.200}, so the adapter trains those that are taught."]
-        return notes + lora.warnings(settings)
+            notes += lora.expert_warnings(CausalLM.build_skeleton(self), self.settings, self._experts)
+        if self._markers:
+            names = ", ".join(self.text.tokenizer.convert_ids_to_tokens(self._markers))
+            notes.append(f"The base never trained the embeddings of {names:.200}, so the adapter trains them.")
+        return notes + lora.plan_warnings(self.settings)
+
+    # For the run folder
+
+    def file_digests(self) -> dict[str, str]:
+        return self.text.file_digests()
+
+    def data_fingerprint(self, dataset: Any) -> str:
+        return self.text.fingerprint(dataset)
 
     def notes(self) -> dict[str, Any]:
-        return self._notes | self.text.taught() | {"markers": self._markers(), "base": self._base_digest()}
+        return self._notes | self.text.taught() | {"markers": self._markers, "base": self._base_digest()}
 
     def recall(self, notes: dict[str, Any] | None) -> None:
-        self._in_run = True
         # Earlier releases stored no notes. Their runs have the text model alone, and experts in 16 bits.
         self._notes = {"markers": [], "text_class": True} if notes == {} else dict(notes or {})
+        self._markers = self._notes.get("markers", [])  # a new run has none until `adapt_to_data`
         if self._notes.get("text_class"):
-            self.base.auto_class, self.base.packs_experts = AutoModelForCausalLM, False
+            self.base.auto_class = AutoModelForCausalLM
+            self.base.packs_experts = False
             self._read_base()
 
     def adapt_to_data(self, rows: Rows) -> bool:
-        if "markers" in self._notes:  # a resumed run has them
+        if "markers" in self._notes:
             return False
-        self._notes["markers"] = markers = self._find_markers(rows)
-        if markers:
+        untrained, taught = self._untrained_tokens(download=True), set()
+        if untrained and has_tokens(rows[0]):  # a subclass may make rows of its own
+            for index in range(len(rows)):
+                taught |= untrained.intersection(np.ravel(rows[index]["labels"]).tolist())
+        self._markers = sorted(taught)
+        if taught:
             terminal.say("The data teaches tokens that the base never trained, so the run is planned again with them.")
-        return bool(markers)
+        return bool(taught)
 
     def export_model(self, model: Any, state: dict[str, Tensor], folder: Path) -> None:
-        if self.settings.lora_rank:
-            base = {"weights": self._base_digest(), "experts": self.base.packs_experts and "nf4"}
-            adapter.save(model, state, folder, self.settings, base)
+        settings, tokenizer = self.settings, self.text.tokenizer
+        if settings.lora_rank:
+            base = {"weights": self._base_digest(), "experts": "nf4" if self.base.packs_experts else None}
+            lora.save(model, state, folder, settings, base)
         else:
-            model_folder.save(model, state, folder, self.settings)
-        if self.text.tokenizer is not None:
-            source = self.settings.tokenizer or self.settings.name
-            vocabulary.save_tokenizer(self.text.tokenizer, [source], self.settings, folder)
-        taught = self._notes | self.text.taught()  # `export` reads no data, and has only the stored notes
-        vocabulary.save_stops(model, self.text.tokenizer, taught.get("stops", []), self.settings, folder)
+            model_folder.save(model, state, folder, settings)
+        if tokenizer is not None:
+            export.save_tokenizer(tokenizer, [settings.tokenizer or settings.name], settings, folder)
+        taught = self._notes | self.text.taught()  # the command `export` reads no data
+        export.save_stops(model, tokenizer, taught.get("stops", []), settings, folder)
         self.text.export(folder, taught.get("formats", {}))
 
     def _read_base(self) -> Any:
         shapes = self.base.shapes()
-        self.method = proof.fastest_method(shapes, self.max_length)
+        self.method = fastest_method(shapes, self.max_length)
         self.pads_rows = not self.method.packs
-        self.lora = lora.lora_config(shapes, self.settings, self.base.towers(shapes), self.base.packs_experts)
+        self.lora = lora.make_config(shapes, self.settings, self.base.towers(shapes), self.base.packs_experts)
         return shapes
 
-    def _build(self, weights: bool) -> nn.Module:
-        if self.settings.adapter and torch.get_default_device().type != "meta":
-            adapter.require_same_base(self.settings)
-        model = self.base.load(weights)
-        vocabulary.grow(model, self.vocabulary, pretrained=self.settings.init == "pretrained")
-        config = lora.with_rows(self.lora, model, self._new_tokens, self._markers())
-        return lora.with_lora(self.method.install(model), config, self.settings)
-
-    def _base_digest(self) -> str | None:
-        if "base" not in self._notes and self.lora and self.settings.init == "pretrained":
-            self._notes["base"] = model_folder.digest(self.settings.name, self.settings.revision)
-        return self._notes.get("base")
-
-    def _markers(self) -> list[int]:
-        """The ids of the special tokens that the data teaches and the base never trained. LoRA trains their rows.
-
-        Finding them takes the data and the weights, so a run starts with none, and a plan on its own guesses.
-        """
-        if "markers" not in self._notes and not self._in_run:
-            self._notes["markers"] = self._find_markers(None)
-        return self._notes.get("markers", [])
-
-    def _find_markers(self, rows: Rows | None) -> list[int]:
-        if not self.lora or self.settings.adapter or self.settings.init == "random" or self.text.tokenizer is None:
-            return []
-        with torch.device("cpu"):
-            found = vocabulary.untrained_markers(self.base, self.text.tokenizer, rows)
-        return sorted(found - set(self._new_tokens))
-
     def _method_of(self, model: Any) -> Method:
-        """A subclass may have built another model, for which packing and the chunked head must be checked again."""
+        """A subclass may have built another model, for which packing and the chunked head must be proven again."""
         if not hasattr(model, "loss_method"):
-            method = proof.fastest_method(model, self.max_length, may_pack=self.method.packs)
+            method = fastest_method(model, self.max_length, may_pack=self.method.packs)
             if method.packs != self.method.packs:
                 raise BadInput(
                     f"build_model gave a {type(model).__name__}, whose rows cannot be packed as those of "
@@ -203,6 +191,39 @@ class CausalLM(Task):
             method.install(model)
         return model.loss_method
 
+    def _base_digest(self) -> str | None:
+        """The digest of the weights that an adapter is trained on, as they were when its run began."""
+        if "base" not in self._notes and self.lora and self.settings.init == "pretrained":
+            self._notes["base"] = model_folder.digest(self.settings.name, self.settings.revision)
+        return self._notes.get("base")
 
-def _full_row(length: int) -> dict[str, np.ndarray]:
-    return dict.fromkeys(("input_ids", "labels"), np.ones(length, dtype=np.int64))
+    def _find_new_tokens(self, rows: int) -> range:
+        """The ids that model.tokenizer adds. They may fit inside the embedding's `rows`, which many models pad."""
+        settings, adapters_own = self.settings, lora.tokenizer_in(self.settings.adapter)
+        known = count = token_count(self.text.tokenizer, rows)
+        if settings.tokenizer != adapters_own:
+            before = settings.model_copy(update={"tokenizer": adapters_own, "chat_template": None})
+            known = token_count(TextData(before, self.data, self.max_length, rows).tokenizer, rows) or rows
+        new = range(known if adapters_own else min(known, rows), count)
+        if new and settings.adapter:
+            raise BadInput(
+                f"The tokenizer has {len(new)} tokens that the adapter {settings.adapter} has no rows for. Merge the "
+                "adapter into its base with `export --merge`, and set model.name to the result."
+            )
+        return new
+
+    @cached_property
+    def _markers(self) -> list[int]:
+        """The special tokens that the data teaches and the base never trained. LoRA trains their embeddings.
+
+        A run sets them from its data. A plan alone reads no data and downloads nothing, so it goes by the template.
+        """
+        tokenizer, untrained = self.text.tokenizer, self._untrained_tokens(download=False)
+        written = f"{tokenizer.chat_template} {tokenizer.eos_token}" if untrained else ""
+        return sorted(token for token in untrained if tokenizer.convert_ids_to_tokens(token) in written)
+
+    def _untrained_tokens(self, download: bool) -> set[int]:
+        if not self.lora or self.settings.adapter or self.settings.init == "random" or self.text.tokenizer is None:
+            return set()
+        with torch.device("cpu"):
+            return self.base.untrained_tokens(self.text.tokenizer, download) - set(self._new_tokens)

@@ -16,7 +16,7 @@ from torch.nn import functional as F
 
 from trainer.core.errors import BadInput, first_line
 from trainer.core.task import Task
-from trainer.tasks import model_folder, pretrained, sources
+from trainer.tasks import model_folder, sources
 from trainer.tasks.built_in import Options
 from trainer.tasks.image_classification import model as cnn
 from trainer.tasks.image_classification import pixels
@@ -142,7 +142,7 @@ class ImageClassification(Task):
         """The shape of `model.name` if it is a CNN+Transformer. Otherwise this sets `self.config`."""
         shape = cnn.shape_in(config)
         if not shape:
-            self.config = pretrained.load_config(name, self.settings)
+            self.config = model_folder.load_config(name, self.settings)
             self.maps_weights = self.settings.init == "pretrained"
             if self.settings.drop_path is not None:
                 if not hasattr(self.config, "drop_path_rate"):
@@ -157,7 +157,7 @@ class ImageClassification(Task):
     def _build(self, classes: list[str], weights: bool) -> nn.Module:
         name, drop_path = self.settings.name, self.settings.drop_path or 0.0
         if not self._shape:
-            return self._build_transformers(str(name), classes, weights)
+            return self._build_transformers(classes)
         if not (name and weights and self.settings.init == "pretrained"):
             return cnn.CNNTransformer(self._shape, len(classes), drop_path)
         try:
@@ -171,13 +171,13 @@ class ImageClassification(Task):
         model.id2label = dict(enumerate(classes))
         return model
 
-    def _build_transformers(self, name: str, classes: list[str], weights: bool) -> nn.Module:
+    def _build_transformers(self, classes: list[str]) -> nn.Module:
         from transformers import AutoModelForImageClassification as Classifier
 
         config = copy.deepcopy(self.config)
         config.id2label = dict(enumerate(classes))
         config.label2id = {text: label for label, text in enumerate(classes)}
-        model = pretrained.load_model(Classifier, name, config, self.settings, weights, ignore_mismatched_sizes=True)
+        model = model_folder.load_model(Classifier, config, self.settings, new_head=True)
         if len(classes) == self.config.num_labels:  # the old head was loaded, since it has the same size
             body = set(model.base_model.modules())
             for layer in model.modules():
