@@ -153,7 +153,7 @@ def test_pinned_blocks_are_rounded_up_only_where_torch_must(exact, monkeypatch):
 
 def test_too_little_ram_is_named_and_every_suggestion_fits(plan):
     found = plan("pythia_2p8b", "v100_16gb", 1, 24)
-    assert not found.fits and "host RAM is short" in refusal(found) and "device" not in refusal(found)
+    assert not found.fits and "host RAM is short" in refusal(found) and "GPU" not in refusal(found)
     assert ["model.lora_rank=16"] in found.suggestions
     assert all(plan("pythia_2p8b", "v100_16gb", 1, 24, *overrides).fits for overrides in found.suggestions)
 

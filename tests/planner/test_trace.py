@@ -11,7 +11,7 @@ from trainer.core.config import Settings
 from trainer.core.objective import evaluating
 from trainer.planner import kernels
 from trainer.planner.profile import IMPORTS_BYTES, Profile
-from trainer.planner.trace import Budget, Counter, trace
+from trainer.planner.trace import Budget, Meter, trace
 from trainer.runtime import limits
 from trainer.runtime.fusing import fused_objective
 from trainer.tasks.causal_lm.task import CausalLM
@@ -35,7 +35,7 @@ def allocator_peak(objective, batch):
 def unabridged(task, settings, rows):
     """The cost on real tensors, with nothing skipped or extended."""
     objective = fused_objective(task, task.build_model().train(), settings, torch.device("cpu"))
-    return trace(objective, task.collate(rows), Counter(Budget(), on_gpu=False), []).cost()
+    return trace(objective, task.collate(rows), Meter(Budget(), on_gpu=False), []).cost()
 
 
 @pytest.mark.parametrize("kind", ["gpt_neox", "qwen2", "bloom"])

@@ -16,7 +16,6 @@ from trainer.core.errors import BadInput, DoesNotFit
 from trainer.core.group import Group
 from trainer.core.precision import DTYPES
 from trainer.core.task import Task
-from trainer.planner import speed
 from trainer.planner.layouts import layout_of
 from trainer.planner.plan import Plan, refusal, show_plan
 from trainer.planner.profile import Profile
@@ -29,7 +28,6 @@ from trainer.tasks.loading import Splits
 
 
 def make_plan(config: Config, splits: Splits, machine: Machine, to_run: bool = False) -> Plan:
-    """A built-in task's data is read only for a plan `to_run`, and only once it is known that the run fits."""
     warnings = []
     if config.deepspeed:
         from trainer.planner.deepspeed_check import check_recipe
@@ -38,36 +36,44 @@ def make_plan(config: Config, splits: Splits, machine: Machine, to_run: bool = F
     failed = [Settings(**settings) for settings in reports.failed_settings()]
     profile = Profile(splits, machine.card.is_gpu)
     planner = Planner(config, profile, machine, failed)
+
+    # Reading a built-in task's data is slow, so it is done only for a run, and only once that is known to fit.
     dataset = None
-    if profile.task.largest_row() is None or (to_run and (planner.simplest_fits() or planner.best().plan.fits)):
+    if profile.task.largest_row() is None or (to_run and _will_fit(planner)):
         dataset = splits.training
-        planner.workload = own_workload(planner, dataset)
+        planner.workload = _workload(planner, dataset)
     found = planner.best()
-    if to_run and found.plan.engine != (simplest := planner.layouts[0]).engine:
+
+    if to_run and found.plan.engine != planner.layouts[0].engine:
         from trainer.engines.deepspeed import require_deepspeed
 
         try:
             require_deepspeed()
         except BadInput as error:
-            without = Planner(recipe.load(config, {"plan.engine": simplest.engine}), profile, machine, failed)
+            without = Planner(recipe.load(config, {"plan.engine": "accelerate"}), profile, machine, failed)
             without.workload = planner.workload
             if (slower := without.best()).fits:
                 faster = layout_of(found.plan).name
-                warnings.append(f"The run uses {simplest.name}, though {faster} is predicted to be faster: {error}")
+                warnings.append(f"The run uses Accelerate, though {faster} is predicted to be faster: {error}")
                 planner, found = without, slower
-    plan = found.plan
     if failed and not found.fits:
         raise DoesNotFit(
             "No leaner plan is left. Free the GPU of other programs, set more of the `plan` keys to auto, or "
             "shorten the rows. The same command resumes from the last checkpoint."
         )
+
+    plan = replace(found.plan, reasons=list(give_reasons(found.plan, planner)))
     plan = replace(
         plan,
-        reasons=list(give_reasons(plan, planner)),
-        warnings=warnings + list(_warnings(plan, planner)),
+        warnings=[*warnings, *_warnings(plan, planner)],
         suggestions=[] if plan.fits else list(suggest(planner)),
     )
-    return with_time(plan, planner, dataset)
+    return _with_time(plan, planner, dataset)
+
+
+def _will_fit(planner: Planner) -> bool:
+    found = planner.roomy(planner.options[0]) or planner.best()
+    return found.plan.fits
 
 
 def _warnings(plan: Plan, planner: Planner) -> Iterator[str]:
@@ -81,35 +87,38 @@ def _warnings(plan: Plan, planner: Planner) -> Iterator[str]:
         yield f"This CPU has no {plan.precision} arithmetic, so it can be 100 times slower than fp32."
 
 
-def own_workload(planner: Planner, dataset: Split) -> Workload:
+def _workload(planner: Planner, dataset: Split) -> Workload:
     """The typical row and the mean step size of the real data. A stream is judged by its first rows."""
-    profile, step_rows, known = planner.profile, float(planner.config.train.batch_size), dataset.known_rows
-    sizes = np.asarray(profile.task.row_sizes(known))
+    profile, rows = planner.profile, dataset.known_rows
+    sizes = np.asarray(profile.task.row_sizes(rows))
+    step_rows = float(planner.config.train.batch_size)
     if dataset.epoch_rows:  # an epoch's last step may be short
         step_rows = dataset.epoch_rows / math.ceil(dataset.epoch_rows / step_rows)
     step_size = step_rows * float(sizes.mean()) / planner.machine.count
     if sizes.min() >= profile.row_size and profile.task.size_unit == "rows":
         return Workload(profile.row, profile.row_size, step_size)
-    index = _typical(sizes, np.asarray(profile.task.loss_terms(known)))
-    return Workload(read_row(known, index), int(sizes[index]), step_size)
+    # The typical row is nearest to the mean size and to the mean fraction of target tokens. The fraction weighs
+    # more, since it sets the work of the model's output layer.
+    targets = np.asarray(profile.task.loss_terms(rows))
+    size_error = np.abs(np.log(np.maximum(sizes, 1) / sizes.mean()))
+    fraction_error = np.abs(targets / np.maximum(sizes, 1) - targets.sum() / sizes.sum())
+    typical = int(np.argmin(size_error + 4 * fraction_error))
+    return Workload(read_row(rows, typical), int(sizes[typical]), step_size)
 
 
-def with_time(plan: Plan, planner: Planner, dataset: Split | None) -> Plan:
-    profile, machine, train, work = planner.profile, planner.machine, planner.config.train, planner.workload
-    rates = planner.speeds
+def _with_time(plan: Plan, planner: Planner, dataset: Split | None) -> Plan:
+    machine, train, work = planner.machine, planner.config.train, planner.workload
+    speeds = planner.speeds
     if machine.card.timed:
-        rates = cards.timed_speeds(machine.card, DTYPES[plan.precision], machine.ranks_per_machine)
-    rows = max(1, int(min(plan.micro_batch, work.step_size) // work.row_size))
-    cost, traced_size = profile.work(work.row, work.row_size, plan, rows), rows * work.row_size
-    terms = planner.terms(replace(plan, micro_batch=max(plan.micro_batch, work.row_size)))
-    time = speed.predict(terms, rates, cost, traced_size, work.step_size)
+        speeds = cards.timed_speeds(machine.card, DTYPES[plan.precision], machine.ranks_per_machine)
+    time = planner.step_time(plan, speeds, exact=True)
     peak = None
-    if machine.card.is_gpu and cost.flops:  # MFU counts no recomputation
-        needed = profile.work(work.row, work.row_size, replace(plan, checkpointing=False), rows).flops / traced_size
-        peak = machine.count * rates.peak / needed
+    if machine.card.is_gpu:
+        cost, size = planner.work_of(replace(plan, checkpointing=False))  # MFU counts no recomputation
+        peak = machine.count * speeds.peak / (cost.flops / size) if cost.flops else None
     steps = train.max_steps if dataset is None else dataset.count_steps(train)
     step_size = train.batch_size * work.row_size if dataset is None else work.step_size * machine.count
-    return replace(
+    plan = replace(
         plan,
         on_full_rows=dataset is None,
         step_seconds=time.total,
@@ -117,17 +126,8 @@ def with_time(plan: Plan, planner: Planner, dataset: Split | None) -> Plan:
         steps=steps,
         seconds=steps and steps * time.total,
         peak_tokens_per_second=peak,
-        reasons=plan.reasons + list(explain_time(plan, time, planner, on_full_rows=dataset is None)),
     )
-
-
-def _typical(sizes: np.ndarray, terms: np.ndarray) -> int:
-    """The index of the row nearest to the mean size and to the mean fraction of target tokens.
-
-    The fraction weighs more, since it sets the work of the model's output layer.
-    """
-    share = terms / np.maximum(sizes, 1) - terms.sum() / sizes.sum()
-    return int(np.argmin(4 * np.abs(share) + np.abs(np.log(np.maximum(sizes, 1) / sizes.mean()))))
+    return replace(plan, reasons=[*plan.reasons, *explain_time(plan, time, planner)])
 
 
 def plan_for_run(config: Config, splits: Splits, group: Group) -> Plan:
@@ -149,7 +149,8 @@ def require_planned(task: Task, model: nn.Module, plan: Plan) -> None:
         return  # it has no size before its first batch
     # Under deepspeed.zero.Init, a parameter is empty.
     sizes = [(quantized.element_count(p) or whole_shape(p).numel(), p.requires_grad) for p in model.parameters()]
-    parameters, trainable = sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains)
+    parameters = sum(size for size, _ in sizes)
+    trainable = sum(size for size, trains in sizes if trains)
     if task.skeleton_bound and parameters <= plan.parameters and trainable <= plan.trainable:
         return
     if (parameters, trainable) != (plan.parameters, plan.trainable):

@@ -28,7 +28,7 @@ aten = torch.ops.aten
 ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu
 ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward
 FUSED_ENCODER_LAYER, FUSED_MULTI_HEAD = aten._transformer_encoder_layer_fwd, aten._native_multi_head_attention
-GROUPED_PRODUCT, ONEDNN_LINEAR = aten._grouped_mm, torch.ops.mkldnn._linear_pointwise
+GROUPED_PRODUCT = aten._grouped_mm
 UNSAFE_VIEW = aten._unsafe_view
 
 

@@ -1,6 +1,8 @@
 """One of torch's operations in a trace: how it is run, the memory that it borrows, and the work that it does."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +13,10 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import flop_registry
 
+from trainer.core.errors import BadInput
 from trainer.core.torch_utils import map_tensors
 from trainer.planner import compat
-from trainer.planner.compat import FakeTensor, TorchDispatchMode
+from trainer.planner.compat import FakeTensor, FakeTensorMode, TorchDispatchMode, in_kernel_invocation_manager
 
 aten = torch.ops.aten
 MOST_REAL_FLOPS = 1e9  # a real operation with more FLOPs than this is not computed
@@ -28,11 +31,16 @@ INDEXED = {aten.index_add, aten.index_add_, aten.index_put, aten.index_put_, ate
 PRODUCTS = {aten.mm: 0, aten.bmm: 0, aten.addmm: 1, aten.addmm_: 1, aten.baddbmm: 1, aten.baddbmm_: 1}
 CONVOLUTIONS = {aten.convolution, aten.convolution_backward}
 MULTIPLYING = {*PRODUCTS, *CONVOLUTIONS, compat.GROUPED_PRODUCT}
-COSTLY = {*PRODUCTS, *CONVOLUTIONS, compat.ONEDNN_LINEAR, compat.ATTENTION, compat.ATTENTION_BACKWARD}
+COSTLY = {*PRODUCTS, *CONVOLUTIONS, compat.ATTENTION, compat.ATTENTION_BACKWARD}
 # By name, since they exist only once their modules are imported.
 TO_HOST, FROM_HOST = "lean_trainer::to_host", "lean_trainer::from_host"
 QUANTIZED_PRODUCT = "bitsandbytes::gemm_4bit"
 DEQUANTIZERS = {"bitsandbytes::dequantize_4bit", "bitsandbytes::dequantize_blockwise"}
+VIEWS = {aten.alias, aten.detach, aten.expand, aten.permute, aten.select, aten.slice, aten.split, aten.split_with_sizes}
+VIEWS |= {aten.squeeze, aten.t, aten.transpose, aten.unbind, aten.unsqueeze, aten.view, compat.UNSAFE_VIEW}
+CPU = torch.device("cpu")
+IN_PLACE = "in place"
+PLAIN = (int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 # Running
 
@@ -79,6 +87,80 @@ def _lstm_bytes(inputs: Tensor, hidden: int) -> int:
     return 4 * (steps + 1) * rows * (9 * hidden + 6 * max(width, hidden))
 
 
+class QuickFakes(FakeTensorMode):
+    """torch's fake tensors with a simpler cache, which halves the time of a plan. torch's allows for symbolic shapes.
+
+    It runs views directly, and answers any other operation with the shapes that torch gave for the same arguments.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(allow_non_fake_inputs=True)
+        self._is_tracing = False
+        self._results: dict[Any, Any] = {}
+
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
+        self._is_tracing = True
+        try:
+            yield
+        finally:
+            self._is_tracing = False
+
+    def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        # Any result of a fake tensor is fake too, so one that outlived its trace would spread through the run.
+        if not self._is_tracing and not (compat.mutates(func) and isinstance(args[0], FakeTensor)):
+            raise BadInput(
+                "Your code kept a tensor from planning, which has no values, in a place from which it could not be "
+                "taken back. Keep it in a buffer of the model, or in an attribute of the task."
+            )
+        key = func, _form(args), _form(list(kwargs.items()))
+        if func.namespace != "aten" or None in key or not (args and isinstance(args[0], Tensor)):
+            return super().dispatch(func, types, args, kwargs)
+        if func.overloadpacket in VIEWS:
+            with in_kernel_invocation_manager(self):
+                views = func(*args, **kwargs)
+            return self._fake(views) if isinstance(views, Tensor) else list(map(self._fake, views))
+        known = self._results.get(key)
+        if known is IN_PLACE:
+            return args[0]
+        if known:
+            shape, stride, dtype = known
+            with in_kernel_invocation_manager(self):
+                return self._fake(torch.empty_strided(shape, stride, dtype=dtype, device="meta"))
+        result = super().dispatch(func, types, args, kwargs)
+        self._results[key] = _to_remember(func, args, result)
+        return result
+
+    def _fake(self, meta: Tensor) -> FakeTensor:
+        return meta if isinstance(meta, FakeTensor) else FakeTensor(self, meta, CPU)
+
+
+def _to_remember(func: Any, args: Any, result: Any) -> Any:
+    """What to cache: the form of a new tensor, or that the operation works in place. None caches nothing."""
+    if compat.mutates(func):
+        return IN_PLACE if result is args[0] and torch.Tag.inplace_view not in func.tags else None
+    if func.is_view or not _is_ordinary(result) or result.untyped_storage().nbytes() != result.nbytes:
+        return None
+    is_new = all(tensor.untyped_storage() is not result.untyped_storage() for tensor in tensors_in(args))
+    return _form(result) if is_new else None
+
+
+def _is_ordinary(value: Any) -> bool:
+    is_fake = type(value) is FakeTensor and value.constant is None and value.fake_device == CPU
+    return is_fake and value.layout == torch.strided and not value.is_complex()
+
+
+def _form(value: Any) -> Any:
+    """An argument as a key of the cache. None for an unusual one, which torch has to handle."""
+    if isinstance(value, PLAIN):
+        return type(value), value
+    if isinstance(value, list | tuple):
+        forms = tuple(map(_form, value))
+        return None if None in forms else forms
+    return (value.shape, value.stride(), value.dtype) if _is_ordinary(value) else None
+
+
 class AsOnGpu(TorchFunctionMode):
     """Makes a trace on the CPU keep the tensors that a GPU's kernels and autocast would keep."""
 
@@ -115,8 +197,10 @@ class Unfiltered(TorchDispatchMode):
         if func is aten.index.Tensor:
             indices = []
             for index in args[1]:
-                is_mask = index is not None and index.dtype == torch.bool
-                indices += [index.new_empty(index.numel(), dtype=torch.long)] * index.ndim if is_mask else [index]
+                if index is not None and index.dtype == torch.bool:  # a mask stands for an index on each of its axes
+                    indices += [index.new_empty(index.numel(), dtype=torch.long)] * index.ndim
+                else:
+                    indices.append(index)
             return func(args[0], indices)
         return func(*args, **kwargs or {})
 
@@ -131,8 +215,8 @@ def workspace(func: Any, args: Any, kwargs: dict[str, Any], made: float, on_gpu:
         return args[0].nbytes + max(made, 0)
     if func.name() == QUANTIZED_PRODUCT:  # the weight in the input's dtype, and two copies of its scales in fp32
         return math.prod(args[2]) * (args[0].itemsize + 8 / args[4])
-    if func is aten.exp.out and not on_gpu:  # a CPU rounds its result to 16 bits from an fp32 copy
-        return args[0].nbytes * (kwargs["out"].dtype != args[0].dtype)
+    if func is aten.exp.out and not on_gpu and kwargs["out"].dtype != args[0].dtype:
+        return args[0].nbytes  # a CPU rounds its result to 16 bits from an fp32 copy
     if op is aten.mkldnn_rnn_layer_backward:  # the gradients of the four gates
         return 4 * args[7].nbytes
     if op is compat.FUSED_ENCODER_LAYER:
@@ -146,8 +230,9 @@ def workspace(func: Any, args: Any, kwargs: dict[str, Any], made: float, on_gpu:
 def _fused_attention(tokens: Tensor, heads: int, masks: list[Tensor | None], on_gpu: bool) -> float:
     """The fast path that torch's Transformer layers take in eval mode. It holds all the scores at once."""
     rows, length, _ = tokens.shape
-    masked = any(mask is not None for mask in masks)  # a mask makes the softmax and the mask separate tensors
-    bytes_per_score = 2 * tokens.itemsize + 2 if masked else 0 if on_gpu else tokens.itemsize
+    bytes_per_score = 0 if on_gpu else tokens.itemsize
+    if any(mask is not None for mask in masks):  # the softmax and the mask are then separate tensors
+        bytes_per_score = 2 * tokens.itemsize + 2
     return rows * heads * length**2 * bytes_per_score + 4 * tokens.nbytes
 
 
@@ -188,9 +273,11 @@ def work_of(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Work:
         return Work(flops, kernels=1)
     others, written = _bytes((*args[1:], *kwargs.values())), _bytes(result)
     if op in SCATTERS:
-        return Work(0, 1, 2 * others)
-    first = 0 if op in FILLS else written if op in LOOKUPS else _bytes(args[:1])
-    return Work(0, 1, first + others + written)
+        return Work(kernels=1, traffic=2 * others)
+    if op in FILLS:
+        return Work(kernels=1, traffic=others + written)
+    first = written if op in LOOKUPS else _bytes(args[:1])
+    return Work(kernels=1, traffic=first + others + written)
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -210,8 +297,6 @@ def _flops(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> float:
     if op in (aten.mkldnn_rnn_layer, aten.mkldnn_rnn_layer_backward):
         forward = 2 * args[0].shape[:-1].numel() * (args[1].numel() + args[2].numel())
         return forward if op is aten.mkldnn_rnn_layer else 2 * forward
-    if op is compat.ONEDNN_LINEAR:
-        return 2 * args[0].numel() * len(args[1])
     return flop_registry[op](*args, **kwargs, out_val=result) if op in flop_registry else 0
 
 

@@ -1,102 +1,341 @@
-"""The memory model: each rank's bytes, by part and by phase. An engine adds its own. See docs/reference/memory.md."""
+"""The memory model: each rank's bytes, by part and by phase. See docs/reference/memory.md.
+
+Sizes are in elements until they are multiplied by a width in bytes: 4 for fp32, or `run.width`.
+"""
 
 import math
-from functools import partial
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from itertools import compress
+from typing import Any
 
 import torch
 
+from trainer.config import Config
 from trainer.core.activations import PIECE_BYTES
-from trainer.core.config import GIB, Train
-from trainer.core.optimizer import in_steps
+from trainer.core.checkpoint import SHARD_BYTES
+from trainer.core.config import GIB, Settings
+from trainer.core.optimizer import in_steps, split_into_groups
+from trainer.core.precision import DTYPES, weight_dtype
 from trainer.core.workers import BATCHES_AHEAD
+from trainer.engines import paging
+from trainer.engines.any_optimizer import Traits
+from trainer.engines.gradients import NORM_PIECE, count_carries
+from trainer.engines.paged_adamw import chunk_elements, state_dtypes, state_width
 from trainer.planner.plan import Memory
-from trainer.planner.terms import Footprint, Terms
+from trainer.planner.profile import Profile
 from trainer.planner.trace import Cost
 from trainer.runtime.allocator import pinned_bytes
+from trainer.runtime.limits import Machine
 
-HOST_MARGIN, DEVICE_MARGIN, DISK_MARGIN = 0.05, 0.08, 0.02
+HOST_MARGIN, GPU_MARGIN, DISK_MARGIN = 0.05, 0.08, 0.02
+PARTS = "weights gradients optimizer activations buffers pinned pinned_rounding data runtime checkpoints model".split()  # noqa: SIM905
 
-# Host memory that does not depend on the model's size. CUDA_RANK_GIB is an estimate; the rest are measured on CPU.
+# Host RAM that does not depend on the model's size. CUDA_RANK_GIB is an estimate; the rest are measured on CPU.
 RANK_GIB = 0.35  # Python, torch, the libraries and their caches, in each rank
 TRANSFORMERS_GIB = 0.1  # more for a model of that library
+DEEPSPEED_GIB = 0.03  # more for importing DeepSpeed
 CUDA_BUILD_GIB = 0.12  # more for a CUDA build of torch with no GPU, in each rank and in the launcher
-WORKER_GIB = 0.01  # the pages that a loader's worker does not share with its rank
+FIRST_WORKER_GIB, WORKER_GIB = 0.07, 0.01  # for a rank's first loader worker, and for each further one
 MACHINE_GIB = 0.2  # the launcher and wandb's service
 CUDA_RANK_GIB = 1.0  # the CUDA driver and NCCL, in each rank
-CPU_QUANTIZING_BYTES = 14  # bytes per weight while a CPU quantizes a layer, counted from bitsandbytes' code
+
+# Bytes for each element.
+ADAMW_BYTES = 8
+STEP_BYTES = 16  # for the tensor that another optimizer is updating: its fp32 gradient, and temporaries
+CPU_QUANTIZING_BYTES = 14  # while a CPU quantizes a layer, counted from bitsandbytes' code
 
 
-def predict(terms: Terms, cost: Cost, accumulates: bool) -> tuple[Memory, Memory, int]:
+class PlannedRun:
+    """A model under some settings on a machine, with the sizes that the formulas of memory and of time both use."""
+
+    def __init__(
+        self, settings: Settings, config: Config, profile: Profile, machine: Machine, optimizer: Traits
+    ) -> None:
+        self.settings, self.config, self.profile = settings, config, profile
+        self.machine, self.optimizer = machine, optimizer
+        self.on_gpu = machine.card.is_gpu
+        self.ranks = machine.count
+        self.stage = settings.zero_stage
+        self.offloads = settings.offload != "none"
+        self.width = DTYPES[settings.precision].itemsize
+        self.trainable = sum(profile.trainable) + profile.complex_elements  # a complex weight is two real ones
+        self.largest = max(profile.trainable)
+        self.frozen = sum(profile.frozen)
+        self.frozen_bytes = self.frozen * (4 if profile.task.frozen_in_fp32 else self.width)
+        # The optimizer's bytes for a parameter, without its master. Beside Muon, AdamW updates all but the matrices.
+        own = profile.matrix_elements / self.trainable if optimizer.matrices_only else 1
+        self.state_bytes = own * optimizer.state_bytes + (1 - own) * ADAMW_BYTES
+        # What this rank's optimizer is handed: the weights or, under ZeRO, a shard of the fp32 masters.
+        self.optimized = math.ceil(self.trainable / self.ranks) if self.stage else sum(profile.trainable)
+        self.optimized_dtype = torch.float32 if self.stage else weight_dtype(settings)
+        # The bytes of state that can be paged, and of the staging buffers that paging needs on the GPU.
+        self.paged_width = state_width(self.optimized_dtype, optimizer.moments)
+        self.pageable_bytes = self.paged_width * self.optimized
+        self.staging_bytes = paging.STAGING_BUFFERS * self.paged_width * chunk_elements(self.optimized)
+
+    @cached_property
+    def deepspeed(self) -> dict[str, Any]:
+        """The JSON that DeepSpeed will be given."""
+        from trainer.planner.deepspeed_json import generate  # it imports engines/deepspeed/, which a fork may delete
+
+        return generate(self.settings, self.config.train, self.ranks, self.trainable, self.config.deepspeed)
+
+
+@dataclass
+class Footprint:
+    """One rank's bytes in one memory: those held throughout, and those that each phase adds."""
+
+    pins: Callable[[float], int] | None = None  # gives the bytes that a pinned block takes
+    held: Counter[str] = field(default_factory=Counter)
+    phases: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+
+    def hold(self, **parts: float) -> None:
+        self.held.update({name: round(size) for name, size in parts.items()})
+
+    def during(self, *phases: str, **parts: float) -> None:
+        for phase in phases:
+            self.phases[phase].update({name: round(size) for name, size in parts.items()})
+
+    def hold_pinnable(self, part: str, blocks: Sequence[float]) -> None:
+        if self.pins:
+            self.hold(pinned=sum(blocks), pinned_rounding=sum(map(self.pins, blocks)) - sum(blocks))
+        else:
+            self.hold(**{part: sum(blocks)})
+
+    def adjustable_bytes(self) -> int:
+        """The peak, not counting the runtime and the input data, which no setting changes."""
+        totals = (self.held + phase for phase in self.phases.values())
+        return max(parts.total() - parts["runtime"] - parts["data"] for parts in totals)
+
+    def peak(self, name: str, ranks: int, limit: float | None, margin: float) -> Memory:
+        phase = max(self.phases, key=lambda phase: self.phases[phase].total(), default="forward")
+        parts = self.held + self.phases[phase]
+        gib = {part: round(parts[part] * ranks / GIB, 4) for part in PARTS if parts[part]}
+        return Memory(name, round(sum(gib.values()), 4), limit and round(limit, 4), margin, phase, gib)
+
+
+def predict(run: PlannedRun, cost: Cost, accumulates: bool) -> tuple[Memory, Memory, int]:
     """The peaks of the fullest GPU and of a machine's RAM, and the GPU's bytes that settings can change."""
-    profile, machine, settings = terms.profile, terms.machine, terms.settings
-    host = Footprint(partial(pinned_bytes, settings=settings) if terms.on_gpu and settings.pin_memory else None)
-    device = Footprint() if terms.on_gpu else host
-    device.during("forward", activations=cost.peak)
-    device.during("backward", activations=cost.late_peak)
-    device.during("evaluation", activations=cost.evaluation_peak)
-    device.hold(weights=profile.buffer_bytes + profile.quantized_bytes)
-    _count_offloaded(cost, host)
-    terms.count_bytes(device, host, accumulates)
-    if profile.quantized:
-        _count_quantizing(terms, device)
-    # The data is read before the model is loaded, so that phase subtracts everything counted above.
-    absent = {part: -size for part, size in host.held.items()}
-    host.during("reading", **absent | {"data": profile.reading_bytes})
-    _count_runtime(terms, device, host)
-    return (
-        (device if terms.on_gpu else Footprint()).peak("device memory", 1, machine.device_gib, DEVICE_MARGIN),
-        host.peak("host RAM", machine.ranks_per_machine, machine.host_gib, HOST_MARGIN),
-        device.adjustable_bytes(),
-    )
-
-
-def _count_offloaded(cost: Cost, host: Footprint) -> None:
+    profile, machine = run.profile, run.machine
+    host = Footprint(partial(pinned_bytes, settings=run.settings) if run.on_gpu and run.settings.pin_memory else None)
+    gpu = Footprint() if run.on_gpu else host
+    gpu.during("forward", activations=cost.peak)
+    gpu.during("backward", activations=cost.late_peak)
+    gpu.during("evaluation", activations=cost.evaluation_peak)
+    gpu.hold(weights=profile.buffer_bytes + profile.quantized_bytes)
     if host.pins:  # torch caches pinned blocks for the next micro-batch; a tensor's last block may be nearly empty
         host.hold(pinned=cost.offloaded, pinned_rounding=cost.offloads * PIECE_BYTES)
     else:
         host.during("forward", activations=cost.offloaded)
         host.during("backward", activations=cost.offloaded / 2)
+    if run.stage:
+        _count_zero(run, gpu, host, accumulates)
+    else:
+        _count_accelerate(run, gpu, host)
+    if profile.quantized:
+        _count_quantizing(run, gpu)
+    # The data is read before the model is loaded, so that phase subtracts everything counted above.
+    absent = {part: -size for part, size in host.held.items()}
+    host.during("reading", **absent, data=profile.reading_bytes)
+    _count_runtime(run, gpu, host)
+    return (
+        (gpu if run.on_gpu else Footprint()).peak("GPU memory", 1, machine.device_gib, GPU_MARGIN),
+        host.peak("host RAM", machine.ranks_per_machine, machine.host_gib, HOST_MARGIN),
+        gpu.adjustable_bytes(),
+    )
 
 
-def _count_quantizing(terms: Terms, device: Footprint) -> None:
-    """Each layer is quantized on the GPU, and the other weights are cast there, before any optimizer exists."""
-    quantizing = max(terms.profile.quantized) * (4 if terms.on_gpu else CPU_QUANTIZING_BYTES)
-    casting = max(terms.profile.frozen, default=0) * terms.width * terms.on_gpu
-    device.during("quantizing", **{part: -device.held[part] for part in ("gradients", "optimizer")})
-    device.during("quantizing", buffers=max(quantizing, casting) + 4 * terms.trainable)
-
-
-def _count_runtime(terms: Terms, device: Footprint, host: Footprint) -> None:
-    profile, machine = terms.profile, terms.machine
-    batch = profile.row_bytes * max(1, terms.settings.micro_batch // profile.row_size)
-    # A worker holds the batches that are ready, on a GPU their pinned copies too, and the next one with its rows.
-    batches = 1 + profile.workers * (BATCHES_AHEAD * (1 + terms.on_gpu) + 2)
-    host.hold(data=profile.data_bytes + batches * batch + max(1, profile.workers) * profile.task.decoding_bytes())
-    host.hold(runtime=profile.workers * WORKER_GIB * GIB)
-    host.hold(runtime=(RANK_GIB + MACHINE_GIB / machine.ranks_per_machine) * GIB)
-    host.hold(runtime=TRANSFORMERS_GIB * GIB * profile.from_transformers)
-    if terms.on_gpu:
-        host.hold(runtime=CUDA_RANK_GIB * GIB)
-        device.hold(runtime=machine.card.runtime_among(machine.count) * GIB)
-    elif torch.version.cuda:
-        host.hold(runtime=CUDA_BUILD_GIB * (1 + 1 / machine.ranks_per_machine) * GIB)
-
-
-def predict_disk(terms: Terms) -> Memory:
+def predict_disk(run: PlannedRun) -> Memory:
     """A new checkpoint is written before an old one is deleted, and the export needs a temporary copy."""
-    profile, train = terms.profile, terms.config.train
-    frozen = (terms.frozen_bytes + profile.quantized_bytes) * profile.task.saves_frozen
-    one = sum(profile.trainable) * (4 + terms.state_bytes) + frozen + profile.buffer_bytes
-    kept, saves = train.keep * bool(train.save_every) + (train.export == "best"), _most_saves(train)
+    profile, train = run.profile, run.config.train
+    frozen = run.frozen_bytes + profile.quantized_bytes if profile.task.saves_frozen else 0
+    one = sum(profile.trainable) * (4 + run.state_bytes) + frozen + profile.buffer_bytes
+    kept = train.keep if train.save_every else 0
+    intervals: list[float] = [train.save_every] if train.save_every else []
+    if train.export == "best" and train.eval_every:  # any evaluation may then be saved
+        kept += 1
+        intervals.append(train.eval_every)
+    steps = train.max_steps
+    saves = sum(math.ceil(steps / in_steps(every, steps)) if steps else math.inf for every in intervals)
     disk = Footprint()
     disk.during("saving", checkpoints=one * min(kept + 1, saves))
-    disk.during("export", checkpoints=one * min(kept, saves), model=2 * (terms.width * sum(profile.trainable) + frozen))
-    return disk.peak("disk", 1, terms.machine.disk_gib, DISK_MARGIN)
+    disk.during("export", checkpoints=one * min(kept, saves), model=2 * (run.width * sum(profile.trainable) + frozen))
+    return disk.peak("disk", 1, run.machine.disk_gib, DISK_MARGIN)
 
 
-def _most_saves(train: Train) -> float:
-    """Under `train.export: best`, any evaluation may be saved."""
-    intervals = [every for every in (train.save_every, train.export == "best" and train.eval_every) if every]
-    if not train.max_steps:
-        return math.inf if intervals else 0
-    return sum(math.ceil(train.max_steps / in_steps(every, train.max_steps)) for every in intervals)
+# The engines
+
+
+def _count_accelerate(run: PlannedRun, gpu: Footprint, host: Footprint) -> None:
+    """Nothing is sharded. DDP needs no buffers, since the gradients are views of its buckets."""
+    half = run.settings.half_weights
+    trained_bytes = weight_dtype(run.settings).itemsize * run.trainable
+    gpu.hold(weights=trained_bytes + run.frozen_bytes, gradients=trained_bytes)
+    _count_optimizer(run, run.profile.trainable, gpu, host)
+    _count_fp32_sums(run, host, run.trainable)
+    if half and run.optimizer.pages:
+        gpu.during("optimizer", buffers=9 * chunk_elements(run.trainable))
+    if run.on_gpu:
+        host.during("loading", weights=run.profile.built_bytes + 4 * run.largest)
+        _count_saving(run, host, 6 if half else 4)
+    elif half:
+        host.during("norm", buffers=4 * min(run.largest, NORM_PIECE))
+        # The loaded fp32 weights are freed before any gradient exists.
+        host.during("loading", weights=max(0, run.profile.built_bytes - trained_bytes))
+        _count_saving(run, host, 6)
+    elif run.width == 2:  # in fp32, a CPU writes the files straight from the weights
+        _count_saving(run, host, 2)
+
+
+def _count_zero(run: PlannedRun, gpu: Footprint, host: Footprint, accumulates: bool) -> None:
+    zero = run.deepspeed["zero_optimization"]
+    # The optimizer flattens each group of parameters, and each rank takes a shard of every group.
+    groups = split_into_groups(run.profile.trainable, zero["sub_group_size"] * run.ranks)
+    shards = [sum(group) / run.ranks for group in groups]
+    home = host if run.offloads else gpu  # of the optimizer
+    if run.offloads or run.width == 2 or run.stage < 3:  # ZeRO-3's fp32 weights are their own masters
+        home.hold_pinnable("optimizer", [4 * shard for shard in shards])
+    _count_optimizer(run, list(map(math.ceil, shards)), home, host)
+    if run.offloads:
+        home.hold_pinnable("gradients", [4 * shard for shard in shards])
+    else:  # a group's gradients are flattened and cast to fp32 for its update
+        home.during("optimizer", buffers=(4 if run.width == 4 else 4 + run.width) * max(shards))
+    bucket = zero["reduce_bucket_size"]
+    if not run.on_gpu:  # unwritten pages take no RAM
+        bucket = min(bucket, run.trainable)
+    if run.stage == 3:
+        _count_sharded_weights(run, gpu, host, shards)
+        gpu.hold(buffers=run.width * bucket)
+    else:
+        _count_whole_weights(run, gpu, host, groups, run.width * bucket, accumulates)
+    # The gradient norm is taken in fp64, one parameter's shard at a time: under ZeRO-2's offload, as they arrive.
+    gpu.during("backward" if run.offloads and run.stage == 2 else "norm", buffers=8 * min(run.largest, max(shards)))
+    host.during("loading", weights=run.profile.built_bytes)
+    home.during("loading", buffers=4 * max(shards))
+    host.hold(runtime=DEEPSPEED_GIB * GIB)
+    gpu.during("saving", buffers=4 * run.largest)  # a whole parameter, gathered
+    _count_saving(run, host, 4 if run.on_gpu else 0)
+
+
+def _count_whole_weights(
+    run: PlannedRun, gpu: Footprint, host: Footprint, groups: list[list[int]], bucket_bytes: int, accumulates: bool
+) -> None:
+    """ZeRO's stages 1 and 2, where every rank holds all the weights."""
+    width, ranks = run.width, run.ranks
+    shard_bytes = [width * sum(group) / ranks for group in groups]
+    gpu.hold(weights=width * run.trainable + run.frozen_bytes)
+    # A rank keeps the whole gradient of any parameter that overlaps its shard.
+    own = sum(min(sum(group), sum(group) / ranks + max(group) * (1 - 1 / ranks)) for group in groups)
+    exchange = 2 * bucket_bytes + (width * run.largest if ranks > 1 else 0)  # with a flat copy of what is sent
+    if run.offloads:
+        host.hold_pinnable("buffers", shard_bytes)  # the updated weights, on their way back to the GPU
+        gpu.hold(buffers=width * run.largest / (1 if run.on_gpu else ranks))
+        host.hold_pinnable("buffers", [width * run.largest if run.on_gpu else 0])
+    if run.stage == 1:
+        _count_fp32_sums(run, host, run.trainable)
+        gpu.during("backward", "exchange", gradients=width * run.trainable)
+        gpu.during("forward", gradients=width * run.trainable if accumulates else 0)
+        gpu.during("exchange", buffers=exchange)
+        gpu.during("norm", "optimizer", gradients=width * (run.trainable if run.offloads else own))
+        return
+    _count_fp32_sums(run, host, run.trainable / ranks if run.offloads else own)
+    if run.deepspeed["zero_optimization"]["overlap_comm"]:
+        gpu.during("forward", "backward", buffers=bucket_bytes)
+    gpu.during("backward", buffers=exchange)
+    if run.offloads:
+        host.hold_pinnable("gradients", shard_bytes)  # the micro-batches' running sums
+    else:  # each micro-batch's gradients are collected apart, then added to the earlier ones
+        gpu.during("backward", "norm", "optimizer", gradients=width * own)
+        gpu.during("forward", "backward", gradients=width * own if accumulates else 0)
+
+
+def _count_sharded_weights(run: PlannedRun, gpu: Footprint, host: Footprint, shards: list[float]) -> None:
+    """ZeRO's stage 3, where the weights are sharded too."""
+    zero, width = run.deepspeed["zero_optimization"], run.width
+    offloads_weights = run.settings.offload == "all"
+    store = host if offloads_weights else gpu
+    store.hold_pinnable("weights", [width * shard for shard in shards])
+    store.hold_pinnable("weights", [width * size / run.ranks for size in run.profile.frozen])
+    (host if run.offloads else gpu).hold_pinnable("gradients", [width * sum(shards)])
+    _count_fp32_sums(run, host, sum(shards))
+    if run.ranks > 1 or offloads_weights:  # otherwise a shard is the whole weight, in its place
+        kept = min(zero["stage3_max_live_parameters"], zero["stage3_max_reuse_distance"])
+        gathered = run.profile.largest_module + zero["stage3_prefetch_bucket_size"] + kept
+        gpu.during("forward", "backward", buffers=width * min(gathered, run.trainable + run.frozen))
+        # A gradient is copied as it is reduced. By then a tied weight has freed its partial gradients, which the
+        # trace counts, so its copy adds nothing.
+        gpu.during("backward", buffers=width * run.profile.largest_untied)
+    if run.on_gpu and not run.offloads:  # the shards are made contiguous by way of the host
+        host.during("loading", buffers=width * sum(shards))
+
+
+# What both engines hold
+
+
+def _count_optimizer(run: PlannedRun, sizes: list[int], home: Footprint, host: Footprint) -> None:
+    """Adds the optimizer's state for tensors of `sizes`: to `home`, or to `host` as far as it is paged."""
+    optimizer, elements = run.optimizer, sum(sizes)
+    if not optimizer.pages:
+        masters = 4 * elements if run.optimized_dtype.itemsize == 2 else 0
+        home.hold(optimizer=run.state_bytes * elements + masters)
+        home.during("optimizer", buffers=STEP_BYTES * min(run.largest, max(sizes)))
+        if not optimizer.separable:  # it is then given all the fp32 gradients at once
+            home.during("optimizer", buffers=masters)
+        return
+    fraction, width = run.settings.paged_share, run.paged_width
+    paged = list(compress(sizes, paging.choose_paged(sizes, fraction))) if fraction else []
+    # Paging moves whole tensors, so a GPU keeps at most this fraction, however the engine splits them.
+    home.hold(optimizer=width * ((1 - fraction) * elements if run.on_gpu else elements - sum(paged)))
+    home.hold(optimizer=(run.state_bytes - 2 * optimizer.moments.itemsize) * elements)  # the scales of 8-bit moments
+    if not paged:
+        return
+    home.hold(buffers=paging.STAGING_BUFFERS * width * chunk_elements(elements))
+    if host.pins:
+        dtypes = state_dtypes(run.optimized_dtype, optimizer.moments).values()
+        blocks, _ = paging.pack_blocks([paging.aligned(size) * dtype.itemsize for size in paged for dtype in dtypes])
+        host.hold(pinned=width * sum(paged), pinned_rounding=sum(blocks) - width * sum(paged))
+    else:
+        host.hold(optimizer=width * sum(paged))
+
+
+def _count_fp32_sums(run: PlannedRun, host: Footprint, elements: float) -> None:
+    """A step with many micro-batches carries its 16-bit gradients into fp32 sums in host RAM."""
+    rows_at_once = max(1, run.settings.micro_batch // run.profile.row_size)
+    if count_carries(run.settings, math.ceil(run.config.train.batch_size / run.ranks / rows_at_once)):
+        host.hold(**{"pinned" if host.pins else "gradients": 4 * elements})
+
+
+def _count_saving(run: PlannedRun, host: Footprint, largest_width: int) -> None:
+    """The first rank fills a file's worth of tensors before it writes them, and copies the largest tensor."""
+    held = min(SHARD_BYTES, 4 * run.trainable) + largest_width * run.largest
+    host.during("saving", buffers=held / run.machine.ranks_per_machine)
+
+
+def _count_quantizing(run: PlannedRun, gpu: Footprint) -> None:
+    """Each layer is quantized on the GPU, and the other weights are cast there, before any optimizer exists."""
+    quantizing = max(run.profile.quantized) * (4 if run.on_gpu else CPU_QUANTIZING_BYTES)
+    casting = max(run.profile.frozen, default=0) * run.width if run.on_gpu else 0
+    gpu.during("quantizing", gradients=-gpu.held["gradients"], optimizer=-gpu.held["optimizer"])
+    gpu.during("quantizing", buffers=max(quantizing, casting) + 4 * run.trainable)
+
+
+def _count_runtime(run: PlannedRun, gpu: Footprint, host: Footprint) -> None:
+    profile, machine = run.profile, run.machine
+    batch = profile.row_bytes * max(1, run.settings.micro_batch // profile.row_size)
+    # A worker holds the batches that are ready, on a GPU their pinned copies too, and the next one with its rows.
+    batches = 1 + profile.workers * (BATCHES_AHEAD * (2 if run.on_gpu else 1) + 2)
+    host.hold(data=profile.data_bytes + batches * batch + max(1, profile.workers) * profile.task.decoding_bytes())
+    gib = RANK_GIB + MACHINE_GIB / machine.ranks_per_machine
+    if profile.workers:
+        gib += FIRST_WORKER_GIB + (profile.workers - 1) * WORKER_GIB
+    if profile.from_transformers:
+        gib += TRANSFORMERS_GIB
+    if run.on_gpu:
+        gib += CUDA_RANK_GIB
+        gpu.hold(runtime=machine.card.runtime_among(machine.count) * GIB)
+    elif torch.version.cuda:
+        gib += CUDA_BUILD_GIB * (1 + 1 / machine.ranks_per_machine)
+    host.hold(runtime=gib * GIB)

@@ -70,9 +70,14 @@ class Plan(Settings):
         return asdict(self)
 
     def _repr_html_(self) -> str:
-        """Jupyter shows the table."""
-
-        return as_html(self)
+        """The table, for a notebook. It also says why a plan does not fit, since no error follows there."""
+        notes = [f"warning: {warning}" for warning in self.warnings]
+        if not self.fits:
+            notes.append(refusal(self))
+        console = Console(file=io.StringIO(), width=120, record=True, force_jupyter=False)
+        for part in (*_parts(self), *map(terminal.plain, notes)):
+            console.print(part)
+        return console.export_html(code_format="<pre>{code}</pre>", inline_styles=True)
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Plan":
@@ -88,32 +93,27 @@ def show_plan(plan: Plan) -> None:
         terminal.warn(warning)
 
 
-def as_html(plan: Plan) -> str:
-    """The plan as HTML for a notebook. It also says why a plan does not fit, since no error follows there."""
-    console = Console(file=io.StringIO(), width=120, record=True, force_jupyter=False)
-    notes = [f"warning: {warning}" for warning in plan.warnings] + ([] if plan.fits else [refusal(plan)])
-    for part in (*_parts(plan), *map(terminal.plain, notes)):
-        console.print(part)
-    return console.export_html(code_format="<pre>{code}</pre>", inline_styles=True)
+def _summary(plan: Plan) -> str:
+    uses_host = plan.offload != "none" or plan.paged_share or plan.offload_activations
+    phrases = [
+        layout_of(plan).name,
+        plan.precision,
+        plan.half_weights and "half weights",
+        plan.paged_share and f"{plan.paged_share:.0%} paged",
+        uses_host and ("pinned" if plan.pin_memory else "unpinned"),
+        plan.compile and "compiled",
+        "activation checkpointing" if plan.checkpointing else "no activation checkpointing",
+        plan.offload_activations and "activation offload",
+        f"micro-batch {terminal.counted(plan.micro_batch, plan.size_unit)}",
+    ]
+    return ", ".join(str(phrase) for phrase in phrases if phrase)
 
 
 def _parts(plan: Plan) -> Iterator[Text | Table]:
-    in_host = plan.offload != "none" or plan.paged_share or plan.offload_activations
-    settings = [
-        layout_of(plan).name,
-        plan.precision,
-        *["half weights"] * plan.half_weights,
-        *[f"{plan.paged_share:.0%} paged"] * bool(plan.paged_share),
-        *["pinned" if plan.pin_memory else "unpinned"] * bool(in_host),
-        *["compiled"] * plan.compile,
-        "checkpointing" if plan.checkpointing else "no checkpointing",
-        *["activation offload"] * plan.offload_activations,
-        f"micro-batch {terminal.counted(plan.micro_batch, plan.size_unit)}",
-    ]
     verdict = Text("Fits", "bold green") if plan.fits else Text("Does not fit", "bold red")
     trained = f" ({plan.trainable:,} trained)" if plan.trainable < plan.parameters else ""
     yield verdict + terminal.plain(f": {plan.parameters:,} parameters{trained} on {plan.count} x {plan.card}")
-    yield Text(", ".join(settings) + "\n", "bold")
+    yield Text(_summary(plan) + "\n", "bold")
     rows = Table.grid(padding=(0, 2))
     for memory in (plan.device, plan.host, plan.disk):
         if memory.peak_gib or memory is plan.disk:
@@ -121,9 +121,10 @@ def _parts(plan: Plan) -> Iterator[Text | Table]:
             large = {name: gib for name, gib in memory.parts.items() if gib >= 0.005}
             parts = (f"{name} {gib:.2f}".replace(" ", "\N{NO-BREAK SPACE}") for name, gib in large.items())
             rows.add_row("", Text(f"{memory.phase} phase: {', '.join(parts)}", "dim"))
-    if plan.step_seconds:
-        speed = f"{plan.tokens_per_second:,.{0 if (plan.tokens_per_second or 0) > 10 else 2}f} {plan.size_unit}/s"
-        full = ", on full rows" * (plan.on_full_rows and plan.size_unit != "rows")
+    if plan.step_seconds and plan.tokens_per_second:
+        decimals = 0 if plan.tokens_per_second > 10 else 2
+        speed = f"{plan.tokens_per_second:,.{decimals}f} {plan.size_unit}/s"
+        full = ", on full rows" if plan.on_full_rows and plan.size_unit != "rows" else ""
         rows.add_row("time", Text(f"{_duration(plan.step_seconds)} a step, {speed} predicted{full}"))
     if plan.steps and plan.seconds:
         whole = f"{terminal.counted(plan.steps, 'steps')} in {_duration(plan.seconds)}"

@@ -35,6 +35,7 @@ REHEARSED_ROWS = 2  # `checks.try_loss` evaluates this many training rows at onc
 # How many rows of a split are read to find the largest, where the task does not give their sizes.
 MOST_LAZY_ROWS, MOST_ROWS_IN_A_LIST = 48, 100_000
 KEPT_ROWS = 8
+UNKNOWN = "unknown"  # the method, where no strategy of the tracer works
 BYTES_PER_VALUE = 2 * 4  # in an estimate, each layer keeps its input and its output twice over, in fp32
 
 
@@ -61,6 +62,8 @@ class Profile:
         self._training = Tracer(self._dry_run, self._train.rows, self._train.collate, training=True)
         self._tracers: dict[tuple[int, bool], Tracer] = {}  # of other rows, and of evaluation
         self._costs: dict[Any, Cost] = {}
+        self._estimates: dict[Any, Cost] = {}
+        self._takes_half_weights: dict[str, bool] = {}  # by precision
 
     def _read_data(self, splits: Splits) -> None:
         if known := self.task.largest_row():
@@ -71,34 +74,40 @@ class Profile:
             self._eval = _find_largest(splits.evaluation) if splits.evaluation else replace(self._train, count=1)
             # A user's own data lies in this process, as may all that a notebook has made.
             self.data_bytes = max(0, limits.resident() - IMPORTS_BYTES)
-        self.row, self.row_size, self.workers = self._train.rows[0], self._train.size, splits.workers
+        self.row, self.row_size = self._train.rows[0], self._train.size
+        self.workers = splits.workers
         self.reading_bytes = self.task.reading_bytes()
         self._one_row = splits.collate([self.row])
         self.row_bytes = batch_bytes(self._one_row)
 
     def _read_model(self, model: nn.Module) -> None:
-        trained, modules = [p for p in model.parameters() if p.requires_grad], list(model.modules())
-        self.trainable = [p.numel() for p in trained]
+        """`trainable`, `frozen` and `quantized` list the elements of each parameter."""
+        trained = [p for p in model.parameters() if p.requires_grad]
         packed = [p for p in model.parameters() if quantized.is_quantized(p)]
+        self.trainable = [p.numel() for p in trained]
         self.frozen = [p.numel() for p in model.parameters() if not (p.requires_grad or quantized.is_quantized(p))]
         self.quantized = list(map(quantized.element_count, packed))  # frozen too, in 4 bits
         self.quantized_bytes = sum(map(quantized.stored_bytes, packed))
         self.complex_elements = sum(p.numel() for p in trained if p.is_complex())  # each is two numbers
         self.matrix_elements = sum(p.numel() for p in trained if p.ndim == 2)
         self.buffer_bytes = sum(buffer.nbytes for buffer in model.buffers())
+        uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
+        self.largest_untied = max((p.numel() for p in trained if uses[id(p)] == 1), default=0)
+
+        modules = list(model.modules())
         self.has_batch_norm = any(isinstance(m, compat.BatchNorm) for m in modules)
         transformers = sys.modules.get("transformers.modeling_utils")  # importing it would take seconds
         self.from_transformers = any(transformers and isinstance(m, transformers.PreTrainedModel) for m in modules)
         self.is_compiled = any(map(compat.is_compiled, modules))
         self.largest_module = max(sum(p.numel() for p in m.parameters(recurse=False)) for m in modules)
-        uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
-        self.largest_untied = max((p.numel() for p in trained if uses[id(p)] == 1), default=0)
         self.blocks = Counter(type(block).__name__ for block in self._dry_run.blocks)
 
     @property
     def method(self) -> str:
-        """How the activations are known: "traced", "measured", "bounded" or "unknown"."""
-        return self._training.way.name if self._training.way else "unknown" if self._training.failed else TRACED
+        """How the activations are known, so far: "traced", "measured", "bounded" or "unknown"."""
+        if self._training.failed:
+            return UNKNOWN
+        return self._training.strategy.method if self._training.strategy else TRACED
 
     @property
     def obstacle(self) -> str:
@@ -107,7 +116,7 @@ class Profile:
 
     def warnings(self) -> list[str]:
         found = []
-        if self.method == "unknown":
+        if self.method == UNKNOWN:
             found.append(
                 f"Activations are unknown, since the model cannot be traced ({self.obstacle}). The plan counts a "
                 "rough estimate from the shapes of its layers, which may be far off."
@@ -127,8 +136,8 @@ class Profile:
         return found + self.task.plan_warnings()
 
     def takes_gradients(self, settings: Settings) -> bool:
-        """Whether the loss calls autograd itself, as a gradient penalty does."""
-        if not self._training.way:
+        """Whether the loss calls autograd itself, as a gradient penalty does. `static_graph` rules that out."""
+        if not (self.task.static_graph or self._training.strategy):
             self._training.cost(replace(settings, checkpointing=False), self._rows_in(settings))
         return self._dry_run.inner_gradients
 
@@ -136,26 +145,34 @@ class Profile:
         """False if the loss fails with these settings' 16-bit weights, and runs with fp32 ones under autocast."""
         if weight_dtype(settings) == torch.float32:
             return True
-        if settings.precision not in self._training.takes_half_weights:
-            self.cost(settings)
-        return self._training.takes_half_weights.get(settings.precision, True)
+        if settings.precision not in self._takes_half_weights:
+            self._training.cost(settings, self._rows_in(settings))
+            strategy = self._training.strategy
+            self._takes_half_weights[settings.precision] = not (strategy and strategy.fp32_weights)
+        return self._takes_half_weights[settings.precision]
 
     def cost(self, settings: Settings) -> Cost:
         """The cost of a micro-batch that is filled with copies of the largest row."""
-        rows = self._rows_in(settings)
-        if (key := (rows, traced_settings(settings))) not in self._costs:
-            self._costs[key] = self._cost(settings, rows)
+        key = self._key(settings)
+        if key not in self._costs:
+            if trained := self._training.cost(settings, self._rows_in(settings)):
+                self._costs[key] = replace(trained, evaluation_peak=self._evaluation_peak(settings, trained.peak))
+            else:
+                self._costs[key] = self.estimate(settings)
         return self._costs[key]
 
-    def _cost(self, settings: Settings, rows: int) -> Cost:
-        trained = self._training.cost(settings, rows)
-        if trained is None:
-            return _estimate(self.skeleton, self._dry_run.blocks * settings.checkpointing, self._one_row, rows)
-        evaluated = [(self._eval, int(min(math.ceil(settings.micro_batch / self._eval.size), self._eval.count)))]
-        if self.row_size == 1:  # if rows have sizes, `try_loss` takes the smallest, which cannot set the peak
-            evaluated.append((self._train, REHEARSED_ROWS))
-        peaks = [self._evaluation_peak(settings, split, count, trained.peak) for split, count in evaluated]
-        return replace(trained, evaluation_peak=max(peaks))
+    def cost_if_known(self, settings: Settings) -> Cost:
+        """The cost if it has been traced already, and otherwise none, which gives a lower bound."""
+        return self._costs.get(self._key(settings), Cost())
+
+    def estimate(self, settings: Settings) -> Cost:
+        """A rough and cautious cost, which takes no trace."""
+        rows = self._rows_in(settings)
+        key = rows, settings.checkpointing
+        if key not in self._estimates:
+            recomputed = self._dry_run.blocks if settings.checkpointing else []
+            self._estimates[key] = _estimate(self.skeleton, recomputed, self._one_row, rows)
+        return self._estimates[key]
 
     def work(self, row: Any, size: int, settings: Settings, rows: int) -> Cost:
         """The cost of `rows` copies of `row`, for timing. If that cannot be traced, the largest row's is scaled."""
@@ -163,29 +180,44 @@ class Profile:
             with suppress(TrainerError):  # the run names a bad row when it comes to it
                 if traced := self._tracer(row, self._train.collate, training=True).cost(settings, rows):
                     return traced
-        full, fraction = self.cost(settings), rows * size / (self._rows_in(settings) * self.row_size)
+        full = self._training.cost(settings, self._rows_in(settings)) or self.estimate(settings)
+        fraction = rows * size / (self._rows_in(settings) * self.row_size)
         scaled = ("flops", "attention_flops", "convolution_flops", "traffic", "offloaded")
         return replace(full, **{name: fraction * getattr(full, name) for name in scaled})
 
-    def _evaluation_peak(self, settings: Settings, split: Largest, rows: int, training_peak: float) -> float:
-        row, settings = split.rows[0], replace(settings, checkpointing=False)
-        tracer = self._tracer(row, split.collate, training=False)
-        if one := tracer.cost(settings, 1):
-            # A batch needs no more memory than its rows do one by one. If that sum is below training's peak, skip a
-            # trace.
-            if rows * one.peak <= training_peak:
-                return rows * one.peak
-            if together := tracer.cost(settings, rows):
-                return together.peak
-        return training_peak * rows * elements_of(row) / max(self._rows_in(settings) * elements_of(self.row), 1)
+    def _evaluation_peak(self, settings: Settings, training_peak: float) -> float:
+        settings = replace(settings, checkpointing=False)
+
+        def peak_of(split: Largest, rows: int) -> float:
+            tracer = self._tracer(split.rows[0], split.collate, training=False)
+            if one := tracer.cost(settings, 1):
+                # A batch needs no more than its rows do one by one. If that is below training's peak, save a trace.
+                if rows * one.peak <= training_peak:
+                    return rows * one.peak
+                if together := tracer.cost(settings, rows):
+                    return together.peak
+            trained_elements = max(self._rows_in(settings) * elements_of(self.row), 1)
+            return training_peak * rows * elements_of(split.rows[0]) / trained_elements
+
+        rows = int(min(math.ceil(settings.micro_batch / self._eval.size), self._eval.count))
+        peak = peak_of(self._eval, rows)
+        # A run first evaluates some training rows, as a trial. If rows have sizes, it takes the smallest.
+        is_covered = rows >= REHEARSED_ROWS and elements_of(self._eval.rows[0]) >= elements_of(self.row)
+        if self.row_size == 1 and not is_covered:
+            peak = max(peak, peak_of(self._train, REHEARSED_ROWS))
+        return peak
 
     def _rows_in(self, settings: Settings) -> int:
         return math.ceil(settings.micro_batch / self.row_size)
 
+    def _key(self, settings: Settings) -> Any:
+        return self._rows_in(settings), traced_settings(settings)
+
     def _tracer(self, row: Any, collate: Collate, training: bool) -> Tracer:
-        if (key := (id(row), training)) not in self._tracers:
+        key = id(row), training
+        if key not in self._tracers:
             self._tracers[key] = Tracer(self._dry_run, [row], collate, training)
-            self._tracers[key].way = self._training.way if row is self.row else None
+            self._tracers[key].strategy = self._training.strategy if row is self.row else None
         return self._tracers[key]
 
 
@@ -223,7 +255,7 @@ def _sample(dataset: Rows) -> tuple[list[int], list[Any]]:
     return sizes, [row for _, row in largest]
 
 
-# The last resort, for a model that cannot be run
+# A rough estimate, from the shapes of the layers
 
 
 def _estimate(model: nn.Module, recomputed: list[nn.Module], one_row: Any, rows: int) -> Cost:
@@ -243,7 +275,8 @@ def _estimate(model: nn.Module, recomputed: list[nn.Module], one_row: Any, rows:
     weights = [parameter.numel() for parameter in model.parameters()]
     activations = BYTES_PER_VALUE * positions * kept + rows * sum(tensor.nbytes for tensor in inputs)
     peak = activations + 4 * max(weights)  # and one gradient
-    flops, kernels = 6 * positions * sum(weights), 10 * len(layers)
+    flops = 6 * positions * sum(weights)
+    kernels = 10 * len(layers)
     return Cost(flops, kernels, traffic=3 * activations, peak=peak, late_peak=peak, evaluation_peak=activations)
 
 
@@ -262,4 +295,4 @@ def _positions(first: Any, elements: int) -> int:
         return elements
     if isinstance(first, compat.Convolution):
         return math.ceil(elements / first.in_channels / math.prod(first.stride))
-    return math.ceil(elements / math.prod(next(first.parameters()).shape[-1:]))
+    return math.ceil(elements / max(1, math.prod(next(first.parameters()).shape[-1:])))

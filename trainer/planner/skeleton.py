@@ -1,10 +1,16 @@
-"""The model that will train, with its shapes and no weights, and copies of it for a trace."""
+"""The model with its shapes and no weights, and how planning runs a user's code without leaving anything behind."""
 
 import copy
-from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable
+import functools
+import gc
+import operator
+import sys
+import sysconfig
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import combinations
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -12,31 +18,38 @@ from torch import Tensor, nn
 
 from trainer.core.errors import BadInput
 from trainer.core.task import Task
-from trainer.core.torch_utils import seed_everything
+from trainer.core.torch_utils import random_state_kept, seed_everything
 from trainer.planner import compat
-from trainer.planner.leftovers import leaving_nothing
 from trainer.tasks.quantized import is_quantized
+
+LARGE = 256  # a container with more items holds data, and is not looked into
+CACHE = type(functools.cache(len))
+LIBRARIES = tuple(sysconfig.get_paths()[place] for place in ("stdlib", "purelib", "platlib"))
 
 
 @dataclass(frozen=True)
 class Skeleton:
     model: nn.Module
     task: Task  # a copy, with whatever building the model has set on it
-    built_bytes: int  # of the weights that build_model makes in host memory
+    built_bytes: int  # of the weights that build_model makes in host RAM
 
 
 def build_skeleton(task: Task, seed: int) -> Skeleton:
+    is_default = getattr(task.build_skeleton, "__func__", None) is Task.build_skeleton
+    # A `build_skeleton` that was written for a parent's model says nothing of the model that a subclass builds.
+    nearest = next(vars(cls) for cls in type(task).__mro__ if {"build_model", "build_skeleton"} & vars(cls).keys())
+    is_inherited = not is_default and "build_skeleton" not in {*nearest, *vars(task)}
     with leaving_nothing(task):
         seed_everything(seed)
-        inherited = _inherits_skeleton(task)
-        is_default = getattr(task.build_skeleton, "__func__", None) is Task.build_skeleton
-        model = build_on_meta(task) if inherited or is_default else task.build_skeleton()
+        model = build_on_meta(task) if is_default or is_inherited else task.build_skeleton()
         _require_trainable(model)
         _refuse_shared_memory(model)
         planned = copy.copy(task)
         if not task.maps_weights:
             return Skeleton(model, planned, sum(p.nbytes for p in model.parameters() if not is_quantized(p)))
-        added = _sizes(model) - _sizes(task.build_skeleton() if inherited else model)  # a subclass's additions, in fp32
+        # Of a model that is mapped from files, only the tensors that a subclass adds take RAM, in fp32.
+        mapped = task.build_skeleton() if is_inherited else model
+        added = Counter(p.numel() for p in model.parameters()) - Counter(p.numel() for p in mapped.parameters())
         return Skeleton(model, planned, 4 * sum(added.elements()) + task.loading_bytes())
 
 
@@ -44,22 +57,12 @@ def build_on_meta(task: Task) -> nn.Module:
     """Runs `build_model` on the meta device or, if it needs the weights' values, with real weights."""
     attempt = copy.copy(task)
     try:
-        with leaving_nothing(task):
+        with leaving_nothing(task, modules=filter(_is_users, list(sys.modules))):
             model = Task.build_skeleton(attempt)
     except Exception:  # if the error is a real bug, the call below raises it again
         return task.build_model()
     vars(task).update(vars(attempt))
     return model
-
-
-def _sizes(model: nn.Module) -> Counter[int]:
-    return Counter(p.numel() for p in model.parameters())
-
-
-def _inherits_skeleton(task: Task) -> bool:
-    """Whether `build_skeleton` was written for a parent's model, and a subclass builds another."""
-    own = next(vars(cls) for cls in type(task).__mro__ if {"build_model", "build_skeleton"} & vars(cls).keys())
-    return "build_skeleton" not in own and type(task).build_skeleton is not Task.build_skeleton
 
 
 def _require_trainable(model: nn.Module) -> None:
@@ -74,46 +77,150 @@ def _require_trainable(model: nn.Module) -> None:
 
 
 def _refuse_shared_memory(model: nn.Module) -> None:
-    """No engine can train a weight that shares elements with another tensor."""
-    by_storage = defaultdict(list)
+    """No engine can train a weight whose elements are another tensor's too. Separate parts of a storage are fine."""
+    by_storage: dict[int, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if tensor.layout == torch.strided and tensor.numel():
-            by_storage[compat.storage_id(tensor.untyped_storage())].append((name, tensor))
-    for tensors in by_storage.values():
-        for (name, first), (other, second) in combinations(tensors, 2):
-            if (first.requires_grad or second.requires_grad) and _overlap(first, second):
+            by_storage[compat.storage_id(tensor.untyped_storage())][name] = tensor
+    for tensors in (group for group in by_storage.values() if len(group) > 1):
+        names = sorted(tensors, key=lambda name: not tensors[name].requires_grad)
+        size = max(tensor.untyped_storage().nbytes() // tensor.itemsize for tensor in tensors.values())
+        owners = torch.full([size], -1, dtype=torch.int16)  # for each element, the trained tensor that has it
+        for number, name in enumerate(names):
+            tensor = tensors[name]
+            place = owners.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+            if (owner := int(place.max())) >= 0:
                 raise BadInput(
-                    f"The model's {name} and {other} are two tensors on the same memory, and every engine would part "
-                    "them. To tie them, use one Parameter in both places, as in `b.weight = a.weight`. "
+                    f"The model's {names[owner]} and {name} are two tensors on the same memory, and every engine would "
+                    "part them. To tie them, use one Parameter in both places, as in `b.weight = a.weight`. "
                     "Otherwise .clone() one."
                 )
-
-
-def _overlap(first: Tensor, second: Tensor) -> bool:
-    """Whether two tensors share an element. Some, such as an LSTM's weights, only share a storage."""
-    (start, stop), (other_start, other_stop) = _extent(first), _extent(second)
-    if max(start, other_start) >= min(stop, other_stop):
-        return False
-    least = min(start, other_start)
-    taken = torch.zeros(max(stop, other_stop) - least, dtype=torch.bool)
-    taken.as_strided(first.shape, first.stride(), start - least).fill_(True)
-    return bool(taken.as_strided(second.shape, second.stride(), other_start - least).any())
-
-
-def _extent(tensor: Tensor) -> tuple[int, int]:
-    start = int(tensor.storage_offset())
-    return start, start + 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+            if tensor.requires_grad:
+                place.fill_(number)
 
 
 def copy_model(model: nn.Module, like: Callable[[Tensor], Tensor]) -> Any:
     """`model` with `like(tensor)` in place of each parameter, buffer and plain tensor. Tied weights stay tied."""
     values = [value for module in model.modules() for value in vars(module).values()]
     plain = [value for value in values if isinstance(value, Tensor)]
-    replacements: dict[int, Any] = {id(tensor): like(tensor) for tensor in (*model.buffers(), *plain)}
+    replacements: dict[int, Any] = {id(tensor): like(tensor) for tensor in (*model.parameters(), *model.buffers())}
+    replacements |= {id(tensor): like(tensor) for tensor in plain}
     # Each module has a dozen empty tables of hooks, over which deepcopy would take most of a trace's time.
     replacements |= {id(value): type(value)() for value in values if type(value) in (OrderedDict, set) and not value}
-    for parameter in model.parameters():
-        made = like(parameter)
-        is_ready = isinstance(made, nn.Parameter)
-        replacements[id(parameter)] = made if is_ready else nn.Parameter(made, parameter.requires_grad)
     return copy.deepcopy(model, replacements)
+
+
+# Real models cache tensors, such as masks and position tables, and those made while planning have no values.
+# Planning in a forked child would leave nothing, but a child cannot run autograd once its parent has on a GPU.
+
+
+@contextmanager
+def leaving_nothing(task: Task, modules: Iterable[str] = ()) -> Iterator[None]:
+    """Restores the random generators, and whatever gains a fake or meta tensor in the block.
+
+    It watches the task, its module, `modules`, and what their attributes and containers lead to in the user's code.
+    """
+    homes = {type(task).__module__, *modules}
+    imported = set(sys.modules)
+    roots = [task, *map(sys.modules.get, homes)]
+    holders = list(_reachable(roots, enters=lambda module: module in homes or _is_users(module)))
+    snapshots = [(holder, contents) for holder in holders if (contents := _contents(holder)) is not None]
+    try:
+        with random_state_kept(holders):
+            yield
+    finally:
+        for holder, contents in snapshots:
+            _restore(holder, contents)
+        for holder in holders:
+            if type(holder) is CACHE and _lacks_values([holder]):
+                holder.cache_clear()
+        # A module that was first imported in the block may have made its constants there, so it is imported anew.
+        for name in filter(_is_users, set(sys.modules) - imported):
+            if _lacks_values(_reachable([sys.modules[name]], enters=name.__eq__)):
+                parent, _, child = name.rpartition(".")
+                getattr(sys.modules.get(parent), "__dict__", {}).pop(child, None)
+                del sys.modules[name]
+
+
+def _is_users(module: str) -> bool:
+    file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
+    is_outside_libraries = isinstance(file, str) and not file.startswith(LIBRARIES) and "-packages/" not in file
+    return module == "__main__" or (is_outside_libraries and module.partition(".")[0] not in ("trainer", "torch"))
+
+
+def _reachable(roots: Iterable[Any], enters: Callable[[str], bool]) -> Iterator[Any]:
+    """`roots` and all that they hold. It looks into code and objects only if it `enters` their module."""
+    seen, waiting = {}, list(roots)
+    while waiting:
+        value = waiting.pop()
+        kind = type(value)  # isinstance would make a lazy proxy load its object
+        if kind in (str, int, float, bool) or id(value) in seen:
+            continue
+        seen[id(value)] = value
+        if issubclass(kind, dict | list | tuple | set | deque):
+            if len(value) > LARGE:
+                continue
+            waiting += dict.values(value) if issubclass(kind, dict) else value
+        elif kind in (ModuleType, FunctionType) or issubclass(kind, type):
+            module = value.__name__ if kind is ModuleType else value.__module__
+            if not enters(module):
+                continue
+            waiting += [sys.modules.get(module), *vars(value).values(), *getattr(value, "__bases__", ())]
+            if kind is FunctionType:  # a hand-written cache is a default argument, or a variable of a closure
+                waiting += [value.__defaults__, value.__kwdefaults__]
+                for cell in value.__closure__ or ():
+                    with suppress(ValueError):  # it has no value yet
+                        waiting.append(cell.cell_contents)
+        elif kind in (staticmethod, classmethod):
+            waiting.append(value.__func__)
+        elif issubclass(kind, nn.Module) or kind.__name__.endswith("Namespace") or enters(kind.__module__):
+            waiting += [kind, getattr(value, "__dict__", None)]
+        yield value
+
+
+def _contents(holder: Any) -> dict[Any, Any] | None:
+    """What `holder` holds now, by key, place or attribute. None if nothing can be put into it."""
+    kind = type(holder)
+    if issubclass(kind, dict):
+        return dict(dict.items(holder))
+    if issubclass(kind, list | set | deque):
+        return dict(enumerate(holder))
+    if issubclass(kind, type | ModuleType):
+        return dict(vars(holder))
+    if issubclass(kind, Tensor) and holder.requires_grad and holder.is_leaf:
+        return {"grad": holder.grad}
+    return None
+
+
+def _restore(holder: Any, before: dict[Any, Any]) -> None:
+    """Undoes all changes to `holder` if one is a tensor with no values. The others may say that it is cached."""
+    now = _contents(holder) or {}
+    changed = [key for key, value in now.items() if key not in before or before[key] is not value]
+    if not _lacks_values([now[key] for key in changed]):
+        return
+    if isinstance(holder, list | set | deque):
+        holder.clear()
+        refill = holder.update if isinstance(holder, set) else holder.extend
+        refill(before.values())
+    else:
+        put, remove = (operator.setitem, operator.delitem) if isinstance(holder, dict) else (setattr, delattr)
+        for key in changed:
+            if key in before:
+                put(holder, key, before[key])
+            else:
+                remove(holder, key)
+
+
+def _lacks_values(values: Iterable[Any]) -> bool:
+    """Whether there is a fake or meta tensor among `values`, or inside them."""
+    seen, waiting = {}, list(values)
+    while waiting:
+        value = waiting.pop()
+        kind = type(value)
+        if issubclass(kind, Tensor):
+            if issubclass(kind, compat.FakeTensor) or value.is_meta:
+                return True
+        elif id(value) not in seen and not issubclass(kind, type | ModuleType | FunctionType | FrameType):
+            seen[id(value)] = value
+            waiting += gc.get_referents(value)  # a functools cache shows its results in no other way
+    return False

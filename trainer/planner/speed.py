@@ -1,11 +1,13 @@
 """The time model: a step's seconds on one GPU, by what they are spent on. See docs/reference/time.md."""
 
 import math
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
+
+import torch
 
 from trainer.core.precision import weight_dtype
-from trainer.engines.gradients import can_fuse_accumulation
-from trainer.planner.terms import Terms
+from trainer.engines.gradients import can_fuse_accumulation, count_carries
+from trainer.planner.memory import PlannedRun
 from trainer.planner.trace import Cost
 from trainer.runtime.cards import Speeds
 
@@ -15,13 +17,26 @@ ATTENTION_RATE, CONVOLUTION_RATE = 0.7, 0.5  # as fractions of a large matrix pr
 # With both directions busy, PCIe 4.0 carries 11 to 19 GB/s to a GPU and 24 back, where it carries 25 one way:
 # https://github.com/NVIDIA/nvbandwidth/issues/11 and /15.
 BOTH_WAYS = 0.7
-# Estimates.
+
+# Counted from the code: the bytes that an update reads and writes for each parameter.
+UPDATE_BYTES = {torch.float32: 36, torch.float16: 46, torch.bfloat16: 68}  # by the weights' dtype
+EDIT_BYTES = {torch.float32: 0, torch.float16: 22, torch.bfloat16: 8}  # more, to detect a task's edits of the weights
+SAVED_BY_8_BITS = 16
+ZERO_UPDATE_BYTES = 96  # with its buckets, its test for overflow and its norm in fp64
+OFFLOADED_UPDATE_BYTES = 50  # the part that the CPU does, under ZeRO's offload
+
+# Estimates. None has been measured on a GPU.
 CPU_CALL_SECONDS = 1e-5  # for Python to start a kernel on the CPU
 KERNEL_SECONDS = 3e-6  # a GPU's fixed cost to start and finish a kernel
+TENSOR_SECONDS = 5e-5  # Python's time for each parameter tensor, in a loop over them
 HOST_COPY = 100e9  # a machine's bytes a second, for all its PCIe copies
+HOST_COMPUTE = 40e9  # a machine's bytes a second, for its CPU's AdamW
 NETWORK = 10e9  # bytes a second between machines
 OVERLAP = 0.5  # the fraction of a micro-batch's time that communication can overlap with
 HIDDEN = 0.7  # at most this fraction of the communication is hidden, since its kernels use the GPU too
+ZERO_STEP_SECONDS = 3e-3
+SLOWDOWN = (1, 1, 1.03, 1.15)  # by ZeRO stage, for copies into buckets and, at stage 3, waits for weights
+HOOK_PASSES = (0, 1, 2, 6)  # by ZeRO stage, the Python hooks' passes over the parameters in each micro-batch
 
 
 @dataclass(frozen=True)
@@ -32,79 +47,122 @@ class StepTime:
     update: float
     paging: float  # the optimizer's state, over PCIe
     activations: float  # those that are offloaded, over PCIe
-    offload: float  # an engine's own offload: its copies over PCIe, and the update on the CPU
+    offload: float  # ZeRO's offload: its copies over PCIe, and the update on the CPU
     exchange: float  # between the ranks
 
     @property
     def total(self) -> float:
-        return sum(astuple(self))
+        return sum(vars(self).values())
 
 
-def predict(terms: Terms, speeds: Speeds, cost: Cost, traced_size: float, step_size: float) -> StepTime:
+def predict(run: PlannedRun, speeds: Speeds, cost: Cost, traced_size: float, step_size: float) -> StepTime:
     """`cost` is that of `traced_size` rows or tokens, and a GPU takes `step_size` of them in a step."""
-    count = math.ceil(step_size / terms.settings.micro_batch)
-    micro_batch = _micro_batch(terms, speeds, cost, step_size / count / traced_size)
-    update, to_host = terms.update_seconds(speeds.memory), _to_host(terms, speeds)
+    count = math.ceil(step_size / run.settings.micro_batch)
+    micro_batch = _micro_batch(run, speeds, cost, step_size / count / traced_size)
+    update = _update(run, speeds)
+    host_link = _host_link(run, speeds)
+    # In a long step, the fp32 sums of 16-bit gradients travel from host RAM to the GPU and back.
+    summed = run.trainable / (run.ranks if run.stage > 1 else 1)
     return StepTime(
-        compute=count * micro_batch + terms.carry_seconds(count, to_host),
+        compute=count * micro_batch + count_carries(run.settings, count) * 8 * summed / host_link,
         update=update,
-        paging=_paging(terms, to_host, update),
-        activations=2 * cost.offloaded * step_size / traced_size / to_host,
-        offload=terms.offload_seconds(count, to_host),
-        exchange=_exchange(terms, speeds, count, micro_batch),
+        paging=_paging(run, host_link, update),
+        activations=2 * cost.offloaded * step_size / traced_size / host_link,
+        offload=_offload(run, host_link, count) if run.offloads else 0.0,
+        exchange=_exchange(run, speeds, count, micro_batch),
     )
 
 
-def _micro_batch(terms: Terms, speeds: Speeds, cost: Cost, scale: float) -> float:
+def _micro_batch(run: PlannedRun, speeds: Speeds, cost: Cost, scale: float) -> float:
     """One micro-batch's seconds. `scale` is its size divided by that of the traced micro-batch."""
-    settings, profile, width = terms.settings, terms.profile, terms.width
-    trainable, held, passes = sum(profile.trainable), weight_dtype(settings).itemsize, 2 + settings.checkpointing
-    is_fused = can_fuse_accumulation(settings, terms.ranks, profile.task.static_graph)
+    settings, profile, width = run.settings, run.profile, run.width
+    trainable = sum(profile.trainable)
+    held = weight_dtype(settings).itemsize
+    passes = 3 if settings.checkpointing else 2
+    is_fused = can_fuse_accumulation(settings, run.ranks, profile.task.static_graph)
 
     # These bytes move however small the micro-batch is: some inside its matmuls, and some in separate kernels.
-    weights = passes * width * (trainable + terms.frozen + sum(profile.quantized))
+    weights = passes * width * (trainable + run.frozen + sum(profile.quantized))
     gradients = width * trainable * (2 if is_fused else 1)
-    casts = min(cost.traffic, passes * (held + width) * trainable * (held != width))  # autocast's
+    casts = min(cost.traffic, passes * (held + width) * trainable) if held != width else 0  # autocast's
     adding = 0 if is_fused else 3 * held * trainable
     dequantizing = passes * (profile.quantized_bytes + width * sum(profile.quantized))
 
-    arithmetic, reading = scale * cost.flops / speeds.products, (weights + gradients) / speeds.memory
+    arithmetic = scale * cost.flops / speeds.products
+    reading = (weights + gradients) / speeds.memory
     others = (casts + adding + dequantizing + scale * (cost.traffic - casts)) / speeds.memory
-    if not terms.on_gpu:
-        return arithmetic + reading + others + cost.kernels * CPU_CALL_SECONDS + terms.hook_seconds
+    hooks = len(profile.trainable) * TENSOR_SECONDS * HOOK_PASSES[run.stage]
+    if not run.on_gpu:
+        return arithmetic + reading + others + cost.kernels * CPU_CALL_SECONDS + hooks
 
     slower = cost.attention_flops * (1 / ATTENTION_RATE - 1) + cost.convolution_flops * (1 / CONVOLUTION_RATE - 1)
     # A GPU reads the weights while it multiplies, so the longer of the two hides most of the other.
     products = math.hypot(arithmetic + scale * slower / speeds.products, reading)
-    busy = (products + others) * terms.slowdown + cost.kernels * KERNEL_SECONDS
-    python = cost.kernels * LAUNCH_SECONDS + terms.hook_seconds
-    speedup = terms.machine.card.compile_speedup if settings.compile else 1
+    busy = (products + others) * SLOWDOWN[run.stage] + cost.kernels * KERNEL_SECONDS
+    python = cost.kernels * LAUNCH_SECONDS + hooks
+    speedup = run.machine.card.compile_speedup if settings.compile else 1
     return max(busy, python) / speedup  # a GPU works while Python runs ahead
 
 
-def _paging(terms: Terms, to_host: float, update: float) -> float:
+def _update(run: PlannedRun, speeds: Speeds) -> float:
+    python_loop = len(run.profile.trainable) * TENSOR_SECONDS
+    if run.stage:
+        moved = 0 if run.offloads and run.on_gpu else ZERO_UPDATE_BYTES * run.trainable / run.ranks
+        return moved / speeds.memory + 2 * python_loop + ZERO_STEP_SECONDS
+    each = UPDATE_BYTES[run.optimized_dtype]
+    if run.optimizer.moments == torch.uint8:
+        each -= SAVED_BY_8_BITS
+    if run.profile.task.may_edit_weights:
+        each += EDIT_BYTES[run.optimized_dtype]
+    loops = (2 if run.settings.half_weights else 1) + (0 if run.optimizer.pages else 3)
+    return each * run.optimized / speeds.memory + loops * python_loop
+
+
+def _paging(run: PlannedRun, host_link: float, update: float) -> float:
     """Pinned copies run both ways at once, and pageable ones take turns. On a GPU, both overlap the update."""
-    one_way = terms.settings.paged_share * terms.pageable_bytes()[0] / to_host
-    if not terms.on_gpu:
+    one_way = run.settings.paged_share * run.pageable_bytes / host_link
+    if not run.on_gpu:
         return 2 * one_way
-    return max(0.0, one_way * (1 / BOTH_WAYS if terms.settings.pin_memory else 2) - update)
+    return max(0.0, one_way * (1 / BOTH_WAYS if run.settings.pin_memory else 2) - update)
 
 
-def _exchange(terms: Terms, speeds: Speeds, count: int, micro_batch: float) -> float:
-    machine = terms.machine
-    speed = speeds.link / (1 if machine.card.peer_to_peer else 2)  # or each copy passes through the host
-    speed = 1e9 * machine.card.nvlink_gbs if machine.card.nvlink_gbs else speed
-    speed = min(speed, NETWORK) if machine.machines > 1 else speed
+def _offload(run: PlannedRun, host_link: float, micro_batches: int) -> float:
+    shard = run.trainable / run.ranks
+    copied = (4 + run.width) * shard  # fp32 gradients out, and new weights in
+    if run.stage > 1:  # the running sum of the gradients lies on the host
+        copied += 2 * run.width * shard * micro_batches
+    if run.settings.offload == "all":
+        copied += 2 * run.width * (shard + run.frozen / run.ranks) * micro_batches
+    adamw = OFFLOADED_UPDATE_BYTES * shard * run.machine.ranks_per_machine / HOST_COMPUTE if run.on_gpu else 0
+    return copied / host_link + adamw
+
+
+def _exchange(run: PlannedRun, speeds: Speeds, micro_batches: int, micro_batch: float) -> float:
+    card = run.machine.card
+    link = speeds.link if card.peer_to_peer else speeds.link / 2  # each copy then passes through the host
+    if card.nvlink_gbs:
+        link = 1e9 * card.nvlink_gbs
+    if run.machine.machines > 1:
+        link = min(link, NETWORK)
+    # The seconds of an all-gather, or of a reduce-scatter. An all-reduce is one of each.
+    per_element = weight_dtype(run.settings).itemsize * (1 - 1 / run.ranks) / link
+    trained, frozen = sum(run.profile.trainable) * per_element, run.frozen * per_element
 
     def exposed(seconds: float) -> float:
-        return seconds - min(HIDDEN * seconds, OVERLAP * micro_batch) * terms.on_gpu
+        """The part that the passes beside it do not hide."""
+        return seconds - min(HIDDEN * seconds, OVERLAP * micro_batch) if run.on_gpu else seconds
 
-    per_element = weight_dtype(terms.settings).itemsize * (1 - 1 / machine.count) / speed
-    return terms.exchange_seconds(count, per_element, exposed)
+    return {
+        0: exposed(2 * trained),  # an all-reduce, during the last backward pass
+        1: 3 * trained,  # an all-reduce after the last backward pass, and an all-gather of the new weights
+        2: micro_batches * exposed(2 * trained) + trained,  # an all-reduce in each micro-batch
+        3: micro_batches * exposed(3 * trained + 2 * frozen),  # each does a reduce-scatter and two all-gathers
+    }[run.stage]
 
 
-def _to_host(terms: Terms, speeds: Speeds) -> float:
-    if not terms.on_gpu:
+def _host_link(run: PlannedRun, speeds: Speeds) -> float:
+    """Bytes a second between a GPU and host RAM."""
+    if not run.on_gpu:
         return speeds.memory / 2
-    link = min(speeds.link, HOST_COPY / 2 / terms.machine.ranks_per_machine)
-    return link if terms.settings.pin_memory else link / 2
+    link = min(speeds.link, HOST_COPY / 2 / run.machine.ranks_per_machine)
+    return link if run.settings.pin_memory else link / 2

@@ -62,29 +62,31 @@ class Budget:
     allocated: float = math.inf  # bytes in all
 
 
-def trace(objective: Objective, batch: Any, counter: "Counter", kinds: list[Any]) -> Trace:
+def trace(objective: Objective, batch: Any, meter: "Meter", kinds: list[Any]) -> Trace:
     """In eval mode there is no backward pass. Given the `kinds` of the model's blocks, it skips those that repeat."""
     model = objective.model
-    repeats = Repeats(objective.task.checkpoint_blocks(model) if kinds else [], kinds, counter)
-    counter.ignore([*model.parameters(), *model.buffers()])
-    with counter, ExitStack() as stack:
+    repeats = Repeats(objective.task.checkpoint_blocks(model) if kinds else [], kinds, meter)
+    meter.ignore([*model.parameters(), *model.buffers()])
+    with meter, ExitStack() as stack:
         for parameter in model.parameters():
             if parameter.requires_grad:
-                stack.enter_context(parameter.register_post_accumulate_grad_hook(counter.take_gradient))
+                stack.enter_context(parameter.register_post_accumulate_grad_hook(meter.take_gradient))
         # Any TorchFunctionMode turns off the fast path of torch's Transformer layers. On a GPU, only autocast does.
-        if counter.on_gpu and (model.training or objective.compute_dtype != torch.float32):
+        if meter.on_gpu and (model.training or objective.compute_dtype != torch.float32):
             stack.enter_context(kernels.AsOnGpu())
         loss = objective(map_tensors(batch, Tensor.clone))["loss"]
-        counter.forward, forward_traffic = False, np.array([Work(*counter.work).traffic])
+        meter.forward = False
+        forward_traffic = np.array([Work(*meter.work).traffic])
         repeats.end_forward()
         if model.training and not loss.requires_grad:
             raise ConstantLoss("its loss depends on no trained parameter, for the rows that were tried")
         if model.training:
             torch.autograd.backward(loss, torch.ones_like(loss))
     repeats.end_backward()
-    peaks, elements = np.array([astuple(span) for span in counter.spans]).T
-    late = elements.cumsum() - elements >= elements.sum() / 2
-    return Trace(peaks, peaks[late], counter.work, forward_traffic)
+    peaks, elements = np.array([(span.peak, span.elements) for span in meter.spans]).T
+    finished_before = elements.cumsum() - elements
+    late = finished_before >= elements.sum() / 2
+    return Trace(peaks, peaks[late], meter.work, forward_traffic)
 
 
 @dataclass
@@ -95,13 +97,15 @@ class Span:
     elements: int = 0  # of the gradients that it finishes
 
 
-class Counter(TorchDispatchMode):
+class Meter(TorchDispatchMode):
     """Watches torch's operations, and counts the bytes that are alive and the work that is done."""
 
     def __init__(self, budget: Budget, on_gpu: bool) -> None:
         super().__init__()
         self.budget, self.on_gpu = budget, on_gpu
-        self.live, self.work, self.spans = 0.0, np.array(astuple(Work()), dtype=float), [Span(0)]
+        self.live = 0.0  # bytes
+        self.work = np.array(astuple(Work()), dtype=float)
+        self.spans = [Span(0)]
         self.forward = True  # until the loss is known
         self.inner_gradients = False  # the loss itself calls autograd
         self._operations = self._recorded = self._allocated = 0
@@ -180,16 +184,18 @@ def kind_of(block: nn.Module) -> Any:
 class _Pass:
     """Counts a block's forward or backward pass, from now until `end`."""
 
-    def __init__(self, counter: Counter) -> None:
-        counter.end_span()
-        self._counter, self._work_before, self._first_span = counter, counter.work.copy(), len(counter.spans) - 1
-        self.live_before = counter.live
-        self.work, self.rise = np.zeros_like(counter.work), 0.0  # `rise` is its peak, above `live_before`
+    def __init__(self, meter: Meter) -> None:
+        meter.end_span()
+        self._meter = meter
+        self._first_span = len(meter.spans) - 1
+        self._work_before, self.live_before = meter.work.copy(), meter.live
+        self.work = np.zeros_like(meter.work)
+        self.rise = 0.0  # its peak, above `live_before`
 
     def end(self) -> None:
-        self.work = self._counter.work - self._work_before
-        self.rise = max(span.peak for span in self._counter.spans[self._first_span :]) - self.live_before
-        self._counter.end_span()
+        self.work = self._meter.work - self._work_before
+        self.rise = max(span.peak for span in self._meter.spans[self._first_span :]) - self.live_before
+        self._meter.end_span()
 
 
 @dataclass
@@ -206,16 +212,17 @@ class _Sample:
 class Repeats:
     """Skips blocks that repeat. `kinds` has each block's `kind_of`.
 
-    The first block always runs, since it may make tensors that the others share.
+    The first block always runs, since it may make tensors that the others use.
     """
 
-    def __init__(self, blocks: list[nn.Module], kinds: list[Any], counter: Counter) -> None:
-        self._counter = counter
+    def __init__(self, blocks: list[nn.Module], kinds: list[Any], meter: Meter) -> None:
+        self._meter = meter
         self._samples: dict[Any, _Sample] = {}
         self._just_run: _Sample | None = None
         for block, kind in zip(blocks[1:], kinds[1:], strict=True):
+            repeated_kind = kind if kinds[1:].count(kind) > 1 else None
             elements = sum(p.numel() for p in block.parameters() if p.requires_grad)
-            block.forward = partial(self._call, block.forward, kind if kinds[1:].count(kind) > 1 else None, elements)
+            block.forward = partial(self._call, block.forward, repeated_kind, elements)
 
     def end_forward(self) -> None:
         for sample in self._samples.values():
@@ -228,13 +235,13 @@ class Repeats:
                 if not (sample.backward and sample.backward.work.any()):
                     raise ValueError("the blocks' gradients do not pass through their first argument")
                 span.peak += sample.backward.rise
-                self._counter.work += sample.backward.work
+                self._meter.work += sample.backward.work
 
     def _call(self, forward: Callable[..., Any], kind: Any, elements: int, /, *args: Any, **kwargs: Any) -> Any:
         if self._just_run:  # by now the caller has let go of whatever the backward pass does not need
-            self._just_run.kept = self._counter.live - self._just_run.forward.live_before
+            self._just_run.kept = self._meter.live - self._just_run.forward.live_before
             self._just_run = None
-        if not (kind and args and isinstance(args[0], Tensor) and self._counter.forward):
+        if not (kind and args and isinstance(args[0], Tensor) and self._meter.forward):
             return forward(*args, **kwargs)
         if args[0].requires_grad and not torch.is_grad_enabled():  # a reentrant checkpoint, where no hook would fire
             return forward(*args, **kwargs)
@@ -245,7 +252,7 @@ class Repeats:
 
     def _run(self, key: Any, forward: Callable[[Tensor], Any], hidden: Tensor) -> Any:
         hidden = hidden.view_as(hidden)  # its gradient is complete as soon as this block's backward pass is
-        whole = _Pass(self._counter)
+        whole = _Pass(self._meter)
         output = forward(hidden)
         whole.end()
         result: Any = next(iter(tree_leaves(output)), None)
@@ -254,21 +261,21 @@ class Repeats:
         shape = tree_map(lambda leaf: _HIDDEN if leaf is result else leaf, output)
         sample = self._samples[key] = self._just_run = _Sample(whole, shape)
         if hidden.requires_grad:
-            result.register_hook(lambda _: setattr(sample, "backward", _Pass(self._counter)))
+            result.register_hook(lambda _: setattr(sample, "backward", _Pass(self._meter)))
             hidden.register_hook(lambda _: sample.backward.end() if sample.backward else None)
         return output
 
     def _skip(self, sample: _Sample, hidden: Tensor, elements: int) -> Any:
-        counter = self._counter
-        counter.end_span()
-        counter.end_span(freed=-sample.kept).peak += sample.forward.rise
-        counter.work += sample.forward.work
+        meter = self._meter
+        meter.end_span()
+        meter.end_span(freed=-sample.kept).peak += sample.forward.rise
+        meter.work += sample.forward.work
 
         def backward(_: Tensor) -> None:
-            if counter.forward:
+            if meter.forward:
                 raise ValueError("the loss takes gradients through the blocks")
-            counter.end_span()
-            sample.skipped.append(counter.end_span(elements, freed=sample.kept))
+            meter.end_span()
+            sample.skipped.append(meter.end_span(elements, freed=sample.kept))
 
         result = hidden.view_as(hidden)
         if result.requires_grad:

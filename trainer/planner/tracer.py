@@ -1,11 +1,12 @@
-"""The ways to trace a task, tried in turn: on fake or real tensors, and on all or part of the micro-batch."""
+"""The ladder of ways to trace a task: on fake or real tensors, and on all or part of the micro-batch."""
 
 import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import astuple, dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -21,38 +22,37 @@ from trainer.core.task import Task
 from trainer.core.torch_utils import map_tensors, seed_everything
 from trainer.core.utils import leaves
 from trainer.planner.compat import tree_all, tree_leaves, tree_map
-from trainer.planner.fakes import QuickFakes
-from trainer.planner.kernels import Unfiltered
-from trainer.planner.leftovers import leaving_nothing
-from trainer.planner.skeleton import Skeleton, copy_model
-from trainer.planner.trace import Budget, ConstantLoss, Cost, Counter, TooLong, Trace, kind_of, trace
+from trainer.planner.kernels import QuickFakes, Unfiltered
+from trainer.planner.skeleton import Skeleton, copy_model, leaving_nothing
+from trainer.planner.trace import Budget, ConstantLoss, Cost, Meter, TooLong, Trace, kind_of, trace
 from trainer.runtime import limits
 from trainer.runtime.fusing import fused_objective
 
-# The ways, best first. The plan uses these names to say how it knows the activations.
+# The methods, best first. The plan uses these names to say how it knows the activations.
 TRACED = "traced"  # on fake tensors
-MEASURED = "measured"  # on real tensors, for a model that needs values
+MEASURED = "measured"  # on one and two real rows, for a model that needs values
 BOUNDED = "bounded"  # on fake tensors, where each mask keeps every element
 
 # A forward pass with more operations than these allow has a loop in it.
 OPERATIONS, OPERATIONS_PER_MODULE, MOST_OPERATIONS = 600, 25, 30_000
 REAL_BYTES = 16 * GIB  # the most that a trace on real tensors allocates in all, which bounds its time
 PATIENCE = 8  # multiplies the budget of operations, when no shorter row is left to try
-SHORTEST = 16  # the shortest length that a row is cut to; a half and a quarter of it are traced too
+CUT_LENGTHS = (65536, 16384, 4096, 1024, 256, 64, 16)  # powers of two, like the chunks in which models work
 LARGE_BATCH_BYTES = 2**26  # a larger batch is not collated: its shapes follow from those of one row and two
 
 Collate = Callable[[list[Any]], Any]
 
 
 @dataclass(frozen=True)
-class Way:
-    """One way to trace: the kind of tensors, and how much of the micro-batch is run."""
+class Strategy:
+    """One rung of the ladder."""
 
-    name: str
-    skips: bool  # whether repeated blocks are skipped
+    method: str
+    skips_repeats: bool  # of the blocks that are alike, it runs only one
+    fp32_weights: bool  # it overrules the settings' half weights, with which the loss fails
     most_rows: float = math.inf  # the cost of more rows is extrapolated
     cut: tuple[int, int] | None = None  # the length of an axis of the row, and the length that it is cut to
-    patient: bool = False
+    patient: bool = False  # it has a larger budget
 
 
 class Tracer:
@@ -61,110 +61,101 @@ class Tracer:
     def __init__(self, dry_run: "DryRun", rows: list[Any], collate: Collate, training: bool) -> None:
         self._dry_run, self._rows, self._collate, self._training = dry_run, rows, collate, training
         self._traces: dict[Any, Trace] = {}
-        self.way: Way | None = None  # the last that worked, which is tried first
-        self.failed = False  # no way works
-        self.obstacle = ""  # why the better ways failed
-        self.takes_half_weights: dict[str, bool] = {}  # by precision
+        self.strategy: Strategy | None = None  # the last that worked, which is tried first
+        self.obstacle = ""  # why the better methods failed
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.obstacle) and not self.strategy
 
     def cost(self, settings: Settings, rows: int) -> Cost | None:
         """The cost of `rows` copies of the row, or None if that cannot be traced."""
-        if self.way:
-            with suppress(Exception):  # these settings may need another way
-                return self._in_either_dtype(self.way, settings, rows).cost()
-        if not self.failed:
-            self.way, obstacles = self._find_way(settings, rows)
-            self.failed, self.obstacle = not self.way, "; and ".join(dict.fromkeys(obstacles))
-        return self._in_either_dtype(self.way, settings, rows).cost() if self.way else None
+        if self.failed:
+            return None
+        if not self.strategy or self._error_of(self.strategy, settings, rows):
+            self.strategy, obstacles = self._descend(settings, rows)
+            self.obstacle = "; and ".join(dict.fromkeys(obstacles))
+        return self._trace(self.strategy, settings, rows).cost() if self.strategy else None
 
-    def _find_way(self, settings: Settings, rows: int) -> tuple[Way | None, list[str]]:
-        """The first way that works, and why each one above it does not."""
+    def _descend(self, settings: Settings, rows: int) -> tuple[Strategy | None, list[str]]:
+        """Goes down the ladder. It returns the first strategy that works, and why each method above it failed."""
         obstacles: list[str] = []
-        for name, most_rows in (TRACED, math.inf), (MEASURED, 2), (BOUNDED, math.inf):
-            for skips in (True, False) if self._dry_run.has_repeats else (False,):
-                try:
-                    return self._short_enough(Way(name, skips, most_rows), settings, rows), obstacles
-                except Exception as error:  # the model's own code, which may do anything
-                    if isinstance(error, TrainerError) and self._training:
-                        raise
-                    obstacle, too_long = first_line(error), isinstance(error, TooLong)
-                if too_long:  # skipping no block would take longer still
+        skipping = (True, False) if self._dry_run.has_repeats else (False,)
+        widening = (False,) if weight_dtype(settings) == torch.float32 else (False, True)
+        for method in (TRACED, MEASURED, BOUNDED):
+            for skips_repeats, fp32_weights in product(skipping, widening):
+                whole = Strategy(method, skips_repeats, fp32_weights, 2 if method == MEASURED else math.inf)
+                if not (error := self._error_of(whole, settings, rows)):
+                    return whole, obstacles
+                if isinstance(error, TooLong):
+                    for shorter in self._shorter(whole, rows):
+                        if not (error := self._error_of(shorter, settings, rows)):
+                            return shorter, obstacles
+                if isinstance(error, TooLong):  # running every block would take longer still
                     break
-            obstacles.append(obstacle)
-            if too_long and name == TRACED:  # real tensors would take too long as well
+            assert error
+            if isinstance(error, TrainerError) and self._training:
+                raise error
+            obstacles.append(first_line(error) or type(error).__name__)
+            if isinstance(error, TooLong) and method == TRACED:  # real tensors would take too long as well
                 break
         return None, obstacles
 
-    def _short_enough(self, whole: Way, settings: Settings, rows: int) -> Way:
-        """`whole` if it is within the budget, or else the same way on as much of the micro-batch as is."""
-        with suppress(TooLong):
-            self._in_either_dtype(whole, settings, rows)
-            return whole
-        for way in self._shorter_ways(whole, rows):
-            with suppress(Exception):  # it is still too long, or the model needs that axis whole
-                self._in_either_dtype(way, settings, rows)
-                return way
-        patient = replace(whole, most_rows=2, patient=True)
-        self._in_either_dtype(patient, settings, rows)
-        return patient
-
-    def _shorter_ways(self, whole: Way, rows: int) -> Iterator[Way]:
-        """Fewer rows, then shorter ones: the model may loop over either. Lengths are powers of two, like its chunks."""
+    def _shorter(self, whole: Strategy, rows: int) -> Iterator[Strategy]:
+        """Fewer rows, then shorter ones, since the model may loop over either. The last resort is a larger budget."""
         while min(rows, whole.most_rows) > 2:
             rows = max(2, rows // 8)
             yield replace(whole, most_rows=rows)
         axes = {length for part in tree_leaves(self._rows[0], _is_array) for length in _shape(part)}
-        for axis in sorted(axes, reverse=True)[:2]:
-            for length in (SHORTEST * 4**power for power in range(6, -1, -1)):
-                if 2 * length <= axis:
-                    yield replace(whole, most_rows=2, cut=(axis, length), patient=length == SHORTEST)
+        for axis, length in product(sorted(axes, reverse=True)[:2], CUT_LENGTHS):
+            if 2 * length <= axis:
+                yield replace(whole, most_rows=2, cut=(axis, length), patient=length == CUT_LENGTHS[-1])
+        yield replace(whole, most_rows=2, patient=True)
 
-    def _in_either_dtype(self, way: Way, settings: Settings, rows: int) -> Trace:
-        """Traces with the settings' weights or, if that fails, with fp32 ones. It records which worked."""
-        if weight_dtype(settings) == torch.float32:
-            return self._trace(way, settings, rows)
-        if self.takes_half_weights.get(settings.precision, True):
-            try:
-                found = self._trace(way, settings, rows)
-                self.takes_half_weights[settings.precision] = True
-                return found
-            except TooLong:
-                raise
-            except Exception:
-                pass
-        found = self._trace(way, replace(settings, half_weights=False), rows)
-        self.takes_half_weights[settings.precision] = False
-        return found
+    def _error_of(self, strategy: Strategy, settings: Settings, rows: int) -> Exception | None:
+        try:
+            self._trace(strategy, settings, rows)
+        except Exception as error:  # the model's own code, which may do anything
+            return error.with_traceback(None)  # a traceback would keep the attempt's tensors alive
+        return None
 
-    def _trace(self, way: Way, settings: Settings, rows: int) -> Trace:
-        if rows > way.most_rows:
-            counts = [int(way.most_rows) // 2, int(way.most_rows)]
-            return _extrapolated(counts, [self._trace(way, settings, count) for count in counts], rows)
-        if (key := (way, rows, traced_settings(settings))) not in self._traces:
-            self._traces[key] = (self._from_cut_rows if way.cut else self._run)(way, settings, rows)
+    def _trace(self, strategy: Strategy, settings: Settings, rows: int) -> Trace:
+        if rows > strategy.most_rows:
+            counts = [int(strategy.most_rows) // 2, int(strategy.most_rows)]
+            return _extrapolated(counts, [self._trace(strategy, settings, count) for count in counts], rows)
+        if strategy.fp32_weights:
+            settings = replace(settings, half_weights=False)
+        key = strategy, rows, traced_settings(settings)
+        if key not in self._traces:
+            run = self._run_on_cut_rows if strategy.cut else self._run
+            self._traces[key] = run(strategy, settings, rows)
         return self._traces[key]
 
-    def _from_cut_rows(self, way: Way, settings: Settings, rows: int) -> Trace:
+    def _run_on_cut_rows(self, strategy: Strategy, settings: Settings, rows: int) -> Trace:
         """A row's cost is a quadratic in its length, so three lengths give it."""
-        axis, longest = way.cut or (0, 0)
-        lengths = [longest // 4, longest // 2, longest]
-        if way.name == MEASURED:
-            traces = [self._run(replace(way, cut=(axis, length)), settings, rows) for length in lengths[::-1]][::-1]
-            return _extrapolated(lengths, traces, axis)
+        assert strategy.cut
+        axis, longest = strategy.cut
         # Fake rows cost nothing, so add rows to keep the token count. Any cost that depends on that alone, such as
-        # a head that works in chunks, is then exact. The longest goes first, since it may be too long.
+        # that of a head that works in chunks, is then exact.
+        real = strategy.method == MEASURED
         tokens = math.ceil(rows * axis / longest) * longest
-        traces = [self._run(replace(way, cut=(axis, n)), settings, tokens // n) for n in lengths[::-1]][::-1]
-        if traces[0].cost().kernels >= traces[1].cost().kernels:  # the shortest was padded to a whole chunk
-            del lengths[0], traces[0]
-        return _extrapolated(lengths, [each.times(n / axis) for n, each in zip(lengths, traces, strict=True)], axis)
+        traces = {
+            length: self._run(replace(strategy, cut=(axis, length)), settings, rows if real else tokens // length)
+            for length in (longest, longest // 2, longest // 4)  # the longest goes first, since it may be too long
+        }
+        if not real:
+            if traces[longest // 4].cost().kernels >= traces[longest // 2].cost().kernels:
+                del traces[longest // 4]  # it was padded to a whole chunk
+            traces = {length: found.times(length / axis) for length, found in traces.items()}
+        lengths = sorted(traces)
+        return _extrapolated(lengths, [traces[length] for length in lengths], axis)
 
-    def _run(self, way: Way, settings: Settings, rows: int) -> Trace:
-        run = partial(self._dry_run.run, way, settings, self._collate, rows=rows, training=self._training)
-        *earlier, last = self._rows if way.name == MEASURED else self._rows[:1]
+    def _run(self, strategy: Strategy, settings: Settings, rows: int) -> Trace:
+        *earlier, last = self._rows if strategy.method == MEASURED else self._rows[:1]
         for row in earlier:
             with suppress(ConstantLoss):
-                return run(row)
-        return run(last)
+                return self._dry_run.run(strategy, settings, self._collate, row, rows, self._training)
+        return self._dry_run.run(strategy, settings, self._collate, last, rows, self._training)
 
 
 def traced_settings(settings: Settings) -> tuple[Any, ...]:
@@ -175,23 +166,22 @@ def traced_settings(settings: Settings) -> tuple[Any, ...]:
 
 def _extrapolated(sizes: Sequence[int], traces: Sequence[Trace], size: int) -> Trace:
     """Extrapolates along a line through two traces, or a parabola through three. It never curves downward."""
-    peaks, late_peaks, work, traffic = zip(*map(astuple, traces), strict=True)
-    # A peak can also seem to curve, where it moves from one operation to another. The forward pass's memory traffic
-    # has no such kinks, and memory cannot grow faster than it does, so it limits the curvature.
-    most = _slope_and_bend(sizes, traffic)[1]
+
+    def slope_and_bend(arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        slopes = np.diff(np.stack(arrays), axis=0) / np.diff(sizes)[:, None]
+        return np.maximum(slopes[-1], 0), np.maximum(slopes[-1] - slopes[0], 0) / (sizes[-1] - sizes[0])
 
     def extend(arrays: Sequence[np.ndarray], most_bend: Any = np.inf) -> np.ndarray:
         if len(set(map(len, arrays))) > 1:  # the spans do not correspond
             arrays = [array.max(keepdims=True) for array in arrays]
-        slope, bend = _slope_and_bend(sizes, arrays)
+        slope, bend = slope_and_bend(arrays)
         return arrays[-1] + (size - sizes[-1]) * (slope + np.minimum(bend, most_bend) * (size - sizes[-2]))
 
-    return Trace(extend(peaks, most), extend(late_peaks, most), extend(work), extend(traffic))
-
-
-def _slope_and_bend(sizes: Sequence[int], arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    slopes = np.diff(np.stack(arrays), axis=0) / np.diff(sizes)[:, None]
-    return np.maximum(slopes[-1], 0), np.maximum(slopes[-1] - slopes[0], 0) / (sizes[-1] - sizes[0])
+    peaks, late_peaks, work, traffic = zip(*map(astuple, traces), strict=True)
+    # A peak can also seem to curve, where it moves from one operation to another. The forward pass's memory traffic
+    # has no such kinks, and memory cannot grow faster than it does, so it limits the curvature.
+    _, most_bend = slope_and_bend(traffic)
+    return Trace(extend(peaks, most_bend), extend(late_peaks, most_bend), extend(work), extend(traffic))
 
 
 class DryRun:
@@ -199,7 +189,9 @@ class DryRun:
 
     def __init__(self, task: Task, skeleton: Skeleton, seed: int, on_gpu: bool) -> None:
         self._task, self._skeleton, self._seed, self._on_gpu = task, skeleton, seed, on_gpu
-        self._classes = {type(module) for module in skeleton.model.modules()}
+        self._layers = list(skeleton.model.modules())
+        self._modules = {type(layer).__module__ for layer in self._layers}  # where the layers may keep tensors
+        self._modules = {name for name in self._modules if not name.startswith("torch.")}
         self._fake = QuickFakes()
         self._fake_weights: dict[Any, nn.Parameter] = {}  # making them again would be a third of each trace
         self.inner_gradients = False  # the loss calls autograd
@@ -208,45 +200,48 @@ class DryRun:
         self._repeats = [block for n, block in enumerate(self.blocks) if self._kinds[n] in self._kinds[1:n]]
         self.has_repeats = bool(self._repeats)
 
-    def run(self, way: Way, settings: Settings, collate: Collate, row: Any, rows: int, training: bool) -> Trace:
-        real, row = way.name == MEASURED, _shortened(row, *way.cut) if way.cut else row
-        counter = Counter(self._budget(way), self._on_gpu)
-        with leaving_nothing(self._task, self._classes), torch.compiler.set_stance("force_eager"):
+    def run(self, strategy: Strategy, settings: Settings, collate: Collate, row: Any, rows: int, train: bool) -> Trace:
+        real = strategy.method == MEASURED
+        row = _shortened(row, *strategy.cut) if strategy.cut else row
+        meter = Meter(self._budget(strategy), self._on_gpu)
+        with self._fake.tracing(), leaving_nothing(self._task, self._modules), torch.compiler.set_stance("force_eager"):
             seed_everything(self._seed)
             batch = collate([row] * rows) if real else self._fake_batch(collate, row, rows)
             model = self._built if real else self._skeleton.model
-            with nullcontext() if real else self._fake, torch.set_grad_enabled(training or self.inner_gradients):
+            with nullcontext() if real else self._fake, torch.set_grad_enabled(train or self.inner_gradients):
                 # One trace serves every engine, compiled or not.
                 objective = self._copy(model, replace(settings, compile=False, zero_stage=0), real)
-                objective.model.train(training)
-                with Unfiltered() if way.name == BOUNDED else nullcontext():
-                    found = trace(objective, batch, counter, self._kinds if way.skips else [])
-        self.inner_gradients |= counter.inner_gradients
+                objective.model.train(train)
+                with Unfiltered() if strategy.method == BOUNDED else nullcontext():
+                    found = trace(objective, batch, meter, self._kinds if strategy.skips_repeats else [])
+        self.inner_gradients |= meter.inner_gradients
         return found
 
-    def _budget(self, way: Way) -> Budget:
-        skipped = sum(len(list(block.modules())) for block in self._repeats) if way.skips else 0
-        modules = len(list(self._skeleton.model.modules())) - skipped
-        recorded = (OPERATIONS + OPERATIONS_PER_MODULE * modules) * (PATIENCE if way.patient else 1)
-        if way.name != MEASURED:
+    def _budget(self, strategy: Strategy) -> Budget:
+        skipped = sum(len(list(block.modules())) for block in self._repeats) if strategy.skips_repeats else 0
+        recorded = OPERATIONS + OPERATIONS_PER_MODULE * (len(self._layers) - skipped)
+        if strategy.patient:
+            recorded *= PATIENCE
+        if strategy.method != MEASURED:
             return Budget(recorded, MOST_OPERATIONS)
         # A small operation takes far less time on real tensors than on fake ones.
         return Budget(5 * recorded, 5 * MOST_OPERATIONS, limits.free_host_gib() * GIB / 2, REAL_BYTES)
 
     def _fake_batch(self, collate: Collate, row: Any, rows: int) -> Any:
-        if rows > 2 and rows * batch_bytes(first := collate([row])) > LARGE_BATCH_BYTES:
+        def grown(one: Tensor, two: Tensor) -> Tensor:
+            shape = [a + (rows - 1) * (b - a) for a, b in zip(one.shape, two.shape, strict=True)]
+            with self._fake:
+                return torch.empty(shape, dtype=one.dtype)
 
-            def grown(one: Tensor, two: Tensor) -> Tensor:
-                shape = [a + (rows - 1) * (b - a) for a, b in zip(one.shape, two.shape, strict=True)]
-                with self._fake:
-                    return torch.empty(shape, dtype=one.dtype)
-
-            if tree_all(torch.is_tensor, first):
-                return tree_map(grown, first, collate([row] * 2))
+        if rows > 2:
+            one = collate([row])
+            if rows * batch_bytes(one) > LARGE_BATCH_BYTES and tree_all(torch.is_tensor, one):
+                return tree_map(grown, one, collate([row] * 2))
         return map_tensors(collate([row] * rows), self._fake.from_tensor)
 
     @cached_property
     def _built(self) -> nn.Module:
+        # It takes 12 bytes a parameter: the fp32 weights, their copy, and the gradients.
         if 12 * sum(p.numel() for p in self._skeleton.model.parameters()) / GIB > limits.free_host_gib():
             raise TooLong("it is too large to try here")
         return self._skeleton.model if self._task.maps_weights else self._task.build_model()
@@ -254,13 +249,17 @@ class DryRun:
     def _copy(self, model: nn.Module, settings: Settings, real: bool) -> Objective:
         """A copy of `model`, with its tensors as an engine would hold them."""
 
-        def like(tensor: Tensor) -> Tensor:
-            is_weight = isinstance(tensor, nn.Parameter)
-            dtype = held_as(tensor, settings, self._task.frozen_in_fp32) if is_weight else tensor.dtype
+        def values_of(tensor: Tensor, dtype: torch.dtype) -> Tensor:
             if real and not tensor.is_meta:
                 return tensor.detach().to("cpu", dtype, copy=True)
-            if real or not is_weight:
-                return torch.zeros(tensor.shape, dtype=dtype)
+            return torch.zeros(tensor.shape, dtype=dtype)
+
+        def like(tensor: Tensor) -> Tensor:
+            if not isinstance(tensor, nn.Parameter):
+                return values_of(tensor, tensor.dtype)
+            dtype = held_as(tensor, settings, self._task.frozen_in_fp32)
+            if real:
+                return nn.Parameter(values_of(tensor, dtype), tensor.requires_grad)
             if (key := (id(tensor), dtype)) not in self._fake_weights:
                 self._fake_weights[key] = nn.Parameter(torch.empty(tensor.shape, dtype=dtype), tensor.requires_grad)
             self._fake_weights[key].grad = None
