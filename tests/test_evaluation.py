@@ -95,7 +95,7 @@ def test_on_step_sees_each_step_and_can_finish_the_run(tmp_path):
     assert (fit(tmp_path, eval_every=None).steps, exported(tmp_path)) == (2, 2)
 
 
-def test_shares_of_the_run(tmp_path):
+def test_fractions_of_the_run(tmp_path):
     fit(tmp_path, max_steps=10, eval_every=0.3, warmup_steps=0.2, schedule="linear", min_lr=0.2)
     lines = reference.metrics(tmp_path)
     assert [line["step"] for line in lines if "eval/loss" in line] == [3, 6, 9, 10]
@@ -154,7 +154,7 @@ def test_outputs_and_score_need_each_other(tmp_path, capsys):
 @pytest.mark.parametrize("save_every", [2, 500])
 def test_a_run_that_on_step_finished_trains_no_further_after_a_failed_export(tmp_path, monkeypatch, save_every):
     with monkeypatch.context() as broken, pytest.raises(ZeroDivisionError):
-        broken.setattr("trainer.api.export", lambda *_: 1 / 0)
+        broken.setattr(trainer.Task, "export_model", lambda *_: 1 / 0)
         fit(tmp_path, on_step=lambda metrics: metrics["step"] == 2, save_every=save_every)
     assert (fit(tmp_path, save_every=save_every).steps, exported(tmp_path)) == (2, 2)
     assert fit(tmp_path, save_every=save_every, max_steps=3).steps == 3

@@ -434,20 +434,42 @@ def test_a_released_run_refuses_other_rows(tmp_path):
         trainer.fit({"train": train, "output": tmp_path / "old"}, Nested(), QUIET)
 
 
-def test_code_with_no_source_and_a_module_beside_the_task_count_too(tmp_path, monkeypatch):
-    def typed(text):
-        exec(text, names := {})
-        return TaskCode(names["Mine"]()).source
+def test_a_module_that_a_method_imports_counts_too(tmp_path, monkeypatch):
+    def fit_beside(body):
+        (tmp_path / body).mkdir()
+        (tmp_path / body / "beside.py").write_text(f"def two():\n    {body}\n")
+        monkeypatch.syspath_prepend(tmp_path / body)
+        try:
+            return fit(tmp_path / "run", mine("return 2", "from beside import two; return two()"), steps=1)
+        finally:
+            del sys.modules["beside"]
 
-    assert typed(SOURCE) == typed("\n" + SOURCE) != typed(SOURCE.replace("[:, 0]", "[:, 1]"))
-    found = []
-    for number, body in enumerate(("return 2", "return (2)  # two", "return 3")):
-        (tmp_path / str(number)).mkdir()
-        (tmp_path / f"{number}/beside.py").write_text(f"def two():\n    {body}\n")
-        monkeypatch.syspath_prepend(tmp_path / str(number))
-        found.append(TaskCode(mine("return 2", "from beside import two; return two()")).source)
-        del sys.modules["beside"]
-    assert found[0] == found[1] != found[2]
+    assert fit_beside("return 2").metrics == fit_beside("return (2)  # two").metrics
+    with pytest.raises(trainer.BadInput, match=r"code has changed \(two\)"):
+        fit_beside("return 3")
+
+
+def test_code_that_cannot_be_compared_is_named(run, capsys):
+    exec(SOURCE, typed := {"__name__": "__main__"})  # as at Python's prompt, which keeps no source
+    assert fit(run, typed["Mine"]()).steps == 4
+    assert "Mine.build_model has no source file, so an edit" in capsys.readouterr().err
+
+    edit_record(
+        run, lambda record: record.update(values=record.pop("constants"), source={"Mine.loss": "in another way"})
+    )
+    assert fit(run, mine()).steps == 4
+    assert "An earlier release started the run, so an edit" in capsys.readouterr().err
+
+
+def test_only_the_arguments_that_a_task_reads_count(tmp_path):
+    def task(**arguments):
+        return mine("self.factor * SCALE", "self.factor.scale", weight=SimpleNamespace(**arguments))
+
+    assert (
+        fit(tmp_path, task(scale=1, gpus=1), steps=1).metrics == fit(tmp_path, task(scale=1, gpus=2), steps=1).metrics
+    )
+    with pytest.raises(trainer.BadInput, match=r"code has changed \(task\.factor\.scale\)"):
+        fit(tmp_path, task(scale=2, gpus=1), steps=1)
 
 
 class Held(Dataset):

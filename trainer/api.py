@@ -3,29 +3,24 @@
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from functools import partial
 
 from trainer import checks
 from trainer.checks import warn_of_shared_rows
 from trainer.config import Config
-from trainer.core import checkpoint, loop, terminal
+from trainer.core import loop
 from trainer.core.batching import BatchLoader
 from trainer.core.data import Split
-from trainer.core.engine import Engine
-from trainer.core.errors import TrainerError, first_line
+from trainer.core.errors import TrainerError
 from trainer.core.task import Task
 from trainer.core.torch_utils import seed_everything
 from trainer.engines import start_engine
-from trainer.monitor.logger import MetricsLogger
+from trainer.monitor.logger import MetricsLogger, summarise
 from trainer.monitor.memory import MemoryMonitor
-from trainer.monitor.summary import summarise
 from trainer.planner.choice import make_plan, plan_for_run, require_planned
 from trainer.planner.plan import Plan
 from trainer.recipe import Overrides, Recipe, load
-from trainer.runs.checkpointer import Checkpointer
-from trainer.runs.export import export
 from trainer.runs.folder import Result, RunFolder
-from trainer.runs.stopping import OnStep, Stopping
+from trainer.runs.training import OnStep, Training
 from trainer.runtime import limits, setup
 from trainer.runtime.fusing import fused_objective
 from trainer.runtime.group import WatchedGroup
@@ -54,11 +49,11 @@ def fit(recipe: Recipe, task: Task | None = None, overrides: Overrides = (), on_
             workers.enter_context(split.start_workers(group))
 
         splits = Splits(_task(config, task), config.train.seed, config.hardware.workers, fork_workers)
-        with RunFolder(config, splits, group) as folder:
-            if not folder.resume_point.finished:
+        with RunFolder(config, splits, group).opened() as folder:
+            if not folder.start.finished:
                 _run(config, splits, folder, group, on_step)
-            summarise(folder, has_on_step=on_step is not None)
-            return folder.result()
+            group.on_first_rank(lambda: summarise(folder))
+            return group.on_first_rank(folder.result)
 
 
 def _run(config: Config, splits: Splits, folder: RunFolder, group: WatchedGroup, on_step: OnStep | None) -> None:
@@ -75,7 +70,7 @@ def _run(config: Config, splits: Splits, folder: RunFolder, group: WatchedGroup,
         if model_changed:
             plan = group.on_first_rank(lambda: plan_for_run(config, splits, group))
         training, evaluation = splits.training, splits.evaluation
-        if evaluation and not folder.resume_point.done:
+        if evaluation and not folder.start.done:
             group.on_first_rank(lambda: warn_of_shared_rows(training, evaluation))
         loader = BatchLoader(training, train, group, plan)
         eval_loader = BatchLoader(evaluation, train, group, plan) if evaluation else None
@@ -88,85 +83,26 @@ def _run(config: Config, splits: Splits, folder: RunFolder, group: WatchedGroup,
                 seed_everything(train.seed)
                 model = task.build_model().train()
             require_planned(task, model, plan)
-            folder.require_same_layers(model)
+            group.on_first_rank(lambda: folder.require_same_model(model))
+            memory.find_cures(loader, model)
             engine = start_engine(fused_objective(task, model, plan, group.device), train, group, plan.deepspeed)
             cleanup.callback(engine.close)
 
         # The last checkpoint, if there is one, and a trial of the loss.
-        resumed = folder.resume_point
-        stopping = Stopping(train, group, resumed.eval_losses, on_step)
-        checkpoints = Checkpointer(folder, engine, loader, stopping, memory)
-        checkpoints.resume()
-        cleanup.enter_context(stopping.catching_signals())
+        run = Training(folder, engine, loader, memory, on_step)
+        run.load_checkpoint()
+        cleanup.enter_context(run.catching_signals())
         memory.take_peaks()  # discard the peaks of loading, so that the first step does not report them
         group.watchdog.training = True
         checks.try_loss(config, engine, loader, eval_loader, memory.phase)
-        initial = {} if resumed.done else loop.evaluate(engine, eval_loader, memory.phase, "eval/initial_")
+        initial = {} if folder.start.done else loop.evaluate(engine, eval_loader, memory.phase, "eval/initial_")
         if initial and not task.has_after_step:  # after_step may return the monitored metric later
-            stopping.require_monitor([name.replace("initial_", "", 1) for name in initial])
+            run.require_monitor([name.replace("initial_", "", 1) for name in initial])
 
-        # The loop.
-        folder.begin(plan)
+        # The loop, and the export.
+        group.on_first_rank(lambda: folder.begin(plan))
         logger = cleanup.enter_context(MetricsLogger(folder, plan))
-        last = _train(engine, loader, eval_loader, checkpoints, stopping, logger, memory, initial)
-
-        # The export.
-        exported = checkpoints.load_step_to_export(last)
-        with memory.phase("export"):
-            export(engine, folder.path / "model")
-        folder.finish(last, exported)
-
-
-def _train(
-    engine: Engine,
-    loader: BatchLoader,
-    eval_loader: BatchLoader | None,
-    checkpoints: Checkpointer,
-    stopping: Stopping,
-    logger: MetricsLogger,
-    memory: MemoryMonitor,
-    initial: loop.Metrics,
-) -> int:
-    """Runs the loop with `fit`'s callbacks, and returns the number of the last step."""
-    train, resumed = engine.train, checkpoints.resume_point
-    steps = loader.split.count_steps(train)
-
-    # The last run may have saved a step, and then died before it had evaluated or logged that step.
-    if resumed.unlogged:
-        evaluates = resumed.ends_here or loop.is_due(resumed.done, train.eval_every, steps)
-        metrics = _complete_step(engine, eval_loader if evaluates else None, resumed.unlogged, memory.phase)
-        stopping.note(metrics)
-        logger.log(metrics)
-    elif resumed.checkpoint and (saved := checkpoint.metrics_of(resumed.checkpoint)):
-        # An earlier resume may have logged the step, while the checkpoint still lacks what after_step changes.
-        _complete_step(engine, None, saved, memory.phase)
-    if resumed.ends_here or stopping.out_of_patience:
-        return resumed.done
-
-    callbacks = loop.Callbacks(
-        phase=memory.phase,
-        check=partial(checks.require_finite, engine, first_epoch_steps=min(steps, loader.steps_per_epoch)),
-        save_early=checkpoints.save,
-        measure=lambda metrics: memory.metrics() | _utilisation(memory.plan, metrics),
-        should_finish=stopping.should_finish,
-        log=logger.log,
-        save=checkpoints.save,
-        end_step=partial(stopping.end_step, checkpoints.save),
-        rescue=partial(_save_before_error, checkpoints) if train.save_every else loop.do_nothing,
-    )
-    return loop.train(engine, loader, eval_loader, callbacks, resumed.done, initial)
-
-
-def _complete_step(
-    engine: Engine, eval_loader: BatchLoader | None, saved: loop.Metrics, phase: loop.Phase
-) -> loop.Metrics:
-    """Adds what a step still lacked when it was saved: its evaluation, and `Task.after_step`."""
-    metrics = dict(saved)
-    if "eval/loss" not in metrics:
-        metrics |= loop.evaluate(engine, eval_loader, phase)
-    if engine.objective.task.has_after_step and "train/after_step_seconds" not in metrics:
-        metrics |= loop.after_step(engine, metrics, phase)
-    return metrics
+        run.train_and_export(eval_loader, logger.log, initial)
 
 
 def _task(config: Config, task: Task | None) -> Task:
@@ -185,17 +121,3 @@ def _letting_go_on_error() -> Iterator[None]:
             traceback.clear_frames(link.__traceback__)
             link = link.__context__
         raise
-
-
-def _utilisation(plan: Plan, metrics: loop.Metrics) -> loop.Metrics:
-    peak = plan.peak_tokens_per_second
-    return {"train/mfu": metrics["train/tokens_per_second"] / peak} if peak else {}
-
-
-def _save_before_error(checkpoints: Checkpointer, metrics: loop.Metrics, is_last: bool) -> None:
-    try:
-        checkpoints.save(metrics, is_last)
-    except Exception as error:  # it must not hide the error that ends the run
-        terminal.warn(f"Step {metrics['step']:,} could not be saved: {first_line(error)}")
-    else:
-        terminal.say(f"Step {metrics['step']:,} is saved, so the run can go on from there.")

@@ -127,7 +127,9 @@ def misbehave(fault, loss):
         raise ZeroDivisionError("the user's own bug")
     if fault == "bad row":
         raise trainer.BadInput("7.png is a broken image.")
-    if fault == "kill":
+    if fault == "kill":  # as the kernel does, once host RAM has filled
+        _hoard = b"x" * 2**27
+        time.sleep(0.5)
         os.kill(os.getpid(), 9)
     if fault == "stall":
         time.sleep(1000)

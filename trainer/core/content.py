@@ -39,14 +39,16 @@ def fingerprint(rows: Any) -> str:
 
 def digest(value: Any) -> str:
     """A hash of numbers, texts, arrays and tables, in any containers. A path counts by its last name alone."""
-    hasher, seen, exists = xxh3_128(), {}, cache(os.path.isdir)
+    hasher = xxh3_128()
+    seen: dict[int, Any] = {}  # objects may point at each other
+    is_folder = cache(os.path.isdir)
 
     def add(item: Any, depth: int) -> None:
         if type(item) in _NUMBERS or isinstance(item, np.generic | range):
             hasher.update(f"{item},".encode())
         elif isinstance(item, str | os.PathLike):
             folder, _, name = str(item).rpartition("/")
-            hasher.update(repr(name if 0 < len(folder) < MAX_PATH and exists(folder) else str(item)).encode())
+            hasher.update(repr(name if 0 < len(folder) < MAX_PATH and is_folder(folder) else str(item)).encode())
         elif isinstance(item, bytes | bytearray):
             hasher.update(xxh3_128(item).digest())
         elif isinstance(item, list | tuple) and _NUMBERS.issuperset(map(type, item)):
@@ -55,7 +57,7 @@ def digest(value: Any) -> str:
             _add_array(item, hasher.update)
         elif depth < MAX_DEPTH and (is_data(item) or id(item) not in seen):
             if not is_data(item):
-                seen[id(item)] = item  # objects may point at each other
+                seen[id(item)] = item
             hasher.update(b"[")
             for part in _parts(item):
                 add(part, depth + 1)
@@ -67,10 +69,8 @@ def digest(value: Any) -> str:
 
 def is_array(value: Any) -> bool:
     """A table or an image counts as one. A memory map does not, since reading it would read its whole file."""
-    is_array = isinstance(value, Tensor) or any(
-        hasattr(type(value), name) for name in ("to_numpy", "__array_interface__")
-    )
-    return is_array and not isinstance(value, np.memmap | np.generic)
+    converts = hasattr(type(value), "to_numpy") or hasattr(type(value), "__array_interface__")
+    return (converts or isinstance(value, Tensor)) and not isinstance(value, np.memmap | np.generic)
 
 
 def _parts(item: Any) -> Iterable[Any]:
@@ -101,6 +101,6 @@ def _add_array(array: Tensor | np.ndarray, update: Callable[[Any], None]) -> Non
         if isinstance(piece, np.ndarray):
             update(piece.tobytes())
         elif not piece.is_meta:  # NumPy has no bf16 or fp8, so they are read as integers
-            is_narrow = piece.is_floating_point() and piece.itemsize < 4
-            piece = piece.view(torch.int16 if piece.itemsize == 2 else torch.uint8) if is_narrow else piece
+            if piece.is_floating_point() and piece.itemsize < 4:
+                piece = piece.view(torch.int16 if piece.itemsize == 2 else torch.uint8)
             update(piece.numpy(force=True).tobytes())

@@ -1,20 +1,20 @@
-"""Each step's metrics, to metrics.jsonl, wandb, the terminal and memory.png."""
+"""What a run shows: each step's metrics, in metrics.jsonl, wandb, the terminal and memory.png; and its last lines."""
 
-import json
 import math
+import shlex
 import time
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rich.progress import BarColumn, MofNCompleteColumn, TextColumn
-from rich.progress import Progress as Bar
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from trainer.core import terminal
-from trainer.core.errors import TrainerError, first_line
+from trainer.core.errors import first_line
 from trainer.planner.plan import Plan
-from trainer.runs.folder import RunFolder
+from trainer.runs.folder import RunFolder, series
+from trainer.tasks.built_in import predictor_for
 
 if TYPE_CHECKING:
     from trainer.monitor.wandb import Wandb
@@ -24,69 +24,81 @@ LINE_SECONDS = 5  # between plain lines of progress
 WARNING_RATIO = 1.1  # warn when measured memory is this many times the prediction
 # Warn once the wait for rows exceeds both this fraction of the steps' time and this many seconds in total.
 WAITING_FRACTION, WAITING_SECONDS = 0.2, 3
+MEMORIES = {"device": "GPU memory", "host": "host RAM"}  # by their names in the metrics
 
 
 class MetricsLogger:
-    """Every rank calls it, but only the first rank writes."""
+    """Every rank calls it, but only the first writes. It shows a progress bar on a terminal, and else plain lines."""
 
     def __init__(self, folder: RunFolder, plan: Plan) -> None:
         self.folder, self.plan = folder, plan
-        self._writes = folder.group.rank == 0
+        self.wandb: Wandb | None = None
         self._warned: set[str] = set()
         self._waited = self._stepped = 0.0  # seconds
         self._plotted = time.monotonic()
+        self._printed = -math.inf
         self._chart: Path | None = None  # memory.png, if it was drawn at the latest step
+        columns = BarColumn(bar_width=20), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
+        self._bar = Progress(*columns, console=terminal.console, auto_refresh=False)
+        self._bar_id = self._bar.add_task("", total=folder.steps, completed=folder.start.done)
 
     def __enter__(self) -> "MetricsLogger":
         self.folder.group.on_first_rank(self._open)
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if self._writes:
-            self.progress.close()
-            chart = self._chart or self._plot()
-            if self.wandb:
-                self.wandb.close(failed=kind is not None, chart=chart)
-
     def _open(self) -> None:
-        folder = self.folder
-        self.wandb = _start_wandb(folder, self.plan)
-        unit = "rows" if self.plan.size_unit == "rows" else "tokens"
-        self.progress = Progress(
-            folder.resume_point.done, folder.splits.training.count_steps(folder.config.train), unit
-        )
+        self.wandb = _start_wandb(self.folder, self.plan)
+        self._started = time.monotonic()
+        if terminal.console.is_terminal:
+            self._bar.start()
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if self.folder.group.rank > 0:
+            return
+        if terminal.console.is_terminal:
+            self._bar.stop()
+        chart = self._chart or self._plot()
+        if self.wandb:
+            self.wandb.close(failed=error_type is not None, chart=chart)
 
     def log(self, metrics: dict[str, Any]) -> None:
-        if not self._writes:
+        if self.folder.group.rank > 0:
             return
-        path = self.folder.path / "metrics.jsonl"
-        # JSON has no infinity, which is the gradient norm of a skipped step.
-        line = {key: value if math.isfinite(value) else None for key, value in metrics.items()}
-        try:
-            with path.open("a") as file:
-                file.write(json.dumps(line) + "\n")
-        except OSError as error:
-            raise TrainerError(
-                f"{path} could not be written: {error.strerror}. Free some disk, then run the same command again."
-            ) from None
-        due = metrics["step"] == self.progress.steps or time.monotonic() - self._plotted > PLOT_SECONDS
-        self._chart = self._plot() if due else None
+        step, steps = metrics["step"], self.folder.steps
+        self.folder.log(metrics)
+        is_due = step == steps or time.monotonic() - self._plotted > PLOT_SECONDS
+        self._chart = self._plot() if is_due else None
         if self.wandb:
             self.wandb.log(metrics, self._chart)
-        if metrics["step"] > self.folder.resume_point.done:  # otherwise an earlier process trained this step
-            self.progress.show(metrics)
+        taken = step - self.folder.start.done  # 0 if an earlier process took this step
+        if taken:
+            self._show_progress(metrics, taken)
             self._compare_memory(metrics)
-        if metrics["step"] > self.folder.resume_point.done + 1:  # a first step waits for the workers to get ahead
+        if taken > 1:  # a first step waits for the workers to get ahead
             self._watch_waiting(metrics)
-        self.progress.show_scores(metrics)
+        if scores := [f"{key} {value:.4f}" for key, value in metrics.items() if key.startswith("eval/")]:
+            terminal.say(f"step {step}/{steps}  {'  '.join(scores)}")
+
+    def _show_progress(self, metrics: dict[str, Any], taken: int) -> None:
+        step, steps, now = metrics["step"], self.folder.steps, time.monotonic()
+        left = timedelta(seconds=round((now - self._started) / taken * (steps - step)))
+        memory = metrics["memory/device_gib"] or metrics["memory/host_gib"]
+        unit = "rows" if self.plan.size_unit == "rows" else "tokens"
+        speed = metrics[f"train/{unit}_per_second"]
+        line = f"loss {metrics['train/loss']:.4f}  {speed:,.0f} {unit}/s  {memory:.2f} GiB  {left} left"
+        if terminal.console.is_terminal:
+            self._bar.update(self._bar_id, completed=step, description=line, refresh=True)
+        elif now - self._printed > LINE_SECONDS or step == steps:
+            terminal.say(f"step {step}/{steps}  {line}")
+            self._printed = now
 
     def _compare_memory(self, metrics: dict[str, Any]) -> None:
-        for name in {"device", "host"} - self._warned:
+        for name in MEMORIES.keys() - self._warned:
             measured, predicted = metrics[f"memory/{name}_gib"], metrics[f"memory/predicted_{name}_gib"]
             if measured > WARNING_RATIO * predicted:
                 self._warned.add(name)
                 terminal.warn(
-                    f"Measured {name} memory, {measured:.2f} GiB, is above the predicted {predicted:.2f} GiB. "
+                    f"Measured {MEMORIES[name]}, {measured:.2f} GiB, is above the predicted {predicted:.2f} GiB. "
                     f"If the run gets near its limit, lower hardware.{name}_gib to get a leaner plan."
                 )
 
@@ -104,49 +116,34 @@ class MetricsLogger:
         terminal.warn(f"The steps spend {fraction:.0%} of their time waiting for rows (train/data_seconds). {cure}")
 
     def _plot(self) -> Path | None:
-        self._plotted, path = time.monotonic(), self.folder.path / "memory.png"
-        if history := self.folder.history():
-            with suppress(OSError):  # if the disk is full, the next checkpoint or log line will say so
-                plot(history, path)
-                return path
+        """Draws loss and memory by step."""
+        from matplotlib.figure import Figure  # slow to import
+
+        self._plotted = time.monotonic()
+        if not (history := self.folder.history()):
+            return None
+
+        def points(key: str) -> tuple[list[int], list[float]]:
+            values = series(history, key)
+            return list(values), list(values.values())
+
+        figure = Figure(figsize=(9, 3))
+        loss, memory = figure.subplots(1, 2, gridspec_kw={"left": 0.08, "right": 0.98, "bottom": 0.16, "top": 0.9})
+        loss.plot(*points("train/loss"), label="train")
+        loss.plot(*points("eval/loss"), "o-", label="eval")
+        for (name, label), colour in zip(MEMORIES.items(), ("tab:green", "tab:purple"), strict=True):
+            if name == "host" or any(series(history, "memory/device_gib").values()):
+                memory.plot(*points(f"memory/{name}_gib"), color=colour, label=f"{label}, measured")
+                memory.plot(*points(f"memory/predicted_{name}_gib"), "--", color=colour, label=f"{label}, predicted")
+        memory.set_ylim(0, memory.get_ylim()[1] * 1.1)
+        for axes, title in ((loss, "Loss"), (memory, "Peak memory (GiB)")):
+            axes.set(title=title, xlabel="step")
+            axes.locator_params(axis="x", integer=True)
+            axes.legend(frameon=False)
+        with suppress(OSError):  # if the disk is full, the next checkpoint or log line will say so
+            figure.savefig(self.folder.path / "memory.png", dpi=110)
+            return self.folder.path / "memory.png"
         return None
-
-
-class Progress:
-    """One progress bar on a terminal, and plain lines elsewhere."""
-
-    def __init__(self, done: int, steps: int, unit: str) -> None:
-        self.steps, self.unit, self._first = steps, unit, done
-        self._started, self._printed = time.monotonic(), -float("inf")
-        self._bar = Bar(
-            BarColumn(bar_width=20),
-            MofNCompleteColumn(),
-            TextColumn("{task.description}", markup=False),
-            console=terminal.console,
-            auto_refresh=False,
-            disable=not terminal.console.is_terminal,
-        )
-        self._task = self._bar.add_task("", total=steps, completed=done)
-        self._bar.start()
-
-    def show(self, metrics: dict[str, Any]) -> None:
-        step, now = metrics["step"], time.monotonic()
-        left = timedelta(seconds=round((now - self._started) / (step - self._first) * (self.steps - step)))
-        memory = metrics["memory/device_gib"] or metrics["memory/host_gib"]
-        speed = metrics[f"train/{self.unit}_per_second"]
-        line = f"loss {metrics['train/loss']:.4f}  {speed:,.0f} {self.unit}/s  {memory:.2f} GiB  {left} left"
-        self._bar.update(self._task, completed=step, description=line, refresh=True)
-        if self._bar.disable and (now - self._printed > LINE_SECONDS or step == self.steps):
-            terminal.say(f"step {step}/{self.steps}  {line}")
-            self._printed = now
-
-    def show_scores(self, metrics: dict[str, Any]) -> None:
-        if scores := [f"{key} {value:.4f}" for key, value in metrics.items() if key.startswith("eval/")]:
-            terminal.say(f"step {metrics['step']}/{self.steps}  {'  '.join(scores)}")
-
-    def close(self) -> None:
-        if not self._bar.disable:
-            self._bar.stop()
 
 
 def _start_wandb(folder: RunFolder, plan: Plan) -> "Wandb | None":
@@ -163,26 +160,32 @@ def _start_wandb(folder: RunFolder, plan: Plan) -> "Wandb | None":
     return Wandb(folder.config, plan, folder.record["wandb_id"], folder.record["logged"])
 
 
-def plot(history: list[dict[str, Any]], path: Path) -> None:
-    """Loss and memory by step."""
-    from matplotlib.figure import Figure  # slow to import
-    from matplotlib.ticker import MaxNLocator
+def summarise(folder: RunFolder) -> None:
+    """Prints a finished run's last lines."""
+    last, model = folder.record["finished"], folder.path / "model"
+    exported, history = folder.record.get("exported", last), folder.history()
+    if folder.start.finished:
+        terminal.say(f"The run in {folder.path} is already finished, at step {last}. overwrite=true replaces it.")
+    else:
+        which = "The model" if exported == last else f"The best model, of step {exported:,},"
+        terminal.say(f"Done: {terminal.counted(last, 'steps')}. {which} is in {model}.")
 
-    def series(key: str) -> tuple[list[int], list[float]]:
-        lines = [line for line in history if line.get(key) is not None]
-        return [line["step"] for line in lines], [line[key] for line in lines]
+    if exported in (losses := series(history, "eval/loss")):
+        initial = series(history, "eval/initial_loss")
+        before = f"was {initial[1]:.4g} before training, and " if initial else ""
+        when = "" if exported == last else f" at step {exported:,}"
+        terminal.say(f"The eval loss {before}is {losses[exported]:.4g}{when}.")
+    monitor = folder.config.train.monitor
+    if monitor != "eval/loss" and exported in (scores := series(history, monitor)):
+        terminal.say(f"{monitor} is {scores[exported]:.4g}.")
+    if module := predictor_for(model):
+        run = f"./{folder.path}" if str(folder.path).startswith("-") else str(folder.path)
+        terminal.say(f"Try it: {shlex.join([_program(), 'predict', run, module.EXAMPLE])}")
 
-    figure = Figure(figsize=(9, 3))
-    loss, memory = figure.subplots(1, 2, gridspec_kw={"left": 0.08, "right": 0.98, "bottom": 0.16, "top": 0.9})
-    loss.plot(*series("train/loss"), label="train")
-    loss.plot(*series("eval/loss"), "o-", label="eval")
-    for name, label, colour in (("device", "GPU", "tab:green"), ("host", "host RAM", "tab:purple")):
-        if any(series(f"memory/{name}_gib")[1]):
-            memory.plot(*series(f"memory/{name}_gib"), color=colour, label=f"{label}, measured")
-            memory.plot(*series(f"memory/predicted_{name}_gib"), "--", color=colour, label=f"{label}, predicted")
-    memory.set_ylim(0, memory.get_ylim()[1] * 1.1)
-    for axes, title in ((loss, "Loss"), (memory, "Peak memory (GiB)")):
-        axes.set(title=title, xlabel="step")
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        axes.legend(frameon=False)
-    figure.savefig(path, dpi=110)
+
+def _program() -> str:
+    """The command that starts the trainer from this working directory."""
+    launcher = Path(__file__).resolve().parents[2] / "launch.sh"
+    if not launcher.exists():
+        return "lean-trainer"
+    return "./launch.sh" if launcher.parent == Path.cwd() else str(launcher)

@@ -1,6 +1,6 @@
 """Measures the peak memory of each phase of a step, and explains an out-of-memory failure."""
 
-import re
+import math
 import threading
 import time
 from collections import Counter
@@ -9,23 +9,25 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
+from torch import nn
 
+from trainer.core.batching import BatchLoader
 from trainer.core.config import GIB
 from trainer.core.errors import DoesNotFit, GpuOutOfMemory
 from trainer.core.group import Group
-from trainer.planner.plan import Memory, Plan
+from trainer.planner.plan import Plan
 from trainer.runtime import limits, reports
 
 SAMPLE_SECONDS = 0.02  # on a busy CPU, each sample holds up a thread of the step for about 0.2 ms
 SLOW_SAMPLE_SECONDS = 1.0
-STEP_PHASES = ("forward", "backward", "optimizer")
+CUDA_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
 
 class Peak(NamedTuple):
     """One rank's bytes in one phase."""
 
     allocated: int = 0  # GPU memory in tensors; torch's cache of free blocks does not count
-    outside: int = 0  # GPU memory outside torch's allocator, such as the CUDA context
+    gpu: int = 0  # that, and the GPU memory outside torch's allocator, such as the CUDA context
     host: int = 0
 
 
@@ -37,61 +39,71 @@ class MemoryMonitor:
         self._on_gpu = group.device.type == "cuda"
         self._phase = "loading"
         self._host: dict[str, int] = {}
-        self._device: dict[str, int] = {}
-        self._helpers = 0  # host bytes of the launcher, the data workers and wandb's service
+        self._allocated: dict[str, int] = {}
+        self._other_processes = 0  # host bytes of the launcher, the data workers and wandb's service
         self._highest = 0  # this rank's host bytes, at their peak over the whole run
+        self._cures: list[str] = []  # overrides under which a pass takes less memory
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._sample_often, daemon=True)
         self._thread.start()
+
+    def find_cures(self, loader: BatchLoader, model: nn.Module) -> None:
+        """A micro-batch cannot be smaller than the largest row, and splitting rows that interact changes the result."""
+        largest_row = int(loader.sizes.max())
+        used = min(self.plan.micro_batch, largest_row * math.ceil(loader.train.batch_size / self.group.size))
+        if used > largest_row and not loader.task.rows_interact:
+            self._cures.append(f"plan.micro_batch={max(used // 2, largest_row)}")
+        if not self.plan.checkpointing and loader.task.checkpoint_blocks(model):
+            self._cures.append("plan.checkpointing=true")
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
         self.group.watchdog.heartbeat()
         self._phase = name
-        self._leave_kill_message()
         if self._on_gpu:
             torch.cuda.reset_peak_memory_stats()
         try:
             yield
         except (MemoryError, RuntimeError) as error:
-            # CUDA's own libraries allocate outside torch, and raise their own error messages.
-            if isinstance(error, torch.OutOfMemoryError) or re.search("error: out of memory|_ALLOC_FAILED", str(error)):
-                memory = self.plan.device if self._on_gpu else self.plan.host
-                measured = torch.cuda.max_memory_allocated() if self._on_gpu else self._machine_peak()
-                raise GpuOutOfMemory(self._explain(memory, measured, "ran out (OOM)"), self.plan.settings()) from None
+            if _is_out_of_gpu_memory(error):
+                raise GpuOutOfMemory(self._explain("ran out (OOM)", self._on_gpu), self.plan.settings()) from None
+            # torch's CPU allocator raises a plain RuntimeError, so only its text tells.
             if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
-                raise DoesNotFit(self._explain(self.plan.host, self._machine_peak(), "ran out")) from None
+                raise DoesNotFit(self._explain("ran out")) from None
             raise
         self._sample()
         if self._on_gpu:
-            self._device[name] = max(self._device.get(name, 0), torch.cuda.max_memory_allocated())
+            self._allocated[name] = max(self._allocated.get(name, 0), torch.cuda.max_memory_allocated())
 
     def take_peaks(self) -> dict[str, Peak]:
         """This rank's peak in each phase since the last call."""
-        allocated, own, self._device, self._host = self._device, self._host.copy(), {}, {}
+        allocated, self._allocated = Counter(self._allocated), {}
+        host, self._host = self._host.copy(), {}
         outside = _outside_allocator(self.plan) if self._on_gpu else 0
-        return {name: Peak(allocated.get(name, 0), outside, peak + self._helpers) for name, peak in own.items()}
+        return {
+            name: Peak(allocated[name], allocated[name] + outside, own + self._other_processes)
+            for name, own in host.items()
+        }
 
     def metrics(self) -> dict[str, float]:
         """The peaks since the last call, over all ranks: the fullest GPU, and the fullest machine's sum."""
-        return self.summarise(self.group.gather(self.take_peaks()))
-
-    def summarise(self, ranks: list[dict[str, Peak]]) -> dict[str, float]:
-        device, machine = {}, {}
+        ranks = self.group.gather(self.take_peaks())
+        gpu, host = {}, {}
         for name in set().union(*ranks):
             peaks = [rank.get(name, Peak()) for rank in ranks]
             by_machine: Counter[str] = Counter()
-            for peak, hostname in zip(peaks, self.group.hosts, strict=True):
-                by_machine[hostname] += peak.host
-            device[name] = max(peak.allocated + peak.outside for peak in peaks) / GIB
-            machine[name] = max(by_machine.values()) / GIB
+            for peak, machine in zip(peaks, self.group.hosts, strict=True):
+                by_machine[machine] += peak.host
+            gpu[name] = max(peak.gpu for peak in peaks) / GIB
+            host[name] = max(by_machine.values()) / GIB
         metrics = {
-            "memory/device_gib": max(device.values()),
-            "memory/host_gib": max(machine.values()),
+            "memory/device_gib": max(gpu.values()),
+            "memory/host_gib": max(host.values()),
             "memory/predicted_device_gib": self.plan.device.peak_gib,
             "memory/predicted_host_gib": self.plan.host.peak_gib,
-            **{f"memory/{name}_gib": (device if self._on_gpu else machine)[name] for name in STEP_PHASES},
         }
+        for name in ("forward", "backward", "optimizer"):
+            metrics[f"memory/{name}_gib"] = gpu[name] if self._on_gpu else host[name]
         if self._on_gpu:
             metrics["memory/allocated_gib"] = max(peak.allocated for rank in ranks for peak in rank.values()) / GIB
         return metrics
@@ -106,36 +118,38 @@ class MemoryMonitor:
         self._highest = max(self._highest, now)
 
     def _sample_often(self) -> None:
-        due = 0.0
+        """Linux kills a process that runs out of RAM with no warning, so the explanation is written as RAM fills."""
+        due, explained = 0.0, 0
         while not self._stopped.wait(SAMPLE_SECONDS):
             self._sample()
-            if time.monotonic() > due:
-                self._helpers = limits.held_by_helpers(with_launcher=self.group.is_local_main)
-                self._leave_kill_message()
+            is_due = time.monotonic() > due
+            if is_due:
+                self._other_processes = limits.held_by_helpers(with_launcher=self.group.is_local_main)
                 due = time.monotonic() + SLOW_SAMPLE_SECONDS
+            if is_due or self._highest > explained:
+                explained = self._highest
+                reports.post_kill_message(self._explain("ran out, if it was the kernel that killed it,"))
 
-    def _machine_peak(self) -> int:
-        return self._highest * self.group.local_size + self._helpers
-
-    def _leave_kill_message(self) -> None:
-        """Linux kills a process that runs out of RAM with no warning, so the explanation is written in advance."""
-        fate = "ran out, if it was the kernel that killed it,"
-        reports.post_kill_message(self._explain(self.plan.host, self._machine_peak(), fate))
-
-    def _explain(self, memory: Memory, measured: int, fate: str) -> str:
-        plan, cures = self.plan, []
+    def _explain(self, fate: str, on_gpu: bool = False) -> str:
+        memory = self.plan.device if on_gpu else self.plan.host
+        in_host = self._highest * self.group.local_size + self._other_processes
+        measured = (torch.cuda.max_memory_allocated() if on_gpu else in_host) / GIB
+        lower_limit = 0.85 * min(memory.limit_gib or memory.peak_gib, max(memory.peak_gib, measured))
+        cures = [f"hardware.{'device' if on_gpu else 'host'}_gib={lower_limit:.1f}"]
         if self._phase in ("forward", "backward", "evaluation"):
-            if plan.micro_batch > 1:
-                cures.append(f"plan.micro_batch={plan.micro_batch // 2}")
-            if not plan.checkpointing:
-                cures.append("plan.checkpointing=true")
-        lower = 0.85 * min(memory.limit_gib or memory.peak_gib, max(memory.peak_gib, measured / GIB))
-        cures.append(f"hardware.{'host' if memory is plan.host else 'device'}_gib={lower:.1f}")
+            cures = self._cures + cures
         return (
-            f"The {memory.name} {fate} in the {self._phase} phase: {measured / GIB:.2f} GiB measured so far, "
+            f"The {memory.name} {fate} in the {self._phase} phase: {measured:.2f} GiB measured so far, "
             f"{memory.peak_gib:.2f} predicted, {memory.limit_gib:.2f} allowed.\nAnother program may have taken "
             f"some. Run again with {' or '.join(cures)}; the run resumes from its last checkpoint."
         )
+
+
+def _is_out_of_gpu_memory(error: Exception) -> bool:
+    if isinstance(error, torch.AcceleratorError):  # from CUDA itself, as when it pins memory or loads a kernel
+        return getattr(error, "error_code", None) == CUDA_OUT_OF_MEMORY
+    # cuBLAS and cuDNN allocate outside torch, which passes their status on only as text.
+    return isinstance(error, torch.OutOfMemoryError) or "_ALLOC_FAILED" in str(error)
 
 
 def _outside_allocator(plan: Plan) -> int:

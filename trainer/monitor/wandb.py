@@ -25,17 +25,18 @@ class Wandb:
         self.config, self.plan, self.logged = config, plan, logged
         self.run: Any = None
         self._cleanup = ExitStack()
+        offline_id = run_id
         mode = "disabled"  # if wandb cannot even read its settings
         with self._warning_on_error():
             self._cleanup.enter_context(_session())
-            own = _own_settings()
+            own = wandb.setup().settings  # from its variables, and the files of `wandb offline` and `login --host`
             mode = own.mode if config.wandb.mode == "auto" else config.wandb.mode
             if mode in ("online", "run") and _has_login(own.base_url):
-                online_id, run_id = run_id, f"{run_id}-offline"  # wandb refuses to reuse a failed attempt's id
-                self._start("online", online_id)
+                offline_id += "-offline"  # wandb refuses to reuse a failed attempt's id
+                self._start("online", run_id)
         if mode != "disabled" and self.run is None:
             with self._warning_on_error():
-                self._start("offline", run_id)
+                self._start("offline", offline_id)
 
     def log(self, metrics: dict[str, Any], chart: Path | None = None) -> None:
         if self.run is not None and metrics["step"] > self.logged:
@@ -49,8 +50,7 @@ class Wandb:
                 self.run.finish(exit_code=int(failed))
 
     def _start(self, mode: Any, run_id: str) -> None:
-        output, names = Path(self.config.output), self.config.wandb
-        own, is_set = _own_settings(), "project" in names.model_fields_set
+        output, names, own = Path(self.config.output), self.config.wandb, wandb.setup().settings
         settings = wandb.Settings(
             silent=True,
             console="off",
@@ -62,7 +62,7 @@ class Wandb:
             save_code=False,
         )
         self.run = wandb.init(
-            project=names.project if is_set else own.project or names.project,
+            project=names.project if "project" in names.model_fields_set else own.project or names.project,
             entity=names.entity,
             name=names.name or own.run_name or output.name,
             id=run_id,
@@ -88,14 +88,14 @@ class Wandb:
 def logged_in() -> bool:
     """Whether wandb finds a login for its server. It asks neither that server nor the user."""
     with suppress(Exception), _session():  # a malformed key is no login
-        return _has_login(_own_settings().base_url)
+        return _has_login(wandb.setup().settings.base_url)
     return False
 
 
 def own_mode() -> str:
     """The mode in wandb's own settings, which `wandb.mode: auto` follows."""
     with suppress(Exception), _session():
-        return _own_settings().mode
+        return wandb.setup().settings.mode
     return "disabled"
 
 
@@ -107,15 +107,11 @@ def _has_login(server: str) -> bool:
     return found is not None
 
 
-def _own_settings() -> Any:
-    """wandb's settings, from its variables and the files of `wandb offline`, `disabled` and `login --host`."""
-    return wandb.setup().settings
-
-
 @contextmanager
 def _session() -> Iterator[None]:
     """Leaves no variable behind, and ends wandb's service unless the caller of `fit` is using it."""
-    added, was_running = VARIABLES.keys() - os.environ.keys(), "WANDB_SERVICE" in os.environ
+    was_running = "WANDB_SERVICE" in os.environ
+    added = VARIABLES.keys() - os.environ.keys()
     os.environ |= {name: VARIABLES[name] for name in added}
     try:
         yield

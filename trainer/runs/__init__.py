@@ -1,1 +1,1 @@
-"""The run folder: its checkpoints, what may change on a resume, why a run stops early, and the export."""
+"""The run folder: what may change on a resume, when a run saves and stops, and the export."""

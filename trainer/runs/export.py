@@ -61,8 +61,9 @@ def _replace(folder: Path, new: Path) -> None:
     names = _files_in(new)
     for path in (folder / name for name in names):
         if path.exists():
-            kept = next(free for n in count(1) if not (free := path.with_name(f"{path.name}.{n}")).exists())
-            terminal.warn(f"The export has a {path.name} too, so the one that was there is now {path.rename(kept)}.")
+            numbered = (path.with_name(f"{path.name}.{number}") for number in count(1))
+            kept = path.rename(next(other for other in numbered if not other.exists()))
+            terminal.warn(f"The export has a {path.name} too, so the one that was there is now {kept}.")
     _listing(folder).write_text(json.dumps(names))
     if not folder.exists():
         new.rename(folder)

@@ -3,11 +3,12 @@
 import hashlib
 import inspect
 import json
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
+from collections.abc import Collection, Iterable, Mapping, Sized
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -40,6 +41,17 @@ FEW = 16  # in a dataset, a longer list or dict is treated as data, and a shorte
 Record = dict[str, Any]  # a run folder's run.json
 
 
+@dataclass(frozen=True)
+class Changes:
+    """How a run differs from a stored one. If its settings differ, nothing else is compared."""
+
+    settings: str | None = None  # a sentence on a key of the recipe, or on the base model
+    rows: str | None = None  # a sentence on the data
+    files: list[str] = field(default_factory=list)  # the keys and the task's values that name a file which differs
+    source: list[str] = field(default_factory=list)  # the task's functions and classes
+    values: list[str] = field(default_factory=list)  # the task's constants and attributes
+
+
 class Identity:
     """Models, data and files are compared by content, not by path. Secrets are ignored."""
 
@@ -48,120 +60,115 @@ class Identity:
         # A built-in task holds its own `model` and `data` keys. If it was handed to `fit`, the recipe has none.
         held = {"model": getattr(self.task, "settings", None), "data": getattr(self.task, "data", None)}
         self._sections: dict[str, Section] = {k: v for k, v in held.items() if isinstance(v, Pretrained | Data)}
+        self._in_recipe = {"model": config.model, "data": config.data}
+        self._in_task = {name: self._in_recipe[name] | section.model_dump() for name, section in self._sections.items()}
         self._has_default_fingerprint = getattr(self.task.data_fingerprint, "__func__", None) is Task.data_fingerprint
         file, _, name = config.train.optimizer.rpartition(":")
         self._optimizer = getattr(import_place(file, "train.optimizer"), name, None) if file.endswith(".py") else None
-        # These are taken before the run has touched the task or its data.
-        self.code = TaskCode(self.task, self._optimizer)
-        self.files = self._find_files()
-        self._contents = self._read_contents()
-        self.built: dict[str, str] = {}  # digests of the model, once it is built
 
-    def facts(self) -> Record:
-        """The identity, as run.json stores it."""
-        return {
-            "identity": self._keys(),
-            "model": self._model,
-            **self.built,
-            "contents": self.contents,
-            "source": self.code.source,
-            "values": self.code.values,
-        }
+        # These are taken now, before the run has touched the task or its data.
+        self._code = TaskCode(self.task, self._optimizer)
+        self._files = self._code.files | self._files_in_recipe()
+        self._contents = self._read_contents()
 
     @cached_property
-    def contents(self) -> dict[str, str]:
-        """Digests of the files and of the data in memory, by the key or the attribute that names each."""
-        return self._contents | self.task.file_digests()
+    def facts(self) -> Record:
+        """The identity, as run.json stores it. It reads the data and the base model, so it waits until needed."""
+        return {
+            "identity": self._keys(self._in_recipe | self._in_task) | self.splits.fingerprints,
+            "model": self._describe_model(),
+            "contents": self._contents | self.task.file_digests(),
+            "source": self._code.source,
+            "constants": self._code.values,
+        }
+
+    def facts_of(self, model: nn.Module) -> Record:
+        """Digests of what loading a checkpoint does not check: layers without weights, and weights that it lacks."""
+        layers = [(name, type(module).__name__) for name, module in model.named_modules()]
+        facts = {"layers": hashlib.sha256(repr(layers).encode()).hexdigest()}
+        if not (self.task.saves_frozen or self._sections):  # a built-in task's frozen weights are `model.name`
+            facts["frozen"] = digest([p.data for p in model.parameters() if not p.requires_grad])
+        return facts
 
     def changed_by_run(self) -> set[str]:
         """The values and files that have changed since the start, such as a counter or a log: the task's state."""
-        code = TaskCode(self.task, self._optimizer)
-        contents = set(_differing(self._contents, self._read_contents()))
-        return {name for name, _ in self.code.values.items() ^ code.values.items()} | contents
+        values = self._code.values.items() ^ TaskCode(self.task, self._optimizer).values.items()
+        return {name for name, _ in values} | set(_differing(self._contents, self._read_contents()))
 
-    def note_model(self, model: nn.Module) -> None:
-        layers = [(name, type(module).__name__) for name, module in model.named_modules()]
-        self.built["layers"] = hashlib.sha256(repr(layers).encode()).hexdigest()
-        if not (self.task.saves_frozen or self._sections):  # otherwise a checkpoint or `model.name` covers them
-            self.built["frozen"] = digest([p.data for p in model.parameters() if not p.requires_grad])
+    def inputs(self) -> list[tuple[str, Path]]:
+        """Each local file that the recipe or the task names, with the key or the value that names it."""
+        named = (flatten(self._in_recipe | self._in_task) | self._files).items()
+        return [(name, file) for name, value in named for leaf in leaves(value) for file in files.files_named(leaf)]
 
-    def other_settings(self, record: Record, free: Collection[str] = ()) -> str | None:
-        """How the recipe or the base model differs from the record, or None. The keys in `free` are ignored."""
+    def compare(self, record: Record, free: Collection[str] = ()) -> Changes:
+        """It ignores the keys in `free`, and warns of whatever cannot be compared."""
+        state, stored = set(record.get("state", ())), record.get("contents", {})
+        contents = _differing(stored, self.facts["contents"], state)
         # A key that names a file may change if the file is the same, or if a bad row in it had to be mended.
-        moved = self.contents.keys() & record.get("contents", {}).keys()
+        movable = stored.keys() & self.facts["contents"].keys()
         if record.get("error") != "input":
-            moved -= set(self.edits(record, "contents"))
-        ignored = {*free, *moved, *SPLITS, "model.tokenizer", *(f"train.{key}" for key in MAY_CHANGE)}
-        if record.get("model") and self._model:
-            ignored |= {"model.name", "model.adapter"}
+            movable -= set(contents)
+        if settings := self._other_settings(record, {*free, *movable}):
+            return Changes(settings)
 
+        for name in sorted(state & self._files.keys()):
+            terminal.warn(f"The file of {name} changed while the run ran, as a log does, so it is not compared.")
+        code = record if "constants" in record else {}  # earlier releases digested code in other ways
+        if self._code.source and (self._code.unread or not code):
+            cause = f"{self._code.unread[0]} has no source file" if code else "An earlier release started the run"
+            terminal.warn(f"{cause}, so an edit to the task's code cannot be seen.")
+        in_memory = [f"{name} is not what it was" for name in contents if name not in self._files]
+        return Changes(
+            rows=self._other_rows(record) or min(in_memory, default=None),
+            files=[name for name in contents if name in self._files],
+            source=_differing(code.get("source", {}), self._code.source),
+            values=_differing(code.get("constants", {}), self._code.values, state),
+        )
+
+    def _other_settings(self, record: Record, free: set[str]) -> str | None:
+        has_models = record.get("model") and self.facts["model"]
+        ignored = {*free, *SPLITS, "model.tokenizer", *(f"train.{key}" for key in MAY_CHANGE)}
+        if has_models:
+            ignored |= {"model.name", "model.adapter"}
         # The first release stored no "model", and no keys of a built-in task that was handed to `fit`.
-        now = self._defaults() | self._keys(handed="model" in record)
+        now = self._defaults() | (self.facts["identity"] if "model" in record else self._keys(self._in_recipe))
         before = self._defaults() | _comparable(record["identity"])
         for key in sorted((before.keys() | now.keys()) - ignored):
             if before.get(key) != now.get(key) and secrets.MASK not in (before.get(key), now.get(key)):
                 offer = f" (a new run with resume_from={self.config.output} can change it)" if key in MAY_BRANCH else ""
                 return f"{key} was {before.get(key)} and is now {now.get(key)}{offer}"
-        return _other_model(record["model"], self._model) if record.get("model") and self._model else None
+        return _other_model(record["model"], self.facts["model"]) if has_models else None
 
-    def other_rows(self, record: Record) -> str | None:
-        """How the data differs from the record, or None. A changed tokenizer shows up here, as changed rows."""
+    def _other_rows(self, record: Record) -> str | None:
+        """A changed tokenizer shows up here, as changed rows."""
+        is_new = record["identity"].get("model.tokenizer") != self.facts["identity"].get("model.tokenizer")
         for key in SPLITS:
             if not self._has_same_rows(record, key):
-                is_new = record["identity"].get("model.tokenizer") != self._keys().get("model.tokenizer")
-                return f"{'model.tokenizer is another, and ' if is_new else ''}{key} holds other rows than before"
-        changed = [name for name in self.edits(record, "contents") if name not in self.files]
-        return f"{changed[0]} is not what it was" if changed else None
-
-    def other_files(self, record: Record) -> list[str]:
-        """The keys and the task's values whose files differ from the record's."""
-        return [name for name in self.edits(record, "contents") if name in self.files]
-
-    def edits(self, record: Record, part: Literal["source", "values", "contents"]) -> list[str]:
-        """The names in that part of the record whose digests differ now. The task's own state is left out."""
-        now = self.contents if part == "contents" else getattr(self.code, part)
-        state = () if part == "source" else record.get("state", ())
-        return [name for name in _differing(record.get(part, {}), now) if name not in state]
-
-    def inputs(self) -> Iterator[tuple[str, Path]]:
-        """Each local file that the recipe or the task names, with the key or the value that names it."""
-        for name, value in (flatten(self._model_and_data()) | self.files).items():
-            yield from ((name, file) for leaf in leaves(value) for file in files.files_named(leaf))
+                return f"{key} holds other rows than before" + (", and model.tokenizer is another" if is_new else "")
+        return None
 
     def _has_same_rows(self, record: Record, key: str) -> bool:
-        stored = record["identity"].get(key)
-        if stored == self.splits.fingerprints[key]:
-            return True
-        if not (stored and self.splits.fingerprints[key]):
-            return False
-        if self._has_default_fingerprint and self._varies(key):
+        before, now = record["identity"].get(key), self.splits.fingerprints[key]
+        if before == now or not (before and now):
+            return before == now
+        if self._has_default_fingerprint and any(self.splits.read_fingerprints()[key] != now for _ in range(3)):
+            # As when a dataset augments its rows with a random generator of its own.
             terminal.warn(f"{key}: its rows vary from one read to the next, so only their number is compared.")
             return True
         if "source" in record:  # earlier releases stored no "source"
             return False
         if self._has_default_fingerprint:
             seed_everything(self.splits.seed)
-            return stored == _released_fingerprint(peek(getattr(self.splits, SPLITS[key])))
+            return before == _released_fingerprint(peek(getattr(self.splits, SPLITS[key])))
         terminal.warn(
             f"{key} cannot be compared with the run's: an earlier release started it, which read or digested these "
             "rows in another way. If the data itself has changed, set another output."
         )
         return True
 
-    def _varies(self, key: str) -> bool:
-        """Whether the rows differ between reads, as when a dataset augments them with its own random generator."""
-        return any(self.splits.read_fingerprints()[key] != self.splits.fingerprints[key] for _ in range(3))
-
-    def _model_and_data(self) -> dict[str, Any]:
-        sections = {"model": self.config.model, "data": self.config.data}
-        return sections | {name: sections[name] | section.model_dump() for name, section in self._sections.items()}
-
-    def _keys(self, handed: bool = True) -> dict[str, Any]:
-        config = self.config
-        sections = self._model_and_data() if handed else {"model": config.model, "data": config.data}
-        keys = _flat(sections | {"train": config.train.model_dump()})
-        keys |= {"task": type(self.task).__name__, "resume_from": config.resume_from}
-        return _comparable(keys) | self.splits.fingerprints
+    def _keys(self, sections: dict[str, Any]) -> dict[str, Any]:
+        others = {"task": type(self.task).__name__, "resume_from": self.config.resume_from}
+        return _comparable(sections | {"train": self.config.train.model_dump()} | others)
 
     def _defaults(self) -> dict[str, Any]:
         """The value of each key that a stored run may lack: our default, or that of the task's constructor."""
@@ -170,23 +177,22 @@ class Identity:
         sections = {name: own[name] if isinstance(own.get(name), dict) else own for name in ("model", "data")}
         for name, section in (*self._sections.items(), ("train", Train())):
             sections[name] = type(section).model_construct().model_dump()
-        return _comparable(_flat(sections))
+        return _comparable(sections)
 
-    def _find_files(self) -> dict[str, list[Any]]:
-        """The task's values that name files, and the recipe's that name files or folders."""
-        found: dict[str, list[Any]] = dict(self.code.files)
-        # A built-in task's model is compared by its tensors, and its data by its rows.
-        counted = {"model.name", "model.adapter", "model.tokenizer", *SPLITS} if self._sections else ()
-        for key, value in flatten({"model": self.config.model, "data": self.config.data}).items():
-            values = [] if key in counted or secrets.is_secret(key, value) else list(leaves(value))
+    def _files_in_recipe(self) -> dict[str, list[Any]]:
+        """The keys that name files or folders. A built-in task's model and splits are compared in other ways."""
+        skipped = {"model.name", "model.adapter", "model.tokenizer", *SPLITS} if self._sections else ()
+        found = {}
+        for key, value in flatten(self._in_recipe).items():
+            values = [] if key in skipped or secrets.is_secret(key, value) else list(leaves(value))
             if any(files.files_named(leaf) or (key not in SPLITS and files.is_folder(leaf)) for leaf in values):
                 found[key] = values
         return found
 
     def _read_contents(self) -> dict[str, str]:
-        """Digests of `self.files` and of the data in memory. A folder without weights is compared by name only."""
+        """Digests of the files and of the data in memory. A folder without weights is compared by name only."""
         contents = {}
-        for name, values in self.files.items():
+        for name, values in self._files.items():
             with suppress(OSError):  # if the task needs the file, it will say so
                 parts = [list(map(files.digest_of, files.files_named(leaf))) or secrets.mask(leaf) for leaf in values]
                 contents[name] = digest(parts)
@@ -198,13 +204,12 @@ class Identity:
             if isinstance(rows, Sized):
                 contents[f"{key}'s length"] = str(len(rows))
         if self.splits.training.is_streamed:  # its fingerprint covers only its first rows
-            for key, value in flatten({"data": self.config.data}).items():
-                if files.is_folder(value) and (shards := files.files_named(value, files.DATA_SUFFIXES)):
-                    contents[f"the folder of {key}"] = digest(list(map(files.digest_of, shards)))
+            for key, value in flatten(self.config.data, "data.").items():
+                if files.is_folder(value) and (found := files.files_named(value, files.DATA_SUFFIXES)):
+                    contents[f"the folder of {key}"] = digest(list(map(files.digest_of, found)))
         return contents
 
-    @cached_property
-    def _model(self) -> dict[str, Any] | None:
+    def _describe_model(self) -> dict[str, Any] | None:
         if isinstance(settings := self._sections.get("model"), Pretrained):
             name, revision, adapter = (getattr(settings, key, None) for key in ("name", "revision", "adapter"))
             return describe_model(name, settings.init == "pretrained", revision, adapter) if name else None
@@ -213,23 +218,20 @@ class Identity:
         return describe_model(str(name), weights=True) if is_model else None
 
 
-def _differing(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+def _differing(before: dict[str, Any], now: dict[str, Any], ignored: Collection[str] = ()) -> list[str]:
     """The keys that both dicts have, but with different values."""
-    return sorted(name for name in before.keys() & now.keys() if before[name] != now[name])
-
-
-def _flat(sections: dict[str, Any]) -> dict[str, Any]:
-    keys = flatten({name: section for name, section in sections.items() if section})
-    return json.loads(json.dumps(keys, default=repr))
+    return sorted(name for name in before.keys() & now.keys() if before[name] != now[name] and name not in ignored)
 
 
 def _comparable(keys: dict[str, Any]) -> dict[str, Any]:
-    """Masks the secrets, and shortens the two keys that hold a path, so that the project can move."""
-    keys = secrets.mask(keys)
+    """Flat JSON, with secrets masked. The two keys that hold a path are shortened, so that the project can move."""
+    keys = {key: value for key, value in flatten(keys).items() if value != {}}
+    keys = secrets.mask(json.loads(json.dumps(keys, default=repr)))
     if optimizer := keys.get("train.optimizer"):
         keys["train.optimizer"] = Path(optimizer).name
-    if origin := keys.get("resume_from"):
-        keys["resume_from"] = str(Path(*Path(origin).parts[-3 if Path(origin).parent.name == "checkpoints" else -1 :]))
+    if keys.get("resume_from"):
+        origin = Path(keys["resume_from"])
+        keys["resume_from"] = "/".join(origin.parts[-3:]) if origin.parent.name == "checkpoints" else origin.name
     return keys
 
 
@@ -239,7 +241,7 @@ def _held_in_memory(dataset: Any, name: str, depth: int = 0) -> dict[str, str]:
         batches = () if dataset.cache_files else dataset.with_format("arrow").iter(1000)
         return {name: digest([digest(batch.to_pydict()) for batch in batches])}
     if is_array(dataset) or (isinstance(dataset, Mapping | list | tuple) and len(dataset) > FEW):
-        return {name: digest(dataset)} if depth else {}
+        return {name: digest(dataset)} if depth else {}  # if it is the dataset itself, the fingerprint covers it
     parts: Iterable[tuple[Any, Any]] = ()
     if isinstance(dataset, Dataset) or not depth:
         parts = getattr(dataset, "__dict__", {}).items()
@@ -252,7 +254,7 @@ def _held_in_memory(dataset: Any, name: str, depth: int = 0) -> dict[str, str]:
 
 
 def describe_model(name: str, weights: bool, revision: str | None = None, adapter: str | None = None) -> dict[str, Any]:
-    """The keys of the model's config, and digests of its weights that do not depend on how they are sharded."""
+    """The keys of the model's config, and digests of its weights, however they are split into files."""
     from transformers.utils import cached_file
 
     try:
@@ -260,25 +262,22 @@ def describe_model(name: str, weights: bool, revision: str | None = None, adapte
         tensors = model_folder.stored_tensors(name, revision) if weights else {}
         for path in Path(adapter).glob("adapter_model.*") if adapter else ():
             tensors |= model_folder.mapped(path)
-        sampled = _released_digest(tensors)
-        whole = model_folder.digest_tensors(tensors)
+        digests = {"weights": _released_digest(tensors), "whole_weights": model_folder.digest_tensors(tensors)}
     except BadInput:
         raise
     except Exception as error:  # the hub's client, safetensors and pickle share no exception type
         raise_if_connection_failed("model.name", name, error)
         raise BadInput(f"model.name: {name} cannot be read: {first_line(error)}") from None
-    kept = {key: value for key, value in config.items() if key not in ("_name_or_path", "transformers_version")}
-    return kept | {"weights": sampled, "whole_weights": whole}
+    return {k: v for k, v in config.items() if k not in ("_name_or_path", "transformers_version")} | digests
 
 
 def _other_model(before: dict[str, Any], now: dict[str, Any]) -> str | None:
     """How two results of `describe_model` differ. Earlier releases stored no "whole_weights"."""
-    before = {"whole_weights": now["whole_weights"]} | before
-    for key in sorted(before.keys() | now.keys()):
+    for key in sorted((before.keys() | now.keys()) - {"weights", "whole_weights"}):
         if before.get(key) != now.get(key):
-            change = f"another config ({key} was {before.get(key)!s:.80} and is now {now.get(key)!s:.80})"
-            return f"model.name holds {'other weights than before' if key in ('weights', 'whole_weights') else change}"
-    return None
+            change = f"{key} was {before.get(key)!s:.80} and is now {now.get(key)!s:.80}"
+            return f"model.name holds another config ({change})"
+    return "model.name holds other weights than before" if _differing(before, now) else None
 
 
 # The digests of earlier releases. They must stay as they are, so that stored runs resume.

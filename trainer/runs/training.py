@@ -1,0 +1,199 @@
+"""What `fit` adds around the loop: resuming, saving, the best step, stopping early or on a signal, and the export."""
+
+import math
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import FrameType
+from typing import Any
+
+from trainer import checks
+from trainer.core import checkpoint, loop, terminal
+from trainer.core.batching import BatchLoader
+from trainer.core.engine import Engine
+from trainer.core.errors import BadInput, Stopped, TrainerError, first_line, nearest
+from trainer.core.loop import Metrics
+from trainer.core.optimizer import learning_rates
+from trainer.monitor.memory import MemoryMonitor
+from trainer.runs.export import export
+from trainer.runs.folder import RunFolder
+from trainer.runtime import reports
+
+OnStep = Callable[[Metrics], Any]
+
+
+class Training:
+    """All ranks call each method together, and get the same answers."""
+
+    def __init__(
+        self, folder: RunFolder, engine: Engine, loader: BatchLoader, memory: MemoryMonitor, on_step: OnStep | None
+    ) -> None:
+        self.folder, self.engine, self.loader, self.memory, self.on_step = folder, engine, loader, memory, on_step
+        self.start, self.train, self.group = folder.start, engine.train, engine.group
+        self._scores = dict(self.start.scores)  # train.monitor at each evaluated step, those before a resume too
+        self._saved = self.start.done  # the step of the newest checkpoint
+        self._asked_to_finish = False  # by on_step
+        self._signal = 0
+
+    def load_checkpoint(self) -> None:
+        if self.start.checkpoint:
+            with self.memory.phase("loading"):
+                checkpoint.load(self.engine, self.start.checkpoint)
+            terminal.say(f"Resuming after step {self.start.done}, from {self.start.checkpoint}.")
+        if self.start.extends:
+            rate = learning_rates(self.loader.task, self.train, self.folder.steps).of(self.start.done)
+            terminal.say(f"The schedule now spans {self.folder.steps:,} steps, so the rate restarts at {rate:.3g}.")
+
+    def train_and_export(
+        self, eval_loader: BatchLoader | None, log: Callable[[Metrics], None], initial: Metrics
+    ) -> None:
+        """Takes the steps that are left, and exports the model."""
+        last, steps = self.start.done, self.folder.steps
+        self._complete_saved_step(eval_loader, log)
+        if not (self.start.ends_here or self._is_out_of_patience()):
+            first_epoch_steps = min(steps, self.loader.steps_per_epoch)
+            callbacks = loop.Callbacks(
+                phase=self.memory.phase,
+                check=partial(checks.require_finite, self.engine, first_epoch_steps=first_epoch_steps),
+                save_early=self._save,
+                measure=self._measure,
+                should_finish=self._should_finish,
+                log=log,
+                save=self._save,
+                end_step=self._end_step,
+                rescue=self._save_before_error if self.train.save_every else loop.do_nothing,
+            )
+            last = loop.train(self.engine, self.loader, eval_loader, callbacks, last, initial)
+        if last < steps and not self.start.ends_here:
+            terminal.say(f"The run ended early, at step {last:,} of {steps:,}: {self._why_it_ended()}.")
+
+        exported = self._step_to_keep() or last
+        if exported != last:
+            exported = self.group.on_first_rank(lambda: self._best_kept_step(last))
+            with self.memory.phase("loading"):
+                checkpoint.load(self.engine, self.folder.checkpoints / f"step-{exported}")
+        with self.memory.phase("export"):
+            export(self.engine, self.folder.path / "model")
+        self.group.on_first_rank(lambda: self.folder.note(finished=last, exported=exported, goal=self.folder.goal))
+
+    def _complete_saved_step(self, eval_loader: BatchLoader | None, log: Callable[[Metrics], None]) -> None:
+        """The last run may have saved a step, and died before that step's evaluation, `after_step` or log line."""
+        start = self.start
+        if not (start.checkpoint and (metrics := checkpoint.metrics_of(start.checkpoint))):
+            return
+        is_due = start.ends_here or loop.is_due(start.done, self.train.eval_every, self.folder.steps)
+        if start.unlogged and is_due and "eval/loss" not in metrics:
+            metrics |= loop.evaluate(self.engine, eval_loader, self.memory.phase)
+        # Even if an earlier resume has logged the step, the checkpoint still lacks what after_step changes.
+        if self.loader.task.has_after_step and "train/after_step_seconds" not in metrics:
+            metrics |= loop.after_step(self.engine, metrics, self.memory.phase)
+        if start.unlogged:
+            self._note_score(metrics)
+            log(metrics)
+
+    def _measure(self, metrics: Metrics) -> Metrics:
+        peak = self.memory.plan.peak_tokens_per_second
+        return self.memory.metrics() | ({"train/mfu": metrics["train/tokens_per_second"] / peak} if peak else {})
+
+    # Saving
+
+    def _save(self, metrics: Metrics, is_last: bool) -> None:
+        """Saves the step that `metrics` describe, if it is not saved yet, and prunes checkpoints to `train.keep`."""
+        step, folder = metrics["step"], self.folder
+        if is_last:  # if the last evaluation or the export fails, a resume repeats those and takes no further step
+            self.group.on_first_rank(lambda: folder.note(ends=[step, *folder.goal]))
+        if self._saved == self.start.done:
+            self.group.on_first_rank(folder.note_state)
+        if self._saved != step:
+            with self.memory.phase("saving"):
+                checkpoint.save(self.engine, folder.checkpoints, metrics, self.loader.position(step))
+            self._saved = step
+        keep = self.train.keep if self.train.save_every else 1
+        # The other ranks wait in `on_first_rank`, which does not time out while a slow disk makes progress.
+        self.group.on_first_rank(lambda: checkpoint.prune(folder.checkpoints, keep, self._step_to_keep()))
+
+    def _save_before_error(self, metrics: Metrics, is_last: bool) -> None:
+        try:
+            self._save(metrics, is_last)
+        except Exception as error:  # it must not hide the error that ends the run
+            terminal.warn(f"Step {metrics['step']:,} could not be saved: {first_line(error)}")
+        else:
+            terminal.say(f"Step {metrics['step']:,} is saved, so the run can go on from there.")
+
+    def _end_step(self, metrics: Metrics, is_last: bool) -> None:
+        """Saves a step that is the best so far. If a signal has reached any rank, it saves and interrupts the run."""
+        self._note_score(metrics)
+        received = 0 if is_last else max(self.group.gather(self._signal))
+        if metrics["step"] == self._step_to_keep() or (received and self.train.save_every):
+            self._save(metrics, is_last)
+        if received:
+            saved = "It is saved: run the same command to go on." if self.train.save_every else "train.save_every is 0."
+            raise Stopped(f"Stopped after step {metrics['step']}. {saved}", received)
+
+    @contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        def note(number: int, _: FrameType | None) -> None:
+            # A second Ctrl-C stops at once. Under the launcher, it is the launcher that counts them.
+            if self._signal == number == signal.SIGINT and not reports.supervised():
+                raise KeyboardInterrupt
+            self._signal = number
+
+        with ExitStack() as undo:
+            if threading.current_thread() is threading.main_thread():
+                for number in (signal.SIGTERM, signal.SIGINT):
+                    undo.callback(signal.signal, number, signal.signal(number, note))
+            yield
+
+    # The best step, and stopping early
+
+    def require_monitor(self, names: list[str]) -> None:
+        if self.train.monitor not in names:
+            raise BadInput(
+                f"train.monitor is {self.train.monitor}, which the evaluation does not give."
+                f"{nearest(self.train.monitor, names)} It gives {', '.join(names)}."
+            )
+
+    def _note_score(self, metrics: Metrics) -> None:
+        if "eval/loss" in metrics and self.train.monitor in metrics:
+            self._scores[metrics["step"]] = metrics[self.train.monitor]
+
+    def _best_of(self, steps: Iterable[int]) -> int | None:
+        scored = sorted(step for step in steps if math.isfinite(self._scores.get(step, math.inf)))
+        best = min if self.train.monitor_mode == "min" else max
+        return best(scored, key=self._scores.__getitem__, default=None)
+
+    def _step_to_keep(self) -> int | None:
+        return self._best_of(self._scores) if self.train.export == "best" else None
+
+    def _best_kept_step(self, last: int) -> int:
+        """The best step may be gone, if the run began with `train.export: last` or another `train.monitor`."""
+        step = self._best_of(map(checkpoint.step_of, checkpoint.stored(self.folder.checkpoints))) or last
+        if step != (best := self._step_to_keep()):
+            terminal.warn(f"train.export is best, but that step, {best}, was not kept. Of those kept, {step} is best.")
+        if damage := checkpoint.damage_of(self.folder.checkpoints / f"step-{step}"):
+            raise TrainerError(
+                f"train.export is best, but the checkpoint of that step, {step}, cannot be used ({damage}). "
+                "The command `export` makes a model of any other that is kept."
+            )
+        return step
+
+    def _is_out_of_patience(self) -> bool:
+        best = self._best_of(self._scores) or 0
+        return sum(step > best for step in self._scores) >= (self.train.patience or math.inf)
+
+    def _should_finish(self, metrics: Metrics) -> bool:
+        if "eval/loss" in metrics:
+            self.require_monitor([name for name in metrics if not name.startswith(("memory/", "eval/initial_"))])
+        self._note_score(metrics)
+        if on_step := self.on_step:
+            self._asked_to_finish = self.group.on_first_rank(lambda: bool(on_step(dict(metrics))))
+        return self._asked_to_finish or self._is_out_of_patience()
+
+    def _why_it_ended(self) -> str:
+        if not self._is_out_of_patience():
+            return "on_step asked for it" if self._asked_to_finish else "the stream ended"
+        train = self.train
+        better = f"{'lower' if train.monitor_mode == 'min' else 'higher'} {train.monitor}"
+        return f"{terminal.counted(train.patience or 0, 'evaluations')} brought no {better} (train.patience)"
