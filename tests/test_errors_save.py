@@ -1,5 +1,6 @@
 """The last whole step is saved before an error ends a run, so that the mended run equals an unbroken one."""
 
+import gc
 import itertools
 import json
 import os
@@ -65,6 +66,7 @@ class Fragile(trainer.Task):
 def fit(output, streamed=False, stage=0):
     train = {"batch_size": 8, "lr": 0.01, "shuffle": False, "max_steps": 18 if streamed else 4, "eval_every": 2}
     recipe = {"train": train, "plan": {"micro_batch": 2, "zero_stage": stage}, "output": output}
+    gc.freeze()  # or each run would end by searching all the imported libraries for garbage
     trainer.fit(recipe, Fragile(streamed), QUIET, lambda metrics: strike("on_step", metrics["step"] == 3))
 
 

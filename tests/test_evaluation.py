@@ -6,7 +6,6 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file
-from sklearn.metrics import f1_score
 from torch import nn
 
 import trainer
@@ -38,7 +37,8 @@ class Scored(Nested):
     def score(self, outputs):
         assert outputs["name"] == [f"row {row}" for row in range(5)]
         ranked = (outputs["logits"][:, 0] * torch.arange(5)).sum()
-        return {"f1": f1_score(outputs["label"], outputs["logits"].argmax(1), average="macro"), "ranked": ranked}
+        true, predicted = outputs["label"].numpy() > 0, outputs["logits"].argmax(1).numpy() > 0
+        return {"f1": 2 * (true & predicted).sum() / (true.sum() + predicted.sum()), "ranked": ranked}
 
 
 def fit(output, task=None, on_step=None, stage=0, **train):

@@ -92,7 +92,7 @@ def _run(config: Config, splits: Splits, folder: RunFolder, group: WatchedGroup,
         run = Training(folder, engine, loader, memory, on_step)
         run.load_checkpoint()
         cleanup.enter_context(run.catching_signals())
-        memory.take_peaks()  # discard the peaks of loading, so that the first step does not report them
+        memory.reset_peaks()  # so that the first step does not report those of loading
         group.watchdog.training = True
         checks.try_loss(config, engine, loader, eval_loader, memory.phase)
         initial = {} if folder.start.done else loop.evaluate(engine, eval_loader, memory.phase, "eval/initial_")

@@ -3,10 +3,9 @@
 import math
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -23,14 +22,6 @@ SLOW_SAMPLE_SECONDS = 1.0
 CUDA_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
 
-class Peak(NamedTuple):
-    """One rank's bytes in one phase."""
-
-    allocated: int = 0  # GPU memory in tensors; torch's cache of free blocks does not count
-    gpu: int = 0  # that, and the GPU memory outside torch's allocator, such as the CUDA context
-    host: int = 0
-
-
 class MemoryMonitor:
     """The GPU's peaks come from torch's allocator. The host's are sampled, since nothing records them."""
 
@@ -38,8 +29,7 @@ class MemoryMonitor:
         self.plan, self.group = plan, group
         self._on_gpu = group.device.type == "cuda"
         self._phase = "loading"
-        self._host: dict[str, int] = {}
-        self._allocated: dict[str, int] = {}
+        self.reset_peaks()
         self._other_processes = 0  # host bytes of the launcher, the data workers and wandb's service
         self._highest = 0  # this rank's host bytes, at their peak over the whole run
         self._cures: list[str] = []  # overrides under which a pass takes less memory
@@ -73,40 +63,32 @@ class MemoryMonitor:
             raise
         self._sample()
         if self._on_gpu:
-            self._allocated[name] = max(self._allocated.get(name, 0), torch.cuda.max_memory_allocated())
+            self._allocated[name] = max(self._allocated[name], torch.cuda.max_memory_allocated())
 
-    def take_peaks(self) -> dict[str, Peak]:
-        """This rank's peak in each phase since the last call."""
-        allocated, self._allocated = Counter(self._allocated), {}
-        host, self._host = self._host.copy(), {}
-        outside = _outside_allocator(self.plan) if self._on_gpu else 0
-        return {
-            name: Peak(allocated[name], allocated[name] + outside, own + self._other_processes)
-            for name, own in host.items()
-        }
+    def reset_peaks(self) -> None:
+        self._allocated: Counter[str] = Counter()  # by phase, GPU bytes in tensors; torch's free blocks do not count
+        self._host: Counter[str] = Counter()  # by phase, this process's resident bytes
 
     def metrics(self) -> dict[str, float]:
         """The peaks since the last call, over all ranks: the fullest GPU, and the fullest machine's sum."""
-        ranks = self.group.gather(self.take_peaks())
-        gpu, host = {}, {}
-        for name in set().union(*ranks):
-            peaks = [rank.get(name, Peak()) for rank in ranks]
-            by_machine: Counter[str] = Counter()
-            for peak, machine in zip(peaks, self.group.hosts, strict=True):
-                by_machine[machine] += peak.host
-            gpu[name] = max(peak.gpu for peak in peaks) / GIB
-            host[name] = max(by_machine.values()) / GIB
-        metrics = {
-            "memory/device_gib": max(gpu.values()),
-            "memory/host_gib": max(host.values()),
-            "memory/predicted_device_gib": self.plan.device.peak_gib,
-            "memory/predicted_host_gib": self.plan.host.peak_gib,
-        }
-        for name in ("forward", "backward", "optimizer"):
-            metrics[f"memory/{name}_gib"] = gpu[name] if self._on_gpu else host[name]
+        outside = _outside_allocator(self.plan) if self._on_gpu else 0
+        ranks = self.group.gather((self._allocated, outside, dict(self._host), self._other_processes))
+        self.reset_peaks()
+        gpu: Counter[str] = Counter()
+        machines: dict[str, Counter[str]] = defaultdict(Counter)  # by phase, the sum over each machine's ranks
+        for machine, (allocated, outside, resident, others) in zip(self.group.hosts, ranks, strict=True):
+            for phase in resident:
+                gpu[phase] = max(gpu[phase], allocated[phase] + outside)
+                machines[machine][phase] += resident[phase] + others
+        host = {phase: max(sums[phase] for sums in machines.values()) for phase in gpu}
+
+        peaks = {"device": max(gpu.values()), "host": max(host.values())}
+        peaks |= {phase: (gpu if self._on_gpu else host)[phase] for phase in ("forward", "backward", "optimizer")}
         if self._on_gpu:
-            metrics["memory/allocated_gib"] = max(peak.allocated for rank in ranks for peak in rank.values()) / GIB
-        return metrics
+            peaks["allocated"] = max(max(allocated.values()) for allocated, *_ in ranks)
+        gib = {name: peak / GIB for name, peak in peaks.items()}
+        gib |= {"predicted_device": self.plan.device.peak_gib, "predicted_host": self.plan.host.peak_gib}
+        return {f"memory/{name}_gib": value for name, value in gib.items()}
 
     def close(self) -> None:
         self._stopped.set()
@@ -114,7 +96,7 @@ class MemoryMonitor:
 
     def _sample(self) -> None:
         now = limits.resident()
-        self._host[self._phase] = max(self._host.get(self._phase, 0), now)
+        self._host[self._phase] = max(self._host[self._phase], now)
         self._highest = max(self._highest, now)
 
     def _sample_often(self) -> None:

@@ -22,6 +22,7 @@ from trainer.runs.folder import RunFolder
 from trainer.runtime import reports
 
 OnStep = Callable[[Metrics], Any]
+Log = Callable[[Metrics], None]
 
 
 class Training:
@@ -46,9 +47,7 @@ class Training:
             rate = learning_rates(self.loader.task, self.train, self.folder.steps).of(self.start.done)
             terminal.say(f"The schedule now spans {self.folder.steps:,} steps, so the rate restarts at {rate:.3g}.")
 
-    def train_and_export(
-        self, eval_loader: BatchLoader | None, log: Callable[[Metrics], None], initial: Metrics
-    ) -> None:
+    def train_and_export(self, eval_loader: BatchLoader | None, log: Log, initial: Metrics) -> None:
         """Takes the steps that are left, and exports the model."""
         last, steps = self.start.done, self.folder.steps
         self._complete_saved_step(eval_loader, log)
@@ -78,7 +77,7 @@ class Training:
             export(self.engine, self.folder.path / "model")
         self.group.on_first_rank(lambda: self.folder.note(finished=last, exported=exported, goal=self.folder.goal))
 
-    def _complete_saved_step(self, eval_loader: BatchLoader | None, log: Callable[[Metrics], None]) -> None:
+    def _complete_saved_step(self, eval_loader: BatchLoader | None, log: Log) -> None:
         """The last run may have saved a step, and died before that step's evaluation, `after_step` or log line."""
         start = self.start
         if not (start.checkpoint and (metrics := checkpoint.metrics_of(start.checkpoint))):
