@@ -4,8 +4,7 @@ import pytest
 
 from tests.support.processes import ROOT
 from trainer.core.config import Settings, Train
-from trainer.planner.deepspeed_check import check_file
-from trainer.planner.deepspeed_json import generate
+from trainer.planner.deepspeed_json import check_file, generate
 from trainer.planner.layouts import LAYOUTS
 
 ZERO = "zero_optimization"

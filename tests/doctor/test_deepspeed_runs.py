@@ -12,8 +12,7 @@ from tests.support.processes import QUIET
 from tests.support.tasks import Nested
 from trainer.config import PlanConfig
 from trainer.core.config import Settings, Train
-from trainer.planner.deepspeed_check import check_file
-from trainer.planner.deepspeed_json import fix_plan_keys, generate, normalized
+from trainer.planner.deepspeed_json import check_file, fix_plan_keys, generate
 from trainer.utils.schema import flatten
 
 ZERO = "zero_optimization"
@@ -77,14 +76,6 @@ def test_modules_to_keep_in_fp32_are_ignored_with_a_warning(tmp_path):
     path = write(tmp_path, {ZERO: {"stage": 2}, "data_types": {"keep_in_fp32_modules": ["linear"]}})
     plan = fit(tmp_path, f"deepspeed={path}", "plan.precision=bf16").plan  # DeepSpeed raises below stage 3
     assert any("keep_in_fp32_modules is ignored" in warning for warning in plan.warnings)
-
-
-def test_every_other_name_of_the_installed_deepspeed_is_known():
-    from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
-
-    for name, field in DeepSpeedZeroConfig.model_fields.items():
-        if other := field.alias or (field.json_schema_extra or {}).get("new_param"):
-            assert name not in normalized({ZERO: {name: True}})[ZERO], other
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,9 @@ def test_each_recipe_fits_its_machine(plan, machine, expected):
         assert sum(memory.parts.values()) == pytest.approx(memory.peak_gib, abs=1e-3)
         assert memory.peak_gib < 0.95 * memory.limit_gib
     assert found == trainer.Plan.from_dict(json.loads(json.dumps(found.to_dict())))
-    shortages = re.findall(r"would need ([\d.]+) GiB of [\w ]+, above the ([\d.]+)", " ".join(found.reasons))
+    shortages = re.findall(
+        r"would need (?:at least )?([\d.]+) GiB of [\w ]+, above the ([\d.]+)", " ".join(found.reasons)
+    )
     assert all(float(needs) >= float(allowed) for needs, allowed in shortages)
     assert shortages or not found.paged_share  # paging is never chosen for its speed
 

@@ -1,6 +1,7 @@
 """The plan is of the model that trains, and planning leaves nothing behind."""
 
 import functools
+import queue
 import random
 import sys
 
@@ -13,6 +14,7 @@ from torch.nn import functional as F
 import trainer
 from tests.planner.test_trace import allocator_peak, plain
 from tests.support import models
+from tests.support.processes import QUIET
 from trainer.planner.profile import Profile
 from trainer.runtime import limits
 from trainer.runtime.fusing import fused_objective
@@ -129,6 +131,31 @@ def test_planning_leaves_no_tensor_in_a_cache_a_class_a_global_or_the_task():
     assert task.loss(task.build_model(), torch.ones(1, 8)).isfinite()
 
 
+def test_a_tensor_that_cannot_be_taken_back_is_refused_when_the_run_meets_it(tmp_path):
+    kept = queue.Queue()
+
+    class Queueing(Small):
+        def loss(self, model, batch):
+            kept.put(torch.ones(8))
+            return (model(batch) + kept.queue[0]).sum()
+
+    with pytest.raises(trainer.BadInput, match="kept a tensor from planning"):
+        trainer.fit({"output": tmp_path / "run"}, Queueing(), QUIET)
+
+
+def test_a_small_run_takes_three_traces():
+    """One row for the time, the chosen micro-batch for the memory, and one row of evaluation."""
+    batches = []
+
+    class Counted(Small):
+        def loss(self, model, batch):
+            batches.append((len(batch), model.training))
+            return super().loss(model, batch)
+
+    found = trainer.plan({"train": {"batch_size": 4}, "hardware": {"card": "cpu"}}, Counted())
+    assert batches == [(1, True), (found.micro_batch, True), (1, False)]
+
+
 def test_a_module_that_build_model_imports_keeps_its_values(tmp_path, monkeypatch):
     class Importing(Small):
         def build_model(self):
@@ -203,7 +230,7 @@ def test_a_loaders_collate_fn_makes_the_traced_batch_and_its_workers_take_ram(mo
     batch = 4 * 2**22 / 2**30
     own, alone = trainer.plan(recipe, Loaded()), trainer.plan(recipe | {"hardware": {"workers": 0}}, Loaded())
     assert not own.warnings and own.host.parts["activations"] > 6 * batch  # the input, and five layers' outputs
-    assert own.host.parts["runtime"] > alone.host.parts["runtime"]
+    assert own.host.parts["runtime"] - alone.host.parts["runtime"] == pytest.approx(0.07 + 0.01, abs=0.001)
     assert own.host.parts["data"] - alone.host.parts["data"] == pytest.approx(2 * 4 * batch, abs=0.001)
 
 

@@ -98,6 +98,14 @@ def test_a_task_with_after_step_is_refused_zero_3(plan):
         plan(Averaging(), "plan.zero_stage=3")
 
 
+@pytest.mark.needs("engines/deepspeed")
+def test_zero_on_one_gpu_says_what_it_gains(plan):
+    tight = ["hardware.card=v100_16gb", "hardware.device_gib=7", "train.batch_size=1"]
+    found, rival = (plan(Stack(tokens=2**15), *tight, *more) for more in ([], ["plan.engine=accelerate"]))
+    assert found.zero_stage == 1 and "frees the gradients after each step" in " ".join(found.reasons)
+    assert found.paged_share < rival.paged_share and found.step_seconds < rival.step_seconds
+
+
 def test_heavy_paging_says_what_8_bit_moments_would_save(plan):
     paged, lean = (plan(Stack(), "hardware.device_gib=4.6", f"train.optimizer={n}") for n in ("adamw", "adamw_8bit"))
     (reason,) = (reason for reason in paged.reasons if "adamw_8bit" in reason)

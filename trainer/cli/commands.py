@@ -183,7 +183,7 @@ def _doctor(arguments: list[str]) -> int:
     options = parser.parse_args(arguments)
     with redirect_stdout(sys.stderr):
         if options.file:
-            from trainer.planner.deepspeed_check import check_file
+            from trainer.planner.deepspeed_json import check_file
 
             findings = check_file(options.file)
         else:

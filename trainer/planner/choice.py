@@ -30,7 +30,7 @@ from trainer.tasks.loading import Splits
 def make_plan(config: Config, splits: Splits, machine: Machine, to_run: bool = False) -> Plan:
     warnings = []
     if config.deepspeed:
-        from trainer.planner.deepspeed_check import check_recipe
+        from trainer.planner.deepspeed_json import check_recipe
 
         warnings = check_recipe(config)
     failed = [Settings(**settings) for settings in reports.failed_settings()]
@@ -62,13 +62,9 @@ def make_plan(config: Config, splits: Splits, machine: Machine, to_run: bool = F
             "shorten the rows. The same command resumes from the last checkpoint."
         )
 
-    plan = replace(found.plan, reasons=list(give_reasons(found.plan, planner)))
-    plan = replace(
-        plan,
-        warnings=[*warnings, *_warnings(plan, planner)],
-        suggestions=[] if plan.fits else list(suggest(planner)),
-    )
-    return _with_time(plan, planner, dataset)
+    plan = _explained(found.plan, planner, dataset)
+    suggestions = [] if plan.fits else list(suggest(planner))
+    return replace(plan, warnings=[*warnings, *_warnings(plan, planner)], suggestions=suggestions)
 
 
 def _will_fit(planner: Planner) -> bool:
@@ -106,7 +102,8 @@ def _workload(planner: Planner, dataset: Split) -> Workload:
     return Workload(read_row(rows, typical), int(sizes[typical]), step_size)
 
 
-def _with_time(plan: Plan, planner: Planner, dataset: Split | None) -> Plan:
+def _explained(plan: Plan, planner: Planner, dataset: Split | None) -> Plan:
+    """`plan` with its time, and its reasons."""
     machine, train, work = planner.machine, planner.config.train, planner.workload
     speeds = planner.speeds
     if machine.card.timed:
@@ -127,7 +124,7 @@ def _with_time(plan: Plan, planner: Planner, dataset: Split | None) -> Plan:
         seconds=steps and steps * time.total,
         peak_tokens_per_second=peak,
     )
-    return replace(plan, reasons=[*plan.reasons, *explain_time(plan, time, planner)])
+    return replace(plan, reasons=[*give_reasons(plan, planner), *explain_time(plan, time, planner)])
 
 
 def plan_for_run(config: Config, splits: Splits, group: Group) -> Plan:
@@ -137,9 +134,9 @@ def plan_for_run(config: Config, splits: Splits, group: Group) -> Plan:
     if not plan.fits and not config.plan.force:
         raise DoesNotFit(refusal(plan))
     if plan.deepspeed:
-        from trainer.planner.deepspeed_check import check_plan
+        from trainer.planner.deepspeed_json import check_merged
 
-        check_plan(plan, plan.deepspeed)
+        check_merged(plan, plan.deepspeed)
     return plan
 
 

@@ -136,7 +136,7 @@ def leaving_nothing(task: Task, modules: Iterable[str] = ()) -> Iterator[None]:
                 holder.cache_clear()
         # A module that was first imported in the block may have made its constants there, so it is imported anew.
         for name in filter(_is_users, set(sys.modules) - imported):
-            if _lacks_values(_reachable([sys.modules[name]], enters=name.__eq__)):
+            if _lacks_values(_reachable([sys.modules[name]], enters={name}.__contains__)):
                 parent, _, child = name.rpartition(".")
                 getattr(sys.modules.get(parent), "__dict__", {}).pop(child, None)
                 del sys.modules[name]

@@ -19,7 +19,7 @@ from trainer.core.errors import TrainerError, first_line
 from trainer.core.objective import Objective
 from trainer.core.precision import held_as, weight_dtype
 from trainer.core.task import Task
-from trainer.core.torch_utils import map_tensors, seed_everything
+from trainer.core.torch_utils import map_tensors, seed_cpu
 from trainer.core.utils import leaves
 from trainer.planner.compat import tree_all, tree_leaves, tree_map
 from trainer.planner.kernels import QuickFakes, Unfiltered
@@ -205,7 +205,7 @@ class DryRun:
         row = _shortened(row, *strategy.cut) if strategy.cut else row
         meter = Meter(self._budget(strategy), self._on_gpu)
         with self._fake.tracing(), leaving_nothing(self._task, self._modules), torch.compiler.set_stance("force_eager"):
-            seed_everything(self._seed)
+            seed_cpu(self._seed)
             batch = collate([row] * rows) if real else self._fake_batch(collate, row, rows)
             model = self._built if real else self._skeleton.model
             with nullcontext() if real else self._fake, torch.set_grad_enabled(train or self.inner_gradients):
