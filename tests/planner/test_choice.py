@@ -66,7 +66,7 @@ def test_each_recipe_fits_its_machine(plan, machine, expected):
 
 
 @pytest.mark.parametrize(("machine", "width"), [(("v100_16gb", 1, 55.9), 12), (("rtx4090d", 1, 32), 10)])
-def test_the_state_that_does_not_fit_on_the_card_is_paged_and_no_more(plan, machine, width):
+def test_the_state_that_does_not_fit_on_the_gpu_is_paged_and_no_more(plan, machine, width):
     found = plan("pythia_2p8b", *machine)
     gib, device, host = found.parameters / GIB, found.device.parts, found.host.parts
     assert found.half_weights and (device["weights"], device["gradients"]) == pytest.approx([2 * gib] * 2, abs=0.01)
@@ -117,7 +117,7 @@ def test_a_users_task_gets_zero_3_only_when_nothing_else_fits():
 
 
 @pytest.mark.parametrize("machine", [("cpu", 1, 64, "plan.paged_share=0.5"), ("lovelace_46gb", 1, 64)])
-def test_one_device_stays_on_accelerate_even_when_the_update_is_much_of_a_step(plan, machine):
+def test_one_gpu_stays_on_accelerate_even_when_the_update_is_much_of_a_step(plan, machine):
     assert plan("qwen_1p5b", *machine, "plan.precision=bf16", "train.batch_size=1").engine == "accelerate"
 
 
@@ -230,7 +230,7 @@ def test_a_model_that_cannot_be_traced_is_measured_or_called_unknown():
 
     class Broken(Nested):
         def loss(self, model, batch):
-            raise RuntimeError("it needs a card")
+            raise RuntimeError("it needs a GPU")
 
     assert "measured on real rows" in " ".join(trainer.plan({}, Branching()).reasons)
     assert "unknown" in trainer.plan({}, Broken()).warnings[0]

@@ -1,4 +1,4 @@
-"""LoRA on one card, for models of 8B to 32B parameters: what fits, and what is suggested when it does not."""
+"""LoRA on one GPU, for models of 8B to 32B parameters: what fits, and what is suggested when it does not."""
 
 import pytest
 import torch

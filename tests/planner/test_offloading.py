@@ -58,7 +58,7 @@ def test_the_storage_is_let_go_and_no_bit_changes(kind, tmp_path, monkeypatch):
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
-def test_the_plan_moves_each_blocks_input_from_the_device_to_the_host(tmp_path):
+def test_the_plan_moves_each_blocks_input_from_the_gpu_to_the_host(tmp_path):
     task, one = language_task(tmp_path), 128 * 32 * 4
     found = Profile(Splits(task, 0), on_gpu=False)
     kept, offloaded = found.cost(KEPT), found.cost(OFFLOADED)

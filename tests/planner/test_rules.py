@@ -1,4 +1,4 @@
-"""Each rule of the choice and each term of the time, on a model so plain that its figures can be had by hand."""
+"""Each rule of the choice and each cost in the time, on a model so plain that its figures can be had by hand."""
 
 import pytest
 import torch
@@ -139,7 +139,7 @@ def test_a_users_task_is_kept_off_zero_3_even_where_that_is_faster(plan):
 
 
 @pytest.mark.parametrize(("peer_to_peer", "link"), [(True, 20e9), (False, 10e9)])
-def test_two_cards_add_an_all_reduce_over_their_link(plan, peer_to_peer, link):
+def test_two_gpus_add_an_all_reduce_over_their_link(plan, peer_to_peer, link):
     """Each sends half of its fp32 gradients twice. A step of one row is too short to hide that."""
     fixed = ["plan.half_weights=false", "plan.micro_batch=1"]
     one, two = (

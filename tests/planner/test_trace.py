@@ -147,7 +147,7 @@ def operations(monkeypatch):
     return calls
 
 
-def test_attention_dropout_costs_a_card_nothing_even_when_it_is_recomputed(tmp_path):
+def test_attention_dropout_costs_a_gpu_nothing_even_when_it_is_recomputed(tmp_path):
     peaks = []
     for dropout in (0.0, 0.1):
         shape = {"model_type": "gpt2", "n_layer": 4, "n_head": 4, "attn_pdrop": dropout}
@@ -255,7 +255,7 @@ def test_a_model_that_needs_values_is_measured_and_one_that_cannot_run_is_estima
 
     class Broken(CausalLM):
         def loss(self, model, batch):
-            raise RuntimeError("it needs a card")
+            raise RuntimeError("it needs a GPU")
 
     models.language_model("qwen2").save_pretrained(tmp_path)
     arguments = {"name": str(tmp_path)}, {"train": "unused", "max_length": 513}  # a whole chunk of the head
@@ -266,7 +266,7 @@ def test_a_model_that_needs_values_is_measured_and_one_that_cannot_run_is_estima
         assert 0.98 * peak < measured.cost(settings).peak < 1.1 * peak
         assert peak < estimated.cost(settings).peak < 5 * peak
     assert (traced.method, measured.method, estimated.method) == ("traced", "measured", "unknown")
-    assert "it needs a card" in estimated.warnings()[0] and "estimate" in estimated.warnings()[0]
+    assert "it needs a GPU" in estimated.warnings()[0] and "estimate" in estimated.warnings()[0]
 
 
 class Filtered(trainer.Task):

@@ -115,7 +115,7 @@ class QuickFakes(FakeTensorMode):
                 "taken back. Keep it in a buffer of the model, or in an attribute of the task."
             )
         key = func, _form(args), _form(list(kwargs.items()))
-        if func.namespace != "aten" or None in key or not (args and isinstance(args[0], Tensor)):
+        if func.namespace != "aten" or None in key:
             return super().dispatch(func, types, args, kwargs)
         if func.overloadpacket in VIEWS:
             with in_kernel_invocation_manager(self):

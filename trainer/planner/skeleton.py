@@ -103,8 +103,7 @@ def copy_model(model: nn.Module, like: Callable[[Tensor], Tensor]) -> Any:
     """`model` with `like(tensor)` in place of each parameter, buffer and plain tensor. Tied weights stay tied."""
     values = [value for module in model.modules() for value in vars(module).values()]
     plain = [value for value in values if isinstance(value, Tensor)]
-    replacements: dict[int, Any] = {id(tensor): like(tensor) for tensor in (*model.parameters(), *model.buffers())}
-    replacements |= {id(tensor): like(tensor) for tensor in plain}
+    replacements: dict[int, Any] = {id(each): like(each) for each in (*model.parameters(), *model.buffers(), *plain)}
     # Each module has a dozen empty tables of hooks, over which deepcopy would take most of a trace's time.
     replacements |= {id(value): type(value)() for value in values if type(value) in (OrderedDict, set) and not value}
     return copy.deepcopy(model, replacements)
