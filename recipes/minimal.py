@@ -1,4 +1,4 @@
-"""A whole trainer from `trainer.core` and `trainer.engines` alone: no planner, no recipe, no run folder.
+"""A whole trainer from `trainer.core` and `trainer.engines` alone: no planner, no YAML file, no run folder.
 
 python recipes/minimal.py ENGINE [STEPS]    # accelerate or deepspeed; run again with more steps, it resumes
 torchrun --nproc-per-node 2 recipes/minimal.py ENGINE
@@ -17,6 +17,7 @@ from trainer.core.data import Split
 from trainer.core.group import Group
 from trainer.core.objective import Objective
 from trainer.core.task import Task
+from trainer.core.torch_utils import seed_everything
 from trainer.engines import start_engine
 
 
@@ -43,8 +44,8 @@ settings = Settings(args.engine, zero_stage=2 if args.engine == "deepspeed" else
 group = Group("cuda" if torch.cuda.is_available() else "cpu")
 
 loader = BatchLoader(Split(task, "train", train.seed), train, group, settings)
-eval_loader = BatchLoader(Split(task, "eval", train.seed), train, group, settings)
-torch.manual_seed(train.seed)  # every rank builds the same model
+eval_loader = BatchLoader(Split(task, "eval", train.seed), train, group, settings)  # or None, not to evaluate
+seed_everything(train.seed)  # every rank builds the same model
 engine = start_engine(Objective(task, task.build_model(), settings, group.device), train, group)
 latest = group.on_first_rank(lambda: checkpoint.latest_valid(folder))
 done = checkpoint.load(engine, latest) if latest else 0  # the steps that an earlier run took

@@ -42,7 +42,7 @@ def steps_seen(ranks, done=0, workers=0, **train):
         group.rank, group.size = rank, ranks
         with split.start_workers(group):
             for step in BatchLoader(split, settings, group, plan).training(done):
-                seen[step.number] += [row for micro in step.micro_batches for row in micro.batch if micro.weight]
+                seen[step.number] += [row for micro in step.micro_batches for row in micro.batch if not micro.is_filler]
     return [sorted(rows) for rows in seen.values()]
 
 

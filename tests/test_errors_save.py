@@ -33,7 +33,9 @@ class Fragile(trainer.Task):
         self.streamed = streamed
 
     def build_model(self):
-        return nn.Sequential(nn.Linear(2, 4, bias=False), nn.BatchNorm1d(4), nn.Linear(4, 1))
+        model = nn.Sequential(nn.Linear(2, 4, bias=False), nn.BatchNorm1d(4), nn.Linear(4, 1))
+        model.register_buffer("table", torch.zeros(2**18 + 1))  # over 1 MiB, and it never changes
+        return model
 
     def dataset(self, split):
         rows = (
@@ -102,6 +104,20 @@ def assert_nothing_is_lost(folder, found, saved):
 def test_on_one_rank(tmp_path):
     saved = SAVED | {"loss": 2}
     assert_nothing_is_lost(tmp_path, break_and_mend(tmp_path, saved, 0), saved)
+
+
+@pytest.mark.parametrize("changes", [False, True])
+def test_a_step_is_not_saved_once_a_buffer_too_large_to_copy_has_changed(tmp_path, capsys, changes):
+    class Large(Fragile):
+        def after_step(self, model, metrics):
+            if changes:
+                model.table.add_(1)
+            raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        trainer.fit({"train": {"batch_size": 8}, "output": tmp_path}, Large(streamed=False), QUIET)
+    assert (tmp_path / "checkpoints/step-1").exists() != changes
+    assert ("the buffer table has changed" in capsys.readouterr().err) == changes
 
 
 @pytest.mark.needs("engines/deepspeed")

@@ -137,6 +137,13 @@ class Compiled(awkward.Slope):
         return model(x).sum()
 
 
+class CompiledInPlace(Compiled):
+    def build_model(self):
+        model = awkward.Slope.build_model(self)
+        model.compile(backend="eager")
+        return model
+
+
 class Views(awkward.Heads):
     columns = slice(4, 8)
 
@@ -157,6 +164,7 @@ class Overlapping(Views):
         (awkward.Empty, 3, "no elements"),
         (awkward.Slope, 3, "calls torch.autograd"),
         (Compiled, 3, "torch.compile"),
+        (CompiledInPlace, 3, "torch.compile"),
         (Overlapping, 0, "0.weight and 1.weight are two tensors on the same memory"),
     ],
 )

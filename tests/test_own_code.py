@@ -360,19 +360,31 @@ def test_samples_are_those_of_the_model_at_each_evaluation(tmp_path, tiny_lm, to
     assert list(samples) == ["2", "3"] and samples["3"] == repr(tokenizer.decode(tokens[0]))
 
 
+class WithAverage(Line):
+    def build_model(self):
+        model = super().build_model()
+        model.average = nn.Parameter(torch.ones(2, 2), requires_grad=False)
+        return model
+
+
+class DriftsAfterStep(WithAverage):
+    def after_step(self, model, metrics):
+        model.average.data.mul_(0.999)  # in bf16, that rounds back to 1
+
+
+class DriftsInLoss(WithAverage):
+    def loss(self, model, batch):
+        if model.training:
+            model.average.data = model.average.data * 0.999  # as MoCo's own code has it
+        return super().loss(model, batch)
+
+
 @on_both_engines
-def test_a_moving_average_in_frozen_weights_is_not_rounded_to_16_bits(tmp_path, stage):
-    class Drifting(Line):
-        def build_model(self):
-            model = super().build_model()
-            model.average = nn.Parameter(torch.ones(2, 2), requires_grad=False)
-            return model
-
-        def after_step(self, model, metrics):
-            model.average.data.mul_(0.999)  # in bf16, that rounds back to 1
-
+@pytest.mark.parametrize("task", [DriftsAfterStep, DriftsInLoss])
+def test_a_moving_average_in_frozen_weights_is_not_rounded_to_16_bits(tmp_path, stage, task):
+    plan = ["plan.precision=bf16", f"plan.zero_stage={stage}", "plan.micro_batch=64"]
     for steps in (1, 3):
-        fit(tmp_path, Drifting(), "plan.precision=bf16", f"plan.zero_stage={stage}", max_steps=steps)
+        fit(tmp_path, task(), *plan, max_steps=steps)
     (part,) = tmp_path.glob("checkpoints/step-3/*.safetensors")  # the export is in bf16
     average = load_file(part)["weight/average"]
     torch.testing.assert_close(average, torch.full((2, 2), 0.999**3))

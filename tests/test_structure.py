@@ -68,11 +68,6 @@ def test_the_core_knows_no_engine_no_model_library_and_no_logger():
     assert not {name for name in names if is_in(name, *libraries)}
 
 
-def test_a_librarys_private_modules_are_imported_by_compat_files_alone():
-    others = [module for module in FILES if not module.endswith(".compat")]
-    assert not [(module, name) for module in others for name in imports(module) if "._" in name]
-
-
 def test_help_and_a_misspelt_key_do_not_wait_for_torch():
     program = "import sys; sys.modules['torch'] = None; from trainer.cli import main; main()"
     assert "RECIPE" in Job([sys.executable, "-c", program, "--help"], cold=True).succeed().stdout

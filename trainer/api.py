@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
 from trainer import checks
-from trainer.checks import warn_of_shared_rows
 from trainer.config import Config
-from trainer.core import loop
 from trainer.core.batching import BatchLoader
 from trainer.core.data import Split
 from trainer.core.errors import TrainerError
+from trainer.core.metrics import evaluate
 from trainer.core.task import Task
 from trainer.core.torch_utils import seed_everything
 from trainer.engines import start_engine
@@ -71,7 +70,7 @@ def _run(config: Config, splits: Splits, folder: RunFolder, group: WatchedGroup,
             plan = group.on_first_rank(lambda: plan_for_run(config, splits, group))
         training, evaluation = splits.training, splits.evaluation
         if evaluation and not folder.start.done:
-            group.on_first_rank(lambda: warn_of_shared_rows(training, evaluation))
+            group.on_first_rank(lambda: checks.warn_of_shared_rows(training, evaluation))
         loader = BatchLoader(training, train, group, plan)
         eval_loader = BatchLoader(evaluation, train, group, plan) if evaluation else None
 
@@ -95,7 +94,7 @@ def _run(config: Config, splits: Splits, folder: RunFolder, group: WatchedGroup,
         memory.reset_peaks()  # so that the first step does not report those of loading
         group.watchdog.training = True
         checks.try_loss(config, engine, loader, eval_loader, memory.phase)
-        initial = {} if folder.start.done else loop.evaluate(engine, eval_loader, memory.phase, "eval/initial_")
+        initial = {} if folder.start.done else evaluate(engine, eval_loader, memory.phase, "eval/initial_")
         if initial and not task.has_after_step:  # after_step may return the monitored metric later
             run.require_monitor([name.replace("initial_", "", 1) for name in initial])
 

@@ -6,28 +6,26 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from torch.utils.data import Subset, TensorDataset
+from torch.utils.data import BatchSampler, DataLoader, Subset, TensorDataset
 
-from trainer.config import Config
+from trainer.config import Config, TrainKeys
 from trainer.core import content, terminal
 from trainer.core.batching import BatchLoader
-from trainer.core.config import Train
-from trainer.core.data import Split, read_row
+from trainer.core.data import STREAM_BLOCK, Split, read_row
 from trainer.core.engine import Engine
 from trainer.core.errors import BadInput, TrainerError
-from trainer.core.loop import Phase
+from trainer.core.metrics import Phase
 from trainer.core.objective import evaluating
 from trainer.core.optimizer import learning_rates
-from trainer.core.streams import STREAM_BLOCK, unused_options
 from trainer.core.task import Task
 from trainer.core.torch_utils import seed_everything
 from trainer.engines.any_optimizer import traits
 from trainer.tasks.loading import Splits
 
 MAX_SKIPPED = 20  # fp16 steps in a row; by then the loss scale is as low as it usefully goes
-PENALTY = "Multiply a penalty on the weights by the batch's count of terms, or use train.weight_decay."
+PENALTY = "Multiply a penalty on the weights by the batch's number of rows or targets, or use train.weight_decay."
 
-PARTS = 4
+PARTS = 4  # the loss is tried on this many small groups of rows, alone and in pairs
 NOISY_TRIALS = (16, 32, 64, 128, 256)  # a loss with noise in it is judged after each of these counts
 
 Verdict = Literal["sum", "mean", "interacts"]
@@ -37,19 +35,20 @@ ROWS_IN_MEMORY, LAZY_ROWS = 20_000, 16  # how many rows of each split are compar
 SAMPLED_ROWS = 2**22  # the most rows to draw from a sampler, which may be endless
 
 
-def require_usable_data(train: Train, splits: Splits) -> None:
+def require_usable_data(train: TrainKeys, splits: Splits) -> None:
     steps = splits.training.count_steps(train)
-    traits(train)
+    traits(train)  # refuses an optimizer that cannot be used
     if splits.evaluation is None and (train.patience or train.export == "best"):
         key = "train.patience" if train.patience else "train.export=best"
         raise BadInput(f"{key} needs rows to evaluate on, and there are none. Set data.eval.")
-    warnings = learning_rates(splits.task, train, steps).warnings
+    learning_rates(splits.task, train, steps)  # and likewise a scheduler
+    warnings = []
     if splits.training.is_streamed and train.shuffle:
         warnings.append("train.shuffle is not used: a stream is read in its own order. Set it to false.")
     sampler = splits.training.sampler
     if sampler is not None and "shuffle" in train.model_fields_set and train.shuffle != sampler.shuffles:
         warnings.append("train.shuffle is not used: the DataLoader's sampler sets the order.")
-    if splits.evaluation is None and train.monitor != Train().monitor:
+    if splits.evaluation is None and train.monitor != TrainKeys().monitor:
         warnings.append("train.monitor is not used: there are no rows to evaluate on.")
     elif "loss" not in train.monitor and "monitor_mode" not in train.model_fields_set:
         warnings.append(f"A lower {train.monitor} counts as better. Set train.monitor_mode to max, or to min if so.")
@@ -59,11 +58,11 @@ def require_usable_data(train: Train, splits: Splits) -> None:
         terminal.warn(warning)
 
 
-def _loader_warnings(split: Split, train: Train) -> list[str]:
+def _loader_warnings(split: Split, train: TrainKeys) -> list[str]:
     if split.loader is None:
         return []
     task, warnings = split.task, []
-    if unused := unused_options(split.loader, train):
+    if unused := _unused_options(split.loader, train):
         warnings.append(f"Of the task's DataLoader, these are not used: {'; '.join(unused)}.")
     own_collate = split.collate != task.collate
     if own_collate and type(task).collate is not Task.collate:
@@ -74,6 +73,25 @@ def _loader_warnings(split: Split, train: Train) -> list[str]:
             "collate_fn and workers. Set them on the task, as collate and loader_workers."
         )
     return warnings
+
+
+def _unused_options(loader: DataLoader[Any], train: TrainKeys) -> list[str]:
+    """The loader's options that a run does not follow, to warn of."""
+    batches: Any = loader.batch_sampler
+    own_batches = type(batches) is not BatchSampler
+    found = {
+        "its batch_sampler's batches (their rows are taken in order)": own_batches,
+        f"its batch_size (train.batch_size is {train.batch_size})": (
+            not own_batches and batches.batch_size not in (1, train.batch_size)
+        ),
+        "drop_last (an epoch's last step may be short)": not own_batches and batches.drop_last,
+        "its class's own __iter__": type(loader).__iter__ is not DataLoader.__iter__,
+        "pin_memory (see plan.pin_memory)": loader.pin_memory,
+        "timeout (see hardware.timeout_s)": loader.timeout,
+        "prefetch_factor": loader.prefetch_factor not in (None, 2),
+        "multiprocessing_context (workers are forked)": loader.multiprocessing_context,
+    }
+    return [name for name, is_set in found.items() if is_set]
 
 
 def try_loss(
@@ -98,9 +116,11 @@ def try_loss(
 
     rows = _smallest_rows(loader, PARTS * width)
     parts = [rows[start : start + width] for start in range(0, len(rows), width)]
-    in_fp32 = engine.settings.precision == "fp32"
-    floor = (1e-5 if in_fp32 else 1e-2) * float(loader.terms.min(where=loader.terms > 0, initial=loader.terms.max()))
-    verdict = judge_additivity(loss_of, parts, 1e-3 if in_fp32 else 0.05, floor)
+    # Rounding may explain a relative error and, in a loss near zero, an absolute one for each target.
+    relative, per_target = (1e-3, 1e-5) if engine.settings.precision == "fp32" else (0.05, 1e-2)
+    counts = loader.target_counts
+    fewest_targets = float(counts[counts > 0].min(initial=counts.max()))
+    verdict = judge_additivity(loss_of, parts, relative, floor=per_target * fewest_targets)
     if verdict == "mean":
         raise BadInput(
             "Task.loss is a mean, where a sum is due: two rows together have no more loss than one. Sum it over the "
@@ -139,7 +159,8 @@ def _check_interacting_rows(config: Config, loader: BatchLoader) -> None:
 
 def require_finite(engine: Engine, metrics: dict[str, Any], first_epoch_steps: int) -> None:
     _require_gradients(engine, metrics["step"], first_epoch_steps)
-    fp16, skipped_in_a_row = engine.settings.precision == "fp16", engine.skipped_in_a_row
+    fp16 = engine.settings.precision == "fp16"
+    skipped_in_a_row = engine.skipped_in_a_row
     if fp16 and not engine.updates and not math.isfinite(metrics["train/loss"]):
         device = engine.group.device
         has_bf16 = device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
@@ -176,7 +197,7 @@ def _require_gradients(engine: Engine, step: int, first_epoch_steps: int) -> Non
 
 def _smallest_rows(loader: BatchLoader, count: int) -> list[Any]:
     """The `count` smallest rows, preferring those that have targets."""
-    order = np.lexsort((loader.sizes, loader.terms == 0))
+    order = np.lexsort((loader.sizes, loader.target_counts == 0))
     return [read_row(loader.split.known_rows, int(index)) for index in order[:count]]
 
 
@@ -192,7 +213,8 @@ def judge_additivity(loss_of: LossOf, parts: Sequence[list[Any]], tolerance: flo
 
     seed_everything(0)
     repeats = [loss_of(parts[0] + parts[-1]) for _ in range(3)]
-    if max(repeats) - min(repeats) > tolerance / 10 * abs(repeats[0]):
+    is_noisy = max(repeats) - min(repeats) > tolerance / 10 * abs(repeats[0])  # as a diffusion model's loss is
+    if is_noisy:
         return _judge_noisy(trial)
 
     verdicts: list[Verdict] = []
@@ -237,17 +259,20 @@ def warn_of_shared_rows(train: Split, evaluation: Split) -> None:
     train_indices, eval_indices = _indices(train), _indices(evaluation)
     train_keys, all_train = _keys(train, np.unique(train_indices))
     eval_keys, all_eval = _keys(evaluation, np.sort(eval_indices))
-    shared, is_exact = int(np.isin(eval_keys, train_keys).sum()), all_train and all_eval
+    shared = int(np.isin(eval_keys, train_keys).sum())
+    is_exact = all_train and all_eval
 
+    # Two subsets of one dataset can be compared by their indices, without reading a row.
     train_source, train_places = _under_subsets(train.known_rows, train_indices)
     eval_source, eval_places = _under_subsets(evaluation.known_rows, eval_indices)
     if train_source is eval_source:
         shared = max(shared, int(np.isin(eval_places, train_places).sum()))
 
     if shared:
+        count = f"{shared:,}" if is_exact else f"At least {shared:,}"
         total = f"the {evaluation.epoch_rows:,}" if evaluation.epoch_rows else "the"
         terminal.warn(
-            f"{'' if is_exact else 'At least '}{shared:,} of {total} eval rows {'is' if shared == 1 else 'are'} also "
+            f"{count} of {total} eval rows {'is' if shared == 1 else 'are'} also "
             "among the training rows, so the evaluation looks better than it would on new data."
         )
 

@@ -1,4 +1,4 @@
-"""A whole recipe: every key but those of `train`, which are in core/config.py, and those of a task."""
+"""The keys of a recipe. Most of the `train` keys are in core/config.py, and each task has its `model` and `data`."""
 
 from typing import Annotated, Any, Literal
 
@@ -6,6 +6,22 @@ from pydantic import Field, model_validator
 
 from trainer.core.config import Amount, Count, Offload, Positive, Precision, Train, Word
 from trainer.utils.schema import Auto, Section, Size
+
+
+class TrainKeys(Train):
+    """The recipe's `train` keys: the loop's own, and those by which `fit` stops early and picks the step to export."""
+
+    monitor: Annotated[str, Field(min_length=1)] = "eval/loss"  # the metric that `patience` and `export: best` go by
+    monitor_mode: Word[Literal["min", "max"]] = "min"
+    patience: Positive | None = None  # evaluations without a new best, after which the run finishes
+    export: Word[Literal["last", "best"]] = "last"
+
+    @model_validator(mode="after")
+    def _can_compare(self) -> "TrainKeys":
+        if not self.eval_every and (self.patience or self.export == "best"):
+            key = "train.patience" if self.patience else "train.export=best"
+            raise ValueError(f"{key} compares evaluations, so it needs train.eval_every")
+        return self
 
 
 class Hardware(Section):
@@ -64,7 +80,7 @@ class Config(Section):
     task: str | None = None  # None when `fit` is handed a Task
     model: dict[str, Any] = Field(default_factory=dict)
     data: dict[str, Any] = Field(default_factory=dict)
-    train: Train = Train()
+    train: TrainKeys = TrainKeys()
     hardware: Hardware = Hardware()
     plan: PlanConfig = PlanConfig()
     deepspeed: dict[str, Any] = Field(default_factory=dict)

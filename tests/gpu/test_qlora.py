@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from tests.gpu.conftest import REHEARSAL
 from tests.gpu.test_card import DEVICE, capped, few, peaks, run, warm
 from tests.support import models
-from trainer.core.checkpoint import map_shards, write_shards
+from trainer.core.checkpoint import map_parts, write_parts
 
 SHAPE = models.LLAMA_8B | (models.SMALL | models.GROUPED if REHEARSAL else {})
 QLORA = ["model.quantize=nf4", "model.lora_rank=16", "train.lr=2e-4"]
@@ -28,8 +28,8 @@ def checkpoint(tmp_path_factory):
     def values(shape):
         return torch.randn(shape, device=DEVICE) * 0.02 if len(shape) > 1 else torch.ones(shape)
 
-    parts = write_shards(((name, values(t.shape).bfloat16()) for name, t in shapes.items()), folder)
-    index = {name: part.name for part in parts for name in map_shards([part])}
+    parts = write_parts(((name, values(t.shape).bfloat16()) for name, t in shapes.items()), folder)
+    index = {name: part.name for part in parts for name in map_parts([part])}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": index}))
     config.save_pretrained(folder)
     torch.cuda.empty_cache()

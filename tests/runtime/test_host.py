@@ -17,7 +17,7 @@ def outside_the_heap(mebibytes):
 allocator.keep_freed_memory()
 before = limits.resident()
 for room in (2**30, 2**27):
-    with allocator.malloc_held_below((before + room) / allocator.SHARE_OF_LIMIT):
+    with allocator.malloc_held_below((before + room) / allocator.FRACTION_OF_LIMIT):
         outside_the_heap(300)
         blocks = [b"x" * 2**22 for _ in range(50)]
         time.sleep(0.3)

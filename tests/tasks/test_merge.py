@@ -58,7 +58,7 @@ def test_the_merged_model_and_the_adapter_have_the_runs_last_loss(kind, stored, 
     assert contents(tmp_path / "again") == contents(written)
     further = task_of(written)  # training on from the adapter starts where the run ended
     objective, batch = objective_of(further), batch_of(further, rows)
-    place_parameters(objective.model, objective.settings, torch.device("cpu"))
+    place_parameters(objective.model, objective.settings, torch.device("cpu"), objective.task)
     assert (objective(batch)["loss"] / batch["terms"].sum()).item() == pytest.approx(loss, rel=1e-5)
 
 

@@ -96,7 +96,7 @@ def test_an_evaluation_changes_no_gradient(precision, tolerance, base, tmp_path)
     own = PeftModel.from_pretrained(in_4_bits(base), tmp_path, is_trainable=True).train()
     sum(reference.language_loss(own, row)[0] for row in ROWS[:4]).backward()
 
-    place_parameters(objective.model, objective.settings, torch.device("cpu"))
+    place_parameters(objective.model, objective.settings, torch.device("cpu"), objective.task)
     for layer in quantized_layers(objective.model):
         assert hasattr(layer, "support_avx512bf16_for_cpu")
         layer.support_avx512bf16_for_cpu = True  # as on a CPU with bf16 arithmetic, where an evaluation repacks it
@@ -116,7 +116,7 @@ def test_a_checkpoint_that_is_already_in_4_bits_loads(changes, base, tmp_path, c
     own.save_pretrained(tmp_path)
     task = task_of(tmp_path, lora_rank=2)
     objective = objective_of(task)
-    place_parameters(objective.model, objective.settings, torch.device("cpu"))
+    place_parameters(objective.model, objective.settings, torch.device("cpu"), objective.task)
     expected = sum(reference.language_loss(own, row)[0] for row in ROWS[:3])
     assert objective(batch_of(task, ROWS[:3]))["loss"].item() == pytest.approx(expected.item(), rel=1e-5)
     assert sizes(task.build_skeleton()) == sizes(objective.model) and "at random" not in capsys.readouterr().err

@@ -46,7 +46,7 @@ def _cards() -> Iterator[Finding]:
         return
     card = cards.find_card(Hardware())
     count = torch.cuda.device_count()
-    free = limits.free_device_gib(card, count)
+    free = limits.free_gpu_gib(card, count)
     yield Finding(
         "note", "cards", f"{count} x {card.name}, {free:.1f} of {card.memory_gib:.1f} GiB free, {card.precision}."
     )

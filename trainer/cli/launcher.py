@@ -30,12 +30,12 @@ GRACE_SECONDS = 15  # after one rank fails, the others have this long to close t
 
 def launch(config: Config, arguments: list[str]) -> int:
     card = setup.prepare_environment(config.hardware)
-    count = cards.count_devices(config.hardware, card)
+    count = cards.count_gpus(config.hardware, card)
     if (config.hardware.machines or 1) > 1:
         raise BadInput(
             "hardware.machines is above 1. Start such a run with torchrun or srun: docs/reference/machines.md."
         )
-    cards.require_devices(card, count)
+    cards.require_gpus(card, count)
     failed: list[dict[str, object]] = []
     while True:
         try:

@@ -45,6 +45,7 @@ def _checkpointed(
 ) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
+    # `run` keeps only the arguments' count and names. If it kept the arguments, they could not be offloaded.
     count, names = len(args), list(kwargs)
 
     def run(*inputs: Any) -> Any:
@@ -91,13 +92,13 @@ def _pack(pin: bool, tensor: Tensor) -> Callable[[], Tensor]:
         kept = tensor.detach()  # a mask or a weight is held elsewhere too, so moving it would free nothing
         return kept.detach
     # Its whole storage is moved, so that it comes back with the same strides.
-    place, device = (tensor.shape, tensor.stride(), tensor.storage_offset()), tensor.device
+    shape, stride, offset, device = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.device
     elements = tensor.untyped_storage().nbytes() // tensor.itemsize
     pieces = to_host(tensor.detach().as_strided((elements,), (1,), 0), pin and tensor.is_cuda)
-    return lambda: from_host(pieces, device).as_strided(*place)
+    return lambda: from_host(pieces, device).as_strided(shape, stride, offset)
 
 
-# These two are custom operators, so that the planner's trace can tell host RAM from the device's memory.
+# These two are custom operators, so that the planner's trace can tell host RAM from GPU memory.
 # Copies run on the current stream, which orders them with the kernels, and the host waits for none that is pinned.
 
 

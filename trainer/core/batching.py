@@ -22,21 +22,21 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class MicroBatch:
     batch: Any  # as Task.collate made it
-    rows: list[int]  # the rows' positions within the step
-    # It is 1, or 0 for a filler. All ranks must run equally many micro-batches, so one with no rows left repeats some.
-    weight: float
+    positions: list[int]  # of its rows, within the step
+    # All ranks must run equally many micro-batches. A rank with no rows left runs a filler, whose loss counts as 0.
+    is_filler: bool
     is_last: bool
 
 
 @dataclass
 class Step:
-    """`rows`, `size` and `loss_count` are totals over all ranks; `micro_batches` are this rank's."""
+    """`row_count`, `size` and `target_count` are totals over all ranks; `micro_batches` are this rank's."""
 
     number: int  # from 1
     is_last: bool
-    rows: int
+    row_count: int
     size: int  # in the task's unit, such as tokens
-    loss_count: float  # what the summed loss is divided by: the number of rows, or of target tokens
+    target_count: float  # what the summed loss is divided by: the number of rows, or of target tokens
     failure: HeldError  # holds this rank's error in fetching a row, until all ranks can stop together
     data_seconds: float  # spent so far in waiting for rows
     micro_batches: Iterator[MicroBatch] = field(init=False)  # to be used up before the next step is taken
@@ -48,8 +48,8 @@ class _Assignment:
 
     draw: Draw
     size: int
-    loss_count: float
-    own: list[tuple[list[int], float]]  # the rows and the weight of each of this rank's micro-batches
+    target_count: float
+    own: list[tuple[list[int], bool]]  # for each of this rank's micro-batches: its rows, and whether it is a filler
 
 
 class BatchLoader:
@@ -59,23 +59,23 @@ class BatchLoader:
         if split.is_empty:
             raise BadInput(f'Task.dataset("{split.name}") has no rows.')
         self.split, self.task = split, split.task
-        self.train, self.group, self.settings = train, group, settings
+        self.train_config, self.group, self.settings = train, group, settings
         self.steps_per_epoch = math.ceil(split.epoch_rows / train.batch_size) if split.epoch_rows else sys.maxsize
-        # Each row's size and count of loss terms. For a stream, they cover only the first few rows.
-        self.sizes, self.terms = split.measure(split.known_rows)
+        # Each row's size and number of targets. For a stream, they cover only the first few rows.
+        self.sizes, self.target_counts = split.measure(split.known_rows)
         self._latest: Any = None  # the last batch that was fetched
 
     def training(self, done: int) -> Iterator[Step]:
         """The run's steps after the first `done`, which is all that a resumed run needs to find its position."""
-        return self._steps(self.split.training_draws(self.train, done), done)
+        return self._steps(self.split.training_draws(self.train_config, done), done)
 
     def evaluation(self) -> Iterator[Step]:
-        return self._steps(self.split.draws(0, self.train.batch_size, shuffle=False), 0)
+        return self._steps(self.split.draws(0, self.train_config.batch_size, shuffle=False), 0)
 
     def position(self, done: int) -> dict[str, int]:
-        """Where in the data a run stands after `done` steps."""
+        """Where in the data a run stands after `done` steps. A checkpoint stores it only for people to read."""
         epoch, steps = divmod(done, self.steps_per_epoch)
-        return {"epoch": epoch, "row": steps * self.train.batch_size}
+        return {"epoch": epoch, "row": steps * self.train_config.batch_size}
 
     def _steps(self, draws: Iterator[Draw], done: int) -> Iterator[Step]:
         # The workers run ahead of the loop, so each of the two has its own copy of the assignments.
@@ -90,9 +90,9 @@ class BatchLoader:
             step = Step(
                 number,
                 is_last,
-                rows=len(assignment.draw.indices),
+                row_count=len(assignment.draw.indices),
                 size=assignment.size,
-                loss_count=assignment.loss_count,
+                target_count=assignment.target_count,
                 failure=HeldError(self.group),
                 data_seconds=time.perf_counter() - started,
             )
@@ -114,19 +114,19 @@ class BatchLoader:
 
     def _assign(self, draw: Draw) -> _Assignment:
         if draw.rows is None:
-            sizes, terms = self.sizes[draw.indices], self.terms[draw.indices]
+            sizes, targets = self.sizes[draw.indices], self.target_counts[draw.indices]
         else:
-            sizes, terms = self.split.measure(draw.rows)
+            sizes, targets = self.split.measure(draw.rows)
         # Every rank packs the whole step in the same way, and takes its own part of the micro-batches.
         packs = pack_rows(sizes, self.settings.micro_batch, self.group.size, self.task.pads_rows)
-        filler = min(filter(None, packs), key=lambda rows: sizes[rows].sum())  # the cheapest one to repeat
-        own = [(rows, 1.0) if rows else (filler, 0.0) for rows in packs[self.group.rank :: self.group.size]]
-        return _Assignment(draw, int(sizes.sum()), float(terms.sum()), own)
+        filler = min(filter(None, packs), key=lambda rows: sizes[rows].sum())  # the smallest that is not empty
+        own = [(rows, False) if rows else (filler, True) for rows in packs[self.group.rank :: self.group.size]]
+        return _Assignment(draw, int(sizes.sum()), float(targets.sum()), own)
 
     def _micro_batches(self, assignment: _Assignment, step: Step) -> Iterator[MicroBatch]:
         """After a bad row, this rank repeats its latest batch to keep pace, until all ranks can stop together."""
         workers = self.split.start_workers(self.group)
-        for place, (rows, weight) in enumerate(assignment.own, 1):
+        for place, (rows, is_filler) in enumerate(assignment.own, 1):
             started = time.perf_counter()
             if not step.failure.error:
                 with step.failure.holding():
@@ -134,7 +134,7 @@ class BatchLoader:
             if step.failure.error and self._latest is None:
                 raise step.failure.error
             step.data_seconds += time.perf_counter() - started
-            yield MicroBatch(self._latest, rows, weight, is_last=place == len(assignment.own))
+            yield MicroBatch(self._latest, rows, is_filler, is_last=place == len(assignment.own))
 
     def _require_same_rows(self, assignment: _Assignment | Exception, is_last: bool, is_first: bool) -> None:
         """A stream and a sampler are the user's code. Ranks that disagree would train on the wrong rows, or hang."""
@@ -170,18 +170,18 @@ def pack_rows(sizes: np.ndarray, capacity: int, ranks: int, padded: bool) -> lis
     fewest = np.minimum(sizes, capacity).sum() / capacity
     count = ranks * max(1, math.ceil(fewest / ranks))
     while True:
-        bins: list[list[int]] = [[] for _ in range(count)]
+        packs: list[list[int]] = [[] for _ in range(count)]
         loads = np.zeros(count, np.int64)
         widest = np.zeros(count, np.int64)  # each one's largest row, to which the others are padded
         for row in order.tolist():
             grown = loads + (np.maximum(widest, sizes[row]) if padded else sizes[row])
             chosen = int(grown.argmin())
-            if bins[chosen] and grown[chosen] > capacity:
+            if packs[chosen] and grown[chosen] > capacity:
                 break  # start again with more micro-batches
-            bins[chosen].append(row)
+            packs[chosen].append(row)
             loads[chosen], widest[chosen] = grown[chosen], max(widest[chosen], sizes[row])
         else:
-            return [sorted(rows) for rows in bins]
+            return [sorted(rows) for rows in packs]
         count += ranks
 
 

@@ -21,42 +21,42 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from trainer.core import terminal
-from trainer.core.compat import whole_shape
 from trainer.core.engine import Engine, LossScale
 from trainer.core.errors import BadInput, TrainerError, first_line
+from trainer.core.torch_utils import whole_shape
 
-FORMAT = 2  # 2 adds the state of an optimizer other than the built-in AdamW; without that, 1 is written
+FORMAT = 2  # it adds the state of other optimizers; with the built-in AdamW, format 1 is still written
 STATE = "state.json"
-
-SHARD_BYTES = 2**27
+PART_BYTES = 2**27  # the size of each file of tensors
 
 
 def save(engine: Engine, folder: Path, metrics: dict[str, Any], position: dict[str, Any]) -> None:
     """Writes `folder`/step-N. All ranks call it, and the first one writes.
 
-    The step's `metrics` are stored too, in case the run dies before it logs them.
+    It holds the model's weights and buffers, and the optimizer's state. To save anything else, make it a buffer of the
+    model. The step's `metrics` are stored too, so that a run that dies before it has logged them can log them later.
     """
     step = metrics["step"]
-    engine.share_buffers()
-    outlines: dict[str, Any] = {}
+    engine.broadcast_buffers()
+    optimizer_json: dict[str, Any] = {}
     if engine.group.rank > 0:
-        for _ in _tensors(engine, outlines):
-            pass  # this rank only sends its shards to the first
+        for _ in _tensors(engine, optimizer_json):
+            pass  # under ZeRO, this rank sends its shards to the first
         return
     scale = engine.loss_scale()
     with engine.group.watchdog.long_task(), atomic_folder(folder / f"step-{step}") as draft:
-        paths = write_shards(_tensors(engine, outlines), draft)
+        paths = write_parts(_tensors(engine, optimizer_json), draft)
         state = {
-            "format": FORMAT if outlines else 1,
+            "format": FORMAT if optimizer_json else 1,
             "step": step,
             "updates": engine.updates,
             "missed": engine.missed,
             "position": position,
             "loss_scale": scale and asdict(scale),
-            "random": {"seed": engine.train.seed},  # each step's random state follows from this and the step
+            "random": {"seed": engine.train_config.seed},  # each step's random state follows from this and the step
             "metrics": {key: value if math.isfinite(value) else None for key, value in metrics.items()},
             "files": {path.name: checksum(path) for path in paths},
-            **({"optimizer": outlines} if outlines else {}),
+            **({"optimizer": optimizer_json} if optimizer_json else {}),
         }
         (draft / STATE).write_text(json.dumps(state | {"checksum": _state_checksum(state)}, indent=1))
         for file in list(folder.glob(f"step-{step}/*")):  # keep a user's own files, if this step was saved before
@@ -89,7 +89,7 @@ def _own_files(path: Path) -> list[Path]:
 def read_checkpoint(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Its state.json, and its tensors, which are memory-mapped."""
     state = json.loads((path / STATE).read_text())
-    return state, map_shards(path / name for name in state["files"])
+    return state, map_parts(path / name for name in state["files"])
 
 
 def load(engine: Engine, path: Path) -> int:
@@ -111,13 +111,14 @@ def load(engine: Engine, path: Path) -> int:
 def _require_same_model(engine: Engine, tensors: dict[str, Tensor], path: Path) -> None:
     """A buffer counts by its name alone, since it may grow during a run."""
     shapes = {name: whole_shape(p) for name, p in engine.model.named_parameters()}
-    buffers = _buffers(engine)
-    expected = {f"{slot}/{name}": shapes[name] for slot, name in _entries(engine)} | dict.fromkeys(buffers)
-    found = {key: None if key in buffers else tensor.shape for key, tensor in tensors.items()}
-    found = {key: shape for key, shape in found.items() if not key.startswith("optimizer/")}
-    if differences := expected.items() ^ found.items():
-        key = min(key for key, _ in differences)
-        raise BadInput(f"model: it is not the model of {path}; {key} differs. Restore it, or set another output.")
+    expected = {f"{slot}/{name}": shapes[name] for slot, name in _entries(engine)}
+    found = {key for key in tensors if not key.startswith("optimizer/")}
+    differing = found ^ {*expected, *_buffers(engine)}
+    differing |= {key for key in found & expected.keys() if tensors[key].shape != expected[key]}
+    if differing:
+        raise BadInput(
+            f"model: it is not the model of {path}; {min(differing)} differs. Restore it, or set another output."
+        )
 
 
 def metrics_of(path: Path) -> dict[str, Any] | None:
@@ -136,7 +137,10 @@ def step_of(path: Path) -> int:
 
 
 def latest_valid(folder: Path) -> Path | None:
-    """The newest checkpoint that passes its checksums. Damaged ones are set aside, not deleted."""
+    """The newest checkpoint that passes its checksums.
+
+    Call it on one rank, since it also deletes half-written checkpoints, and renames damaged ones out of the way.
+    """
     for draft in folder.glob("step-*.partial"):
         rmtree(draft)
     for path in stored(folder):
@@ -151,15 +155,18 @@ def damage_of(path: Path) -> str | None:
     """What is wrong with a checkpoint, or None if it passes its checksums."""
     try:
         state = json.loads((path / STATE).read_text())
-        if state["format"] <= FORMAT:
-            written = state.pop("checksum")
-            if written != _state_checksum(state):
-                return f"{STATE} has changed"
-            changed = (name for name, written in state["files"].items() if written != checksum(path / name))
-            return next((f"{name} has changed" for name in changed), None)
+        if state["format"] > FORMAT:
+            raise BadInput(f"{path} has format {state['format']}, from a newer release. Upgrade lean-trainer.")
+        if state.pop("checksum") != _state_checksum(state):
+            return f"{STATE} has changed"
+        for name, written in state["files"].items():
+            if written != checksum(path / name):
+                return f"{name} has changed"
+    except BadInput:
+        raise
     except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
         return first_line(error)
-    raise BadInput(f"{path} has format {state['format']}, from a newer release. Upgrade lean-trainer.")
+    return None
 
 
 def _state_checksum(state: dict) -> str:
@@ -167,26 +174,25 @@ def _state_checksum(state: dict) -> str:
 
 
 def _entries(engine: Engine) -> Iterator[tuple[str, str]]:
-    """Each (slot, parameter name) that is saved."""
+    """Each (slot, parameter name) that is saved. A slot is "weight", or optimizer state such as "exp_avg"."""
     for name, parameter in engine.saved_parameters().items():
         slots = ("weight", *engine.slots) if parameter.requires_grad else ("weight",)
         yield from ((slot, name) for slot in slots)
 
 
 def _buffers(engine: Engine) -> dict[str, Tensor]:
-    persistent = engine.model.state_dict(keep_vars=True)
-    return {f"buffer/{name}": buffer for name, buffer in engine.model.named_buffers() if name in persistent}
+    return {f"buffer/{name}": buffer for name, buffer in engine.saved_buffers().items()}
 
 
-def _tensors(engine: Engine, outlines: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
-    """Every tensor to save, one at a time. It fills `outlines` with the rest of the optimizer's state, as JSON."""
+def _tensors(engine: Engine, optimizer_json: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
+    """Yields every tensor to save. The optimizer's state that is not tensors is put into `optimizer_json`."""
     for slot, name in _entries(engine):
         engine.group.watchdog.heartbeat()
         yield f"{slot}/{name}", read_finite(engine, name, slot)
     yield from ((key, buffer.clone()) for key, buffer in _buffers(engine).items())
     for name, state in engine.other_state():
         engine.group.watchdog.heartbeat()
-        outlines[name], tensors = _split(state, f"optimizer/{name}")
+        optimizer_json[name], tensors = _split(state, f"optimizer/{name}")
         yield from ((key, tensor.to("cpu", copy=True)) for key, tensor in tensors.items())
 
 
@@ -233,35 +239,35 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_bytes: int | None = None) -> list[Path]:
+def write_parts(tensors: Iterable[tuple[str, Tensor]], folder: Path, part_bytes: int | None = None) -> list[Path]:
     """Writes numbered safetensors files, each as soon as it is full, so that no whole copy is ever held."""
     paths: list[Path] = []
-    shard: dict[str, Tensor] = {}
+    part: dict[str, Tensor] = {}
     addresses: set[int] = set()
 
     def flush() -> None:
         paths.append(folder / f"part-{len(paths):05}.safetensors")
-        save_file(shard, paths[-1], {"format": "pt"})
-        shard.clear()
+        save_file(part, paths[-1], {"format": "pt"})
+        part.clear()
         addresses.clear()
 
     size = 0
     for key, tensor in tensors:
-        shard[key] = tensor.cpu().contiguous()
-        if shard[key].data_ptr() in addresses:  # safetensors refuses tied weights
-            shard[key] = shard[key].clone()
-        addresses.add(shard[key].data_ptr())
+        part[key] = tensor.cpu().contiguous()
+        if part[key].data_ptr() in addresses:  # safetensors refuses tied weights
+            part[key] = part[key].clone()
+        addresses.add(part[key].data_ptr())
         size += tensor.nbytes
         del tensor  # or it would live on while the next is gathered
-        if size >= (shard_bytes or SHARD_BYTES):
+        if size >= (part_bytes or PART_BYTES):
             flush()
             size = 0
-    if shard:
+    if part:
         flush()
     return paths
 
 
-def map_shards(paths: Iterable[Path]) -> dict[str, Tensor]:
+def map_parts(paths: Iterable[Path]) -> dict[str, Tensor]:
     """The tensors, mapped from their files: they take no memory that the kernel cannot take back."""
     return {key: tensor for path in paths for key, tensor in load_file(path).items()}
 
@@ -272,7 +278,7 @@ def spill(tensors: Iterable[tuple[str, Tensor]], scratch: str | Path) -> dict[st
     The files are deleted at once, so each one's space is free as soon as its mapped tensors are gone.
     """
     with TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as own:
-        return map_shards(write_shards(tensors, Path(own)))
+        return map_parts(write_parts(tensors, Path(own)))
 
 
 @contextmanager

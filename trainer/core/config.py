@@ -31,9 +31,9 @@ def lowered(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
-def _whole_or_share(value: float) -> float:
+def _whole_or_fraction(value: float) -> float:
     if value >= 1 and value % 1:
-        raise ValueError("it should be a whole number, or a share below 1")
+        raise ValueError("it should be a whole number, or a fraction below 1")
     return value if value % 1 else int(value)
 
 
@@ -50,13 +50,13 @@ Number = Annotated[T, BeforeValidator(_no_truth_value)]  # pydantic would take `
 Count = Annotated[Number[int], Field(ge=0)]
 Positive = Annotated[Number[int], Field(gt=0)]
 Amount = Annotated[Number[float], Field(ge=0)]
-CountOrShare = Annotated[Amount, AfterValidator(_whole_or_share)]  # below 1, it is a fraction of the whole
+CountOrFraction = Annotated[Amount, AfterValidator(_whole_or_fraction)]  # below 1, it is a fraction of the whole
 Word = Annotated[T, BeforeValidator(lowered)]  # text in any letter case
 CHECKED = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)  # an unknown key is an error
 
 
 class Train(BaseModel):
-    """The recipe's `train` keys."""
+    """The hyperparameters. In a recipe file, they are the `train` keys."""
 
     model_config = CHECKED
 
@@ -64,7 +64,7 @@ class Train(BaseModel):
     lr: Amount = 2e-5
     min_lr: Amount = 0  # where the schedule ends
     schedule: Annotated[Word[str], one_of(SCHEDULES)] = "linear"
-    warmup_steps: CountOrShare = 0
+    warmup_steps: CountOrFraction = 0
     epochs: Annotated[Number[float], Field(gt=0)] = 1
     max_steps: Positive | None = None  # when set, replaces epochs
     optimizer: str = "adamw"  # adamw, adamw_8bit or package.module:Class
@@ -73,23 +73,14 @@ class Train(BaseModel):
     clip: Amount = 1.0  # the largest gradient norm; 0 does not clip
     seed: Count = 0
     shuffle: bool = True
-    eval_every: CountOrShare | None = None  # steps; the last step is always evaluated
+    eval_every: CountOrFraction | None = None  # steps; the last step is always evaluated
     save_every: Count = 500  # steps; 0 writes no checkpoints
-    keep: Positive = 2  # the newest checkpoints; older ones are deleted
-
-    # The loop does not read these. `fit` acts on them, through the loop's callbacks.
-    monitor: Annotated[str, Field(min_length=1)] = "eval/loss"  # the metric that `patience` and `export: best` go by
-    monitor_mode: Word[Literal["min", "max"]] = "min"
-    patience: Positive | None = None  # evaluations without a new best, after which the run finishes
-    export: Word[Literal["last", "best"]] = "last"
+    keep: Positive = 2  # how many of the newest checkpoints `checkpoint.prune` should keep
 
     @model_validator(mode="after")
-    def _agree(self) -> "Train":
+    def _rates_agree(self) -> "Train":
         if self.min_lr > self.lr:
             raise ValueError(f"train.min_lr, {self.min_lr}, is above train.lr, {self.lr}. Lower it")
-        if not self.eval_every and (self.patience or self.export == "best"):
-            key = "train.patience" if self.patience else "train.export=best"
-            raise ValueError(f"{key} compares evaluations, so it needs train.eval_every")
         return self
 
 
@@ -105,7 +96,7 @@ class Settings:
     checkpointing: bool = False  # activation checkpointing
     micro_batch: int = 1  # the most that a GPU takes at once, in the task's `size_unit`: rows, or tokens
     compile: bool = False  # torch.compile, on each of the model's repeated blocks
-    half_weights: bool = False  # 16-bit weights and gradients beside fp32 masters, as DeepSpeed always has them
+    half_weights: bool = False  # 16-bit weights and gradients beside fp32 masters; DeepSpeed needs it in 16 bits
     paged_share: float = 0.0  # the fraction of AdamW's state that lies in host RAM
     offload_activations: bool = False  # the inputs of checkpointed blocks wait in host RAM
 

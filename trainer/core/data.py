@@ -1,29 +1,38 @@
 """A task's data: which rows each step takes, and how rows become a batch."""
 
+import copy
 import math
+import operator
 import os
+import random
 import traceback
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sized
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, count, islice
+from itertools import chain, count, islice, tee
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from torch.utils.data import DataLoader, Dataset, default_collate, get_worker_info
+import torch
+from torch.utils import data
+from torch.utils.data import BatchSampler, DataLoader, Dataset, default_collate, get_worker_info
 
 from trainer.core.config import Train
 from trainer.core.errors import BadInput, TrainerError, first_line
 from trainer.core.group import Group
-from trainer.core.streams import Sampled, Stream, as_one_rank, peek
 from trainer.core.task import Rows, Task
-from trainer.core.torch_utils import cpu_random_state_kept, seed_cpu, seed_everything
+from trainer.core.torch_utils import cpu_random_state_kept, random_state_kept, seed_cpu, seed_everything
+from trainer.core.utils import patched
 from trainer.core.workers import Workers
+
+STREAM_BLOCK = 64  # rows that are read at once
+SAMPLER_BLOCK = 2**16  # indices that are drawn at once; a sampler may be endless
 
 
 @contextmanager
-def at_row(rows: Rows | Stream, index: int) -> Iterator[None]:
+def at_row(rows: "Rows | Stream", index: int) -> Iterator[None]:
     """Says which row it was, if the user's code raises while it reads or augments one."""
     try:
         yield
@@ -76,7 +85,8 @@ class Split:
 
         # Of a task's own DataLoader, a run takes the sampler, the collate_fn and the number of workers.
         self.collate: Callable[[list[Any]], Any] = task.collate
-        self.sampler, self.workers = None, default_workers(task)
+        self.sampler: Sampled | None = None
+        self.workers = default_workers(task)
         if self.loader is not None:
             self.sampler = None if self.is_streamed else Sampled(self.loader, seed)
             self.workers = self.loader.num_workers or self.workers
@@ -108,14 +118,15 @@ class Split:
         return max(1, math.ceil(round(train.epochs * steps_per_epoch, 6)))
 
     def measure(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's size, and its count of loss terms."""
+        """Each row's size, and its number of targets."""
         return np.asarray(self.task.row_sizes(rows)), np.asarray(self.task.loss_terms(rows))
 
     def training_draws(self, train: Train, done: int) -> Iterator[Draw]:
         """The rows of each step that is left after the first `done`."""
-        first_epoch, skipped = 0, done  # a stream or a sampler is replayed from its start, since it may keep state
         if self.epoch_rows and self.sampler is None:
             first_epoch, skipped = divmod(done, math.ceil(self.epoch_rows / train.batch_size))
+        else:  # a stream or a sampler is replayed from its start, since it may keep state
+            first_epoch, skipped = 0, done
         draws = self._epochs(first_epoch, train)
         steps_left = max(0, self.count_steps(train) - done)
         return islice(draws, skipped, skipped + steps_left)
@@ -181,14 +192,17 @@ class Split:
     def _epochs(self, first: int, train: Train) -> Iterator[Draw]:
         for epoch in count(first):
             draws = self.draws(epoch, train.batch_size, train.shuffle)
-            opening = list(islice(draws, 1))
-            yield from chain(opening, draws)
-            if self.is_streamed or not opening:  # a stream has one pass, as has a sampler that is an iterator
+            first_draw = next(draws, None)
+            if first_draw is None:  # a sampler that is an iterator has only one pass
+                return
+            yield first_draw
+            yield from draws
+            if self.is_streamed:  # and so has a stream
                 return
 
     def _open(self) -> Any:
         seed_everything(self.seed)
-        with as_one_rank():
+        with _as_one_rank():
             return self.task.dataset(self.name)
 
 
@@ -211,3 +225,122 @@ def _is_indexed(rows: Any) -> bool:
     """Whether it has len and []. The [] that torch's IterableDataset inherits only raises."""
     indexes = getattr(type(rows), "__getitem__", Dataset.__getitem__) is not Dataset.__getitem__
     return indexes and hasattr(rows, "__len__")
+
+
+# Data that comes in an order of its own: a stream, or the sampler of a DataLoader
+
+
+class Stream:
+    """A dataset with no length. Every rank reads all of it, in order, and trains on its own part of each step.
+
+    `head` is its first rows, which stand for all of them wherever rows are looked at beforehand.
+    """
+
+    def __init__(self, source: Iterable[Any], reopen: Callable[[], Any], seed: int) -> None:
+        self._source, self._reopen, self._seed = source, reopen, seed
+        self._unread: Iterator[Any] | None = iter(source)
+        self.head = self._read(self._unread, 0)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._unread is None:
+            rows = self._restart()
+            block = self._read(rows, 0)
+        else:  # the first pass goes on after `head`
+            rows, block = self._unread, self.head
+            self._unread = None
+        for number in count(1):
+            yield from block
+            if len(block) < STREAM_BLOCK:
+                return
+            block = self._read(rows, number)
+
+    def _restart(self) -> Iterator[Any]:
+        """Each evaluation after the first reads the stream again."""
+        if isinstance(self._source, Iterator):
+            with random_state_kept():
+                used, self._source = self._source, self._reopen()
+            if self._source is used:
+                raise BadInput("Task.dataset returned an iterator that is used up. Make a new one at each call.")
+        return iter(self._source)
+
+    def _read(self, rows: Iterator[Any], number: int) -> list[Any]:
+        with random_state_kept():  # so that rows drawn at random are the same on each rank, and after a resume
+            seed_everything(self._seed, number)
+            try:
+                return list(islice(rows, STREAM_BLOCK))
+            except Exception as error:
+                vars(error)["in_data"] = True  # so the run may go on once the data is mended
+                raise
+
+
+def peek(dataset: Any) -> Any:
+    """The rows that can be looked at without reading on."""
+    return dataset.head if isinstance(dataset, Stream) else dataset
+
+
+class Sampled:
+    """The row numbers that a DataLoader's sampler gives, for all the ranks together, and seeded for each epoch."""
+
+    def __init__(self, loader: DataLoader[Any], seed: int) -> None:
+        self._seed = seed
+        batches = loader.batch_sampler
+        self._gives_batches = type(batches) is not BatchSampler
+        sampler: Any = batches.sampler if type(batches) is BatchSampler else batches
+        if isinstance(sampler, data.DistributedSampler):  # it may have been told its rank
+            sampler = copy.copy(sampler)
+            sampler.num_replicas, sampler.rank, sampler.seed = 1, 0, sampler.seed + seed
+            sampler.num_samples = sampler.total_size = len(sampler.dataset)
+        self._sampler = sampler
+        self.shuffles = not isinstance(sampler, data.SequentialSampler) and getattr(sampler, "shuffle", True)
+        # A pass may change the sampler, as a shuffle in place does. Checks look at the first epoch too, on some ranks
+        # and not after a resume, so that epoch is drawn once and kept.
+        self._first_epoch = self._blocks(0)
+
+    def count_rows(self) -> int | None:
+        """The rows in an epoch. None if the sampler has no length."""
+        if not isinstance(self._sampler, Sized):
+            return None
+        return sum(1 for _ in self.epoch(0)) if self._gives_batches else len(self._sampler)
+
+    def epoch(self, number: int) -> Iterator[int]:
+        if number > 0:
+            return chain.from_iterable(self._blocks(number))
+        self._first_epoch, blocks = tee(self._first_epoch)
+        return chain.from_iterable(blocks)
+
+    def _blocks(self, epoch: int) -> Iterator[np.ndarray]:
+        for number in count():
+            with cpu_random_state_kept():
+                block_seed = seed_cpu(self._seed, epoch, number)
+                if number == 0:
+                    _start_epoch(self._sampler, epoch, block_seed)
+                    indices = chain.from_iterable(self._sampler) if self._gives_batches else iter(self._sampler)
+                block = list(islice(indices, SAMPLER_BLOCK))
+            try:
+                rows = np.fromiter(map(operator.index, block), np.int64)
+            except TypeError:
+                raise BadInput(f"The DataLoader's sampler must give row numbers, not {block[0]!r:.80}.") from None
+            yield rows
+            if len(block) < SAMPLER_BLOCK:
+                return
+
+
+def _as_one_rank() -> AbstractContextManager[None]:
+    """Inside it, a DistributedSampler takes all the rows, and needs no process group. The loop deals the rows out."""
+    alone = SimpleNamespace(is_available=lambda: True, get_world_size=lambda: 1, get_rank=lambda: 0)
+    return patched(data.distributed, "dist", alone)
+
+
+def _start_epoch(sampler: Any, epoch: int, seed: int) -> None:
+    """Tells the sampler its epoch, and seeds the generators that it holds and the samplers that it wraps."""
+    if hasattr(sampler, "set_epoch"):
+        sampler.set_epoch(epoch)
+    for name, part in getattr(sampler, "__dict__", {}).items():
+        if isinstance(part, torch.Generator):
+            part.manual_seed(seed)
+        elif isinstance(part, random.Random | np.random.RandomState):
+            part.seed(seed)
+        elif isinstance(part, np.random.Generator):
+            part.bit_generator.state = type(part.bit_generator)(seed).state
+        elif isinstance(part, data.Sampler) or name == "sampler":
+            _start_epoch(part, epoch, seed)

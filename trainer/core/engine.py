@@ -40,12 +40,12 @@ class Engine(ABC):
     """
 
     def __init__(self, objective: Objective, train: Train, group: Group) -> None:
-        self.objective, self.train, self.group = objective, train, group
+        self.objective, self.train_config, self.group = objective, train, group
         self.model, self.settings = objective.model, objective.settings
         self.trainable = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
-        self.updates = 0  # the steps that were not skipped for a gradient norm that was not finite
+        self.updates = 0  # those applied; a step whose gradient norm is not finite is skipped
         self.skipped_in_a_row = 0
-        self.missed: Counter[str] = Counter()  # for each parameter, the updates in which it got no gradient
+        self.missed: Counter[str] = Counter()  # by parameter, the updates with no gradient, for Adam's step count
 
     # A step
 
@@ -53,7 +53,7 @@ class Engine(ABC):
     def micro_step(self, is_last: bool, is_filler: bool) -> AbstractContextManager[None]:
         """Surrounds one micro-batch's forward and backward pass.
 
-        A filler (see `MicroBatch.weight`) must leave BatchNorm's statistics alone.
+        A filler (see `MicroBatch`) must leave BatchNorm's statistics alone.
         """
 
     @abstractmethod
@@ -83,11 +83,14 @@ class Engine(ABC):
 
     @abstractmethod
     def read(self, name: str, slot: str) -> Tensor:
-        """A parameter's whole "weight" or one of its `slots`, in fp32 if it trains. It may be a view."""
+        """Gives every rank a parameter's whole master "weight", or one of its `slots`, in fp32 if it trains.
+
+        The tensor may be on the GPU or the CPU, and may be the engine's own memory: copy it to keep it past a step.
+        """
 
     @abstractmethod
     def write(self, name: str, slot: str, value: Tensor) -> None:
-        """The reverse of `read`."""
+        """The reverse of `read`, with the whole `value` on every rank. A "weight" sets the model's copy too."""
 
     @abstractmethod
     def other_state(self) -> Iterable[tuple[str, Any]]:
@@ -108,7 +111,12 @@ class Engine(ABC):
         """The parameters that checkpoints and the export hold."""
         return dict(self.model.named_parameters()) if self.objective.task.saves_frozen else self.trainable
 
-    def share_buffers(self) -> None:
+    def saved_buffers(self) -> dict[str, Tensor]:
+        """The buffers that checkpoints hold: all but those that were registered with `persistent=False`."""
+        persistent = self.model.state_dict(keep_vars=True)
+        return {name: buffer for name, buffer in self.model.named_buffers() if name in persistent}
+
+    def broadcast_buffers(self) -> None:
         """Gives every rank the first one's buffers, such as BatchNorm's statistics."""
         if self.group.size > 1:
             for buffer in self.model.buffers():

@@ -73,7 +73,7 @@ class Group:
         return tensor
 
     def on_first_rank(self, work: Callable[[], T]) -> T:
-        """Runs `work` once. Every rank gets its result, or fails with it."""
+        """All ranks call it, and only rank 0 runs `work`. Each gets a pickled copy of the result, or its error."""
         result: Any = None
         with failing_together(self), self.watchdog.long_task():
             if self.rank == 0:

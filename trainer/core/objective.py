@@ -1,5 +1,6 @@
 """A task's model and loss as one module, with autocast, activation checkpointing and torch.compile applied."""
 
+import shlex
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import MethodType
@@ -10,12 +11,12 @@ from torch import Tensor, nn
 
 from trainer.core import terminal
 from trainer.core.activations import recompute
-from trainer.core.compat import compile_graph, steers_compiler
 from trainer.core.config import Settings
 from trainer.core.errors import BadInput, first_line
 from trainer.core.precision import DTYPES, adapt_layers, narrowed
 from trainer.core.task import Task
 from trainer.core.torch_utils import map_tensors
+from trainer.core.utils import patched
 
 
 class Objective(nn.Module):
@@ -25,7 +26,7 @@ class Objective(nn.Module):
         super().__init__()
         self.task, self.model, self.settings, self.device = task, model, settings, device
         self.compute_dtype = DTYPES[settings.precision]
-        self._takes_gradients = False  # the loss calls autograd, as a gradient penalty does
+        self._calls_autograd = False  # the loss calls autograd, as a gradient penalty does
         adapt_layers(model, settings)
         compiler = Compiler()
         for block in task.checkpoint_blocks(model):
@@ -39,7 +40,7 @@ class Objective(nn.Module):
         if torch.is_grad_enabled():
             return self._sums(batch)
         # An evaluation runs without gradients. If that fails, the loss may call autograd itself, so try with them.
-        if not self._takes_gradients:
+        if not self._calls_autograd:
             try:
                 return self._sums(batch)
             except torch.OutOfMemoryError:
@@ -48,13 +49,14 @@ class Objective(nn.Module):
                 pass
         with torch.enable_grad():
             sums = self._sums(batch)
-        self._takes_gradients = True
+        self._calls_autograd = True
         return map_tensors(sums, Tensor.detach)
 
     def autocast(self) -> torch.autocast:
-        half = self.compute_dtype != torch.float32
+        if self.compute_dtype == torch.float32:
+            return torch.autocast(self.device.type, enabled=False)
         # Autocast's cache would hold a 16-bit copy of every weight, even under activation checkpointing.
-        return torch.autocast(self.device.type, self.compute_dtype if half else None, enabled=half, cache_enabled=False)
+        return torch.autocast(self.device.type, self.compute_dtype, cache_enabled=False)
 
     def _sums(self, batch: Any) -> dict[str, Any]:
         batch = map_tensors(batch, self._to_device)
@@ -90,8 +92,8 @@ def _needs_float64(tensor: Tensor) -> bool:
 
 def _as_scalars(sums: dict[str, Any]) -> dict[str, Tensor]:
     """Checks what `Task.loss` returned, and makes each sum an fp32 scalar. Only the loss keeps its graph."""
-    nothing = isinstance(sums.get("loss"), int | float) and sums["loss"] == 0  # Python's sum() of no terms
-    if not (nothing or isinstance(sums.get("loss"), Tensor)):
+    is_zero = isinstance(sums.get("loss"), int | float) and sums["loss"] == 0  # as Python's sum() of an empty list is
+    if not (is_zero or isinstance(sums.get("loss"), Tensor)):
         found = f"a dict of {list(sums)}" if "loss" not in sums else f"a {type(sums['loss']).__name__}"
         raise BadInput(f'Task.loss returned {found}. Return a scalar tensor, or a dict with one under "loss".')
     outputs = sums.get("outputs", 0)
@@ -125,15 +127,29 @@ class Compiler:
 
     def __call__(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         """The backend. Graphs that did compile stay so, since a checkpointed block must run the same way twice."""
+        from torch._dynamo import exc
+
         if not self._failed:
             try:
-                return compile_graph(graph, inputs)
+                return _compile_graph(graph, inputs)
+            except (exc.RestartAnalysis, exc.SkipFrame):  # these are torch.compile's own control flow, and no failure
+                raise
             except Exception as error:
-                if steers_compiler(error):
-                    raise
                 self._failed = True
                 terminal.warn(
                     f"torch.compile failed ({first_line(error):.300}). The run goes on without it. It needs a C++ "
                     "compiler, and Triton on a GPU. plan.compile=false skips the attempt."
                 )
         return graph.forward
+
+
+def _compile_graph(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    """Compiles both passes now, with Inductor. A failure during the backward pass would be too late to recover from."""
+    from torch._dynamo import lookup_backend
+    from torch._functorch import config
+    from torch.utils import cpp_extension
+
+    # Inductor leaves torch's own folder unquoted in the linker's command, where a space would split it.
+    quoted = patched(cpp_extension, "TORCH_LIB_PATH", shlex.quote(cpp_extension.TORCH_LIB_PATH))
+    with quoted, config.patch(force_non_lazy_backward_lowering=True):
+        return lookup_backend("inductor")(graph, inputs)

@@ -3,16 +3,15 @@
 import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from trainer.core.compat import whole_shape
 from trainer.core.config import SCHEDULES, Train
 from trainer.core.errors import BadInput, first_line
 from trainer.core.task import Task
+from trainer.core.torch_utils import whole_shape
 
 MOMENTS = ("exp_avg", "exp_avg_sq")  # AdamW's state: one fp32 tensor of each per parameter
 
@@ -26,8 +25,8 @@ def parameter_groups(
     decaying_first = sorted(model.named_parameters(), key=lambda named: not decays(*named))
     for name, parameter in decaying_first:
         if parameter.requires_grad and elements(parameter):
-            options = {"lr_scale": 1.0, "weight_decay": train.weight_decay * decays(name, parameter)}
-            options |= own.get(parameter, {})
+            weight_decay = train.weight_decay if decays(name, parameter) else 0.0
+            options = {"lr_scale": 1.0, "weight_decay": weight_decay} | own.get(parameter, {})
             alike.setdefault(repr(options), (options, []))[1].append(parameter)
     groups = []
     for options, parameters in alike.values():
@@ -49,9 +48,9 @@ def elements(parameter: Tensor) -> int:
 def split_into_groups(sizes: Iterable[int], limit: float) -> list[list[int]]:
     """Cuts `sizes` into consecutive groups that add up to at most `limit`. A larger size is a group of its own."""
     groups: list[list[int]] = []
-    room = -1.0
+    room = limit
     for size in sizes:
-        if size > room:
+        if size > room or not groups:
             groups.append([])
             room = limit
         groups[-1].append(size)
@@ -85,14 +84,14 @@ def _options_by_parameter(
 
 
 class Rates(NamedTuple):
-    of: Callable[[int], float]  # from the number of steps that are done, to the learning rate of the next
-    warnings: list[str]  # of settings that are not used
+    of_step: Callable[[int], float]  # the learning rate of a step, by its number from 1
+    warnings: list[str]  # about settings that are not used
 
 
 def learning_rates(task: Task, train: Train, steps: int) -> Rates:
-    """By `train.schedule`, or by the task's own scheduler.
+    """Each step's learning rate, from `train.schedule` or from the task's own scheduler.
 
-    That is run to its end beforehand, on a stand-in optimizer. So a checkpoint need hold none of its state.
+    A scheduler's rates are all computed here, on a stand-in optimizer, so that checkpoints need no scheduler state.
     """
     stand_in = torch.optim.AdamW([torch.zeros(1)], train.lr)
     group = stand_in.param_groups[0]
@@ -100,7 +99,7 @@ def learning_rates(task: Task, train: Train, steps: int) -> Rates:
     try:
         scheduler = task.lr_scheduler(stand_in, steps)
         if scheduler is None:
-            return Rates(partial(learning_rate, train, steps=steps), [])
+            return Rates(lambda number: learning_rate(train, number - 1, steps), [])
         _require_plain_step(scheduler)
         stand_in.step()  # or torch warns that the scheduler steps first
         rates = [float(group["lr"])]
@@ -121,7 +120,7 @@ def learning_rates(task: Task, train: Train, steps: int) -> Rates:
             f"Task.lr_scheduler also changes {' and '.join(changed)}, but only its rate is used. "
             "For OneCycleLR and CyclicLR, cycle_momentum=False says so."
         )
-    return Rates(rates.__getitem__, warnings)
+    return Rates(lambda number: rates[number - 1], warnings)
 
 
 def learning_rate(train: Train, done: int, steps: int) -> float:

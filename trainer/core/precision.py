@@ -5,16 +5,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from trainer.core import terminal
-from trainer.core.compat import tree_map_only
 from trainer.core.config import Settings
+from trainer.core.task import Task
 from trainer.core.torch_utils import wrap_forward
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm)
-# Autocast does not cast these layers' inputs on every device, and their kernels refuse fp32 beside 16-bit weights.
+# Autocast does not always cast these layers' inputs, and their kernels refuse fp32 beside 16-bit weights.
 UNCAST = (nn.RNNBase, nn.Bilinear, nn.EmbeddingBag, nn.AdaptiveLogSoftmaxWithLoss)
 
 
@@ -28,21 +29,33 @@ def narrowed(dtype: torch.dtype) -> torch.dtype:
     return {torch.float64: torch.float32, torch.complex128: torch.complex64}.get(dtype, dtype)
 
 
-def held_as(parameter: Tensor, settings: Settings, frozen_in_fp32: bool = False) -> torch.dtype:
+def held_as(parameter: Tensor, settings: Settings, task: Task) -> torch.dtype:
     """The dtype in which a run holds this parameter."""
     if not parameter.is_floating_point():
         return narrowed(parameter.dtype)
-    if not parameter.requires_grad and frozen_in_fp32:
+    if parameter.requires_grad:
+        return weight_dtype(settings)
+    if stays_in_fp32(parameter, task) and settings.zero_stage < 3:  # under ZeRO-3, a task cannot change a weight
         return torch.float32
-    if not parameter.requires_grad and parameter.ndim >= 2:
-        return DTYPES[settings.precision]  # a frozen matrix needs no master, and autocast would round it anyway
-    return weight_dtype(settings)
+    # A frozen matrix needs no master, and autocast would round it anyway.
+    return DTYPES[settings.precision] if parameter.ndim >= 2 else weight_dtype(settings)
 
 
-def place_parameters(model: nn.Module, settings: Settings, device: torch.device, frozen_in_fp32: bool = False) -> None:
-    """Casts the parameters and moves them to the device, one by one, so that no second whole copy ever exists."""
+def stays_in_fp32(frozen: Tensor, task: Task) -> bool:
+    """Whether a frozen weight is held in fp32 under mixed precision, because the task may go on changing it.
+
+    A moving average, as in MoCo, would lose its small updates in 16 bits.
+    """
+    if not task.saves_frozen:
+        return False
+    was_built_in_fp32 = frozen.dtype in (torch.float32, torch.float64)
+    return task.has_after_step or (was_built_in_fp32 and not task.static_graph)
+
+
+def place_parameters(model: nn.Module, settings: Settings, device: torch.device, task: Task) -> None:
+    """Casts the parameters and moves them to the GPU, one by one, so that no second whole copy ever exists."""
     for parameter in model.parameters():
-        dtype, layout = held_as(parameter, settings, frozen_in_fp32), torch.contiguous_format
+        dtype, layout = held_as(parameter, settings, task), torch.contiguous_format
         # A CPU tensor is copied, since it may be mapped from its file, or kept by `unrounded_weights`.
         parameter.data = parameter.data.to(device, dtype, copy=parameter.is_cpu, memory_format=layout)
     for layer in quantized_layers(model):
@@ -50,7 +63,7 @@ def place_parameters(model: nn.Module, settings: Settings, device: torch.device,
 
 
 def place_buffers(model: nn.Module, settings: Settings, device: torch.device) -> None:
-    """Moves the buffers to the device. They keep their dtype, unless the whole model is narrowed from 64 bits."""
+    """Moves the buffers to the GPU. They keep their dtype, unless the whole model is narrowed from 64 bits."""
     wide = any(p.dtype in (torch.float64, torch.complex128) for p in model.parameters())
     if wide:
         terminal.warn(f"The model has 64-bit weights, but it trains in {settings.precision}, with fp32 masters.")
@@ -59,34 +72,31 @@ def place_buffers(model: nn.Module, settings: Settings, device: torch.device) ->
             setattr(module, name, buffer.to(device, narrowed(buffer.dtype) if wide else None))
 
 
-def unrounded_weights(parameters: dict[str, nn.Parameter], settings: Settings) -> dict[str, Tensor]:
+def unrounded_weights(trainable: dict[str, nn.Parameter], settings: Settings) -> dict[str, Tensor]:
     """The loaded weights that a cast to 16 bits would round. The masters start from these exact values."""
-    return {name: p.data for name, p in parameters.items() if p.dtype != held_as(p, settings) != torch.float32}
+    if not settings.half_weights:
+        return {}
+    half = weight_dtype(settings)
+    return {name: p.data for name, p in trainable.items() if p.is_floating_point() and p.dtype != half}
 
 
 def adapt_layers(model: nn.Module, settings: Settings) -> None:
     """Lets torch's own layers run on any micro-batch, on any engine, and with 16-bit or 4-bit weights."""
     for module in model.modules():
-        _adapt(module, weight_dtype(settings))
+        if settings.half_weights and isinstance(module, NORMS):
+            wrap_forward(module, _accept_any_dtype)
+        if settings.half_weights and isinstance(module, UNCAST):
+            module.register_forward_pre_hook(_cast_inputs_to_weights, with_kwargs=True)
+        if isinstance(module, nn.modules.batchnorm._BatchNorm):
+            wrap_forward(module, _accept_one_value)
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            module.sparse = False  # AdamW's update is dense, and DDP would expect a sparse gradient
     compute_4_bit_in(model, DTYPES[settings.precision])
 
 
-def _adapt(module: nn.Module, dtype: torch.dtype) -> None:
-    if dtype != torch.float32 and isinstance(module, NORMS):
-        wrap_forward(module, _accept_any_dtype)
-    if dtype != torch.float32 and isinstance(module, UNCAST):
-        _narrow_inputs(module, dtype)
-    if isinstance(module, nn.modules.batchnorm._BatchNorm):
-        wrap_forward(module, _accept_one_value)
-    if isinstance(module, nn.Embedding | nn.EmbeddingBag):
-        module.sparse = False  # AdamW's update is dense, and DDP would expect a sparse gradient
-
-
-def _narrow_inputs(module: nn.Module, dtype: torch.dtype) -> None:
-    def narrow(_: nn.Module, args: Any, kwargs: Any) -> Any:
-        return tree_map_only(Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, (args, kwargs))
-
-    module.register_forward_pre_hook(narrow, with_kwargs=True)
+def _cast_inputs_to_weights(layer: nn.Module, args: Any, kwargs: Any) -> Any:
+    dtype = next(layer.parameters()).dtype
+    return tree_map_only(Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, (args, kwargs))
 
 
 def _accept_one_value(norm: nn.Module, forward: Callable[..., Tensor], inputs: Tensor) -> Tensor:

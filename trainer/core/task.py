@@ -22,14 +22,14 @@ class Rows(Protocol):
 
 
 class Task(ABC):
-    """What to train. A task knows nothing of engines, devices or precision."""
+    """What to train. A task knows nothing of engines, GPUs or precision."""
 
     size_unit = "rows"  # what `row_sizes` and `plan.micro_batch` count
     pads_rows = True  # `collate` pads, so every row of a micro-batch costs as much as its longest
     rows_interact = False  # a row's loss depends on the others in its batch, as a contrastive or batch Dice loss does
     loader_workers = 0  # processes that fetch, augment and collate rows ahead of the step; 0 uses the main process
     saves_frozen = True  # checkpoints and the export hold the frozen weights too
-    maps_weights = False  # build_model maps its weights from files, at no cost in host memory
+    maps_weights = False  # build_model maps its weights from files, at no cost in host RAM
     skeleton_bound: str | None = None  # if `build_skeleton` can only guess a size, the recipe key that sets it
 
     # True promises that every batch runs the same modules in one order, and that the model and `loss` edit no weight,
@@ -55,7 +55,7 @@ class Task(ABC):
     def loss(self, model: Any, batch: Any) -> Tensor | Mapping[str, Any]:
         """The loss SUMMED over the batch, or a dict of sums with a "loss".
 
-        The loop divides each sum by the step's `loss_terms`, by default its rows, and logs train/NAME or eval/NAME.
+        The loop divides each sum by the step's rows, or its `loss_terms`, and logs it as train/NAME or eval/NAME.
         """
 
     # Training
@@ -69,10 +69,10 @@ class Task(ABC):
         return None
 
     def after_step(self, model: Any, metrics: dict[str, Any]) -> Mapping[str, float] | None:
-        """Runs on every rank after the update and any evaluation, before a save. What it returns is logged.
+        """Runs on every rank after each step's update and scheduled evaluation, before a save. Its result is logged.
 
-        Keep state, such as a moving average of the weights, in the model's buffers: checkpoints hold those.
-        Under ZeRO-3 the weights are sharded, and cannot be read here.
+        Keep state, such as a moving average, in the model's buffers or frozen weights, since checkpoints hold those.
+        With `half_weights` it sees the 16-bit weights. ZeRO-3, which shards them, refuses a task that defines it.
         """
         return None
 
@@ -84,11 +84,6 @@ class Task(ABC):
     def may_edit_weights(self) -> bool:
         """Whether the task may change weights in place, as pruning does. The engine then copies that to the masters."""
         return self.has_after_step or not self.static_graph
-
-    @property
-    def frozen_in_fp32(self) -> bool:
-        """Frozen weights stay in fp32 if `after_step` may keep a moving average in them: 16 bits would lose updates."""
-        return self.has_after_step and self.saves_frozen
 
     def score(self, outputs: Any) -> Mapping[str, float]:
         """Metrics that are not sums, such as F1, from the "outputs" that `loss` returned for every evaluated row."""
@@ -116,7 +111,7 @@ class Task(ABC):
         return np.ones(len(dataset), dtype=np.int64)
 
     def loss_terms(self, dataset: Rows) -> Sequence[int] | np.ndarray:
-        """How many terms each row adds to the summed loss, such as its target tokens. The loop divides by the total."""
+        """Each row's number of targets, such as its supervised tokens. The loop divides the loss by a step's total."""
         return np.ones(len(dataset), dtype=np.int64)
 
     def row_keys(self, dataset: Rows) -> Sequence[Hashable] | np.ndarray | None:
@@ -140,15 +135,15 @@ class Task(ABC):
         return None
 
     def reading_bytes(self) -> int:
-        """The host memory that `dataset` takes while it runs, beyond what it keeps."""
+        """The host RAM that `dataset` takes while it runs, beyond what it keeps."""
         return 0
 
     def decoding_bytes(self) -> int:
-        """The host memory that fetching one row takes, as a large image does. The plan counts it for each worker."""
+        """The host RAM that fetching one row takes, as a large image does. The plan counts it for each worker."""
         return 0
 
     def loading_bytes(self) -> int:
-        """With `maps_weights`, the host memory that `build_model` takes for weights that it cannot map."""
+        """With `maps_weights`, the host RAM that `build_model` takes for weights that it cannot map."""
         return 0
 
     def lighter_settings(self) -> list[dict[str, Any]]:

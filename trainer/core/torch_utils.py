@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import importlib
+import logging
 import random
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager
@@ -14,9 +16,17 @@ import torch
 from torch import Tensor
 
 from trainer.core import terminal
-from trainer.core.errors import first_line
+from trainer.core.errors import BadInput, first_line
 
-pinning_failures: list[str] = []  # holds a run's first, so that it warns only once
+# bitsandbytes warns on import that it could not fetch a kernel for inference on the CPU, which is never used here.
+logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+
+pinning_failures: list[str] = []  # a run's first failure to pin, so that it warns only once
+
+
+def whole_shape(parameter: torch.Tensor) -> torch.Size:
+    """A parameter's shape, even while ZeRO-3 holds only a shard of it."""
+    return getattr(parameter, "ds_shape", parameter.shape)
 
 
 def wrap_forward(module: Any, wrapper: Callable[..., Any]) -> None:
@@ -63,6 +73,17 @@ def pinned(tensor: Tensor, pin: Callable[[Tensor], Tensor] = Tensor.pin_memory) 
                 every_rank=True,
             )
         return tensor
+
+
+def require_bitsandbytes(what: str) -> None:
+    try:
+        with torch.device("cpu"):  # it makes its tables as it is imported
+            importlib.import_module("bitsandbytes")
+    except Exception as error:  # it loads a binary for this machine's CUDA
+        raise BadInput(
+            f"{what} needs bitsandbytes, which cannot be imported ({first_line(error)}). "
+            "Install it with: pip install 'lean-trainer[quantize]'"
+        ) from None
 
 
 def seed_everything(*numbers: int) -> None:

@@ -60,6 +60,19 @@ def environment(values: Mapping[str, str | None]) -> Iterator[None]:
         become(before)
 
 
+@contextmanager
+def deepspeed_hidden() -> Iterator[None]:
+    """Keeps Accelerate from importing DeepSpeed, as it does whenever it or transformers unwraps a model."""
+    if "deepspeed" in sys.modules:
+        yield
+        return
+    sys.modules["deepspeed"] = None  # type: ignore[assignment]  # which is Python's way to say "not installed"
+    try:
+        yield
+    finally:
+        del sys.modules["deepspeed"]
+
+
 def swap(owner: Any, name: str, value: Any) -> Any:
     """Replaces an attribute for good, and returns the old value. It fails if there is none."""
     before = getattr(owner, name)

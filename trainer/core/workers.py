@@ -83,8 +83,9 @@ class Workers:
         if codes := [process.exitcode for process in self._processes if process.exitcode is not None]:
             code = codes[0]
             fate = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-            cure = "Host RAM may have run out: lower hardware.workers."
-            if code != -signal.SIGKILL:
+            if code == -signal.SIGKILL:
+                cure = "Host RAM may have run out: lower hardware.workers."
+            else:
                 cure = "Set hardware.workers=0 to see where it fails."
             raise TrainerError(f"A data worker {fate}. {cure}") from None
 
@@ -120,9 +121,8 @@ class Workers:
 class _Result:
     batch: Any = None
     pin: bool = False
-    error: TrainerError | None = (
-        None  # returned, since torch would add a traceback to the message of one that is raised
-    )
+    # An error is returned, since torch would add a traceback to the message of one that is raised.
+    error: TrainerError | None = None
 
     def pin_memory(self) -> "_Result":
         """torch's pinning thread calls it. A copy from pinned memory overlaps the GPU's work."""

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from trainer.core.compat import deepspeed_hidden
 from trainer.core.config import Settings, Train
 from trainer.core.engine import Engine
 from trainer.core.errors import BadInput
 from trainer.core.group import Group
 from trainer.core.objective import Objective
+from trainer.core.utils import deepspeed_hidden
 
 
 def start_engine(objective: Objective, train: Train, group: Group, deepspeed: dict[str, Any] | None = None) -> Engine:

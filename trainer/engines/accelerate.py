@@ -28,7 +28,7 @@ class AccelerateEngine(BaseEngine):
         super().__init__(objective, train, group)
         settings = objective.settings
         loaded = unrounded_weights(self.trainable, settings)
-        place_parameters(self.model, settings, group.device, objective.task.frozen_in_fp32)
+        place_parameters(self.model, settings, group.device, objective.task)
         self.optimizer = self._make_optimizer()
         self._allocate_state(list(self.trainable.values()), sharded=False)
         self._write_masters(loaded)
@@ -72,9 +72,10 @@ class AccelerateEngine(BaseEngine):
         norm = gradient_norm(p.grad for p in self.trainable.values() if p.grad is not None) / scale
         skipped = not math.isfinite(norm)
         if not skipped:
-            clipping = max(1.0, (norm + 1e-6) / self.train.clip) if self.train.clip else 1.0
+            clipping = max(1.0, (norm + 1e-6) / self.train_config.clip) if self.train_config.clip else 1.0
             self.optimizer.step(divisor=scale * clipping)
-        self._scale = self._scale and self._scale.after(overflow=skipped)
+        if self._scale:
+            self._scale = self._scale.after(overflow=skipped)
         # Dropping the gradients is faster than zeroing them, but under DDP they are views of its buckets.
         self.optimizer.zero_grad(set_to_none=self.group.size == 1)
         return norm
@@ -104,9 +105,8 @@ class AccelerateEngine(BaseEngine):
 
     def _write_masters(self, loaded: dict[str, Tensor]) -> None:
         """Sets the masters from the weights as they were loaded, before any rounding. Each is freed once it is used."""
-        if (
-            self.group.size > 1 and self.settings.half_weights
-        ):  # DDP copies the first rank's weights, but not its masters
+        # DDP copies the first rank's weights to the others, but not its masters, so all of those are sent here.
+        if self.group.size > 1 and self.settings.half_weights:
             for name, parameter in self.trainable.items():
                 loaded[name] = loaded.pop(name, parameter.data)
         while loaded:
@@ -121,7 +121,7 @@ class AccelerateEngine(BaseEngine):
 def make_accelerator(group: Group) -> Accelerator:
     """An Accelerator for this group, whatever `accelerate launch` has put in the environment."""
     own: dict[str, str | None] = {name: None for name in os.environ if name.startswith("ACCELERATE_")}
-    own |= {"NCCL_P2P_DISABLE": "1", "NCCL_IB_DISABLE": "1"}  # it demands these on an RTX 4090; NCCL is past them
+    own |= {"NCCL_P2P_DISABLE": "1", "NCCL_IB_DISABLE": "1"}  # it demands these on an RTX 4090, but NCCL has started
     own["OMP_NUM_THREADS"] = str(torch.get_num_threads())  # or it divides the threads among the ranks again
     own["LOCAL_RANK"] = str(group.device.index or 0) if group.size > 1 else "-1"
     own |= {"RANK": str(group.rank), "WORLD_SIZE": str(group.size), "LOCAL_WORLD_SIZE": str(group.local_size)}

@@ -10,16 +10,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from trainer.core import terminal
-from trainer.core.compat import require_bitsandbytes, whole_shape
 from trainer.core.config import Train
 from trainer.core.errors import BadInput, first_line, nearest
 from trainer.core.group import Group
-from trainer.core.torch_utils import map_tensors
+from trainer.core.torch_utils import map_tensors, require_bitsandbytes, whole_shape
 from trainer.core.utils import import_place, leaves
 from trainer.engines.paged_adamw import BLOCK, Lag, follow_edits
 
 NAMED = {"adamw": "torch.optim:AdamW", "adamw_8bit": "bitsandbytes.optim:AdamW8bit"}
-SHAPE, STEPS = (64, 512), 7  # large enough for 8-bit state, and long enough for RAdam to leave its start
+SHAPE, STEPS = (64, 512), 7  # of a trial: large enough for 8-bit state, and long enough for RAdam to warm up
 # These classes, and not their subclasses, are known to update each parameter without a look at any other.
 SEPARABLE = {
     getattr(torch.optim, name, None)
@@ -58,7 +57,8 @@ def traits(train: Train) -> Traits:
         raise BadInput(f"train.optimizer_args.{name} is the recipe's own key. Set train.{name} instead.")
     arguments = {key: tuple(value) if isinstance(value, list) else value for key, value in train.optimizer_args.items()}
     build = partial(_find(train.optimizer), **arguments)
-    if (key := (build.func, repr(arguments))) not in _learnt:
+    key = build.func, repr(arguments)
+    if key not in _learnt:
         try:
             with torch.random.fork_rng([]):
                 _learnt[key] = _learn(build, train.optimizer.lower())
@@ -129,7 +129,7 @@ def _trial(build: partial[Optimizer], cut: Callable[[Tensor], Any], together: bo
     weights = weights * 1e-6
     scale = torch.logspace(-2, 0, weights.numel()).view_as(weights)  # so that no two parts have one norm
     parts = [part.clone().requires_grad_() for part in cut(weights)]
-    optimizers = [build(each, lr=1.0) for each in ([parts] if together else [[part] for part in parts])]
+    optimizers = [build(parts, lr=1.0)] if together else [build([part], lr=1.0) for part in parts]
     for noise in noises:
         for part, gradient in zip(parts, cut((1 + noise) * scale), strict=True):
             part.grad = gradient.clone()
@@ -176,25 +176,23 @@ class AnyOptimizer(Optimizer):
         self._loaded: dict[str, Any] = {}
 
     def allocate(self, places: Mapping[str, Place | None], lr: float, sharded: bool) -> None:
-        self._sharded, self._flat = sharded and self._group.size > 1, sharded or self._traits.known_elementwise
+        self._sharded = sharded and self._group.size > 1
+        self._flat = sharded or self._traits.known_elementwise  # the optimizer is given flat views of the weights
         members: dict[str, list[Part]] = {}
         no_matrices = []
         for name, options in self._options.items():
             if place := places[name]:
                 weight = self._view(place.tensor, place)
                 master = weight.float() if weight.itemsize == 2 else weight
-                self._parts[place.tensor] = part = Part(name, place, options, master.requires_grad_())
+                part = Part(name, place, options, master.requires_grad_())
+                self._parts[place.tensor] = part
                 if self._traits.matrices_only and weight.ndim != 2:
                     no_matrices.append(name)
                 alone = sharded or self._traits.separable or name in no_matrices
                 members.setdefault(name if alone else ALL, []).append(part)
         for name, parts in members.items():
-            alike: dict[str, list[Part]] = {}
-            for part in parts:
-                alike.setdefault(repr(part.options), []).append(part)
-            groups = [{"params": [part.master for part in each], **each[0].options} for each in alike.values()]
             build = torch.optim.AdamW if name in no_matrices else self._traits.build
-            self._instances[name] = build(groups, lr=lr), [part for each in alike.values() for part in each]
+            self._instances[name] = _instance(build, parts, lr)
         if no_matrices:
             count = terminal.counted(len(no_matrices), "parameters")
             terminal.warn(f"train.optimizer takes only matrices, so AdamW updates {count}, such as {no_matrices[0]}.")
@@ -278,17 +276,20 @@ class AnyOptimizer(Optimizer):
 
     def _gather(self, name: str, own: Any) -> Any:
         """One parameter's whole `state_dict`, from the shards that the ranks hold."""
-        outlines = self._group.gather(map_tensors(own, lambda t: (t[:0] if t.ndim else t).to("cpu", copy=True)))
+        # A rank may hold no part of this parameter, so it learns the state's structure from one that does.
+        emptied = map_tensors(own, lambda t: (t[:0] if t.ndim else t).to("cpu", copy=True))
+        outline = next(filter(None, self._group.gather(emptied)))
         pieces = (leaf for leaf in leaves(own) if isinstance(leaf, Tensor) and leaf.ndim)
 
         def assemble(like: Tensor) -> Tensor:
             whole = like.new_zeros(self._sizes[name], device=self._group.device)
             if (piece := next(pieces, None)) is not None:
-                whole[self._instances[name][1][0].place.offset :][: len(piece)] = piece
+                _, (part,) = self._instances[name]
+                whole[part.place.offset :][: len(piece)] = piece
             torch.distributed.all_reduce(whole)
             return whole
 
-        return map_tensors(next(filter(None, outlines)), lambda t: assemble(t) if t.ndim else t)
+        return map_tensors(outline, lambda t: assemble(t) if t.ndim else t)
 
     def _view(self, tensor: Any, place: Place) -> Tensor:
         # A scalar parameter is made flat too, or under ZeRO its stored state could not be told from a step count.
@@ -301,6 +302,15 @@ class AnyOptimizer(Optimizer):
     def _follow_weight(self, part: Part) -> None:
         if part.place.tensor.dtype != part.master.dtype:
             follow_edits(part.master.detach(), self._view(part.place.tensor, part.place))
+
+
+def _instance(build: Callable[..., Optimizer], parts: list[Part], lr: float) -> tuple[Optimizer, list[Part]]:
+    """An optimizer with a group for each set of options, and `parts` in the order in which it numbers them."""
+    by_options: dict[str, list[Part]] = {}
+    for part in parts:
+        by_options.setdefault(repr(part.options), []).append(part)
+    groups = [{"params": [part.master for part in alike], **alike[0].options} for alike in by_options.values()]
+    return build(groups, lr=lr), [part for alike in by_options.values() for part in alike]
 
 
 def _members(state: dict[str, Any]) -> list[list[int]]:

@@ -92,7 +92,7 @@ class BaseEngine(Engine):
         return {name: p.grad for name, p in self.trainable.items() if p.grad is not None}
 
     def _make_optimizer(self, most_elements: float = math.inf) -> PagedAdamW | AnyOptimizer:
-        train, kind = self.train, traits(self.train)
+        train, kind = self.train_config, traits(self.train_config)
         groups = parameter_groups(self.objective.task, self.model, train, kind.group_options, most_elements)
         if not kind.pages:
             return AnyOptimizer(groups, kind, self.trainable, self.group)
@@ -106,7 +106,7 @@ class BaseEngine(Engine):
             self.optimizer.allocate(stepped, self.settings.paged_share, self.settings.pin_memory)
         else:
             places = {name: self._locate(parameter) for name, parameter in self.trainable.items()}
-            self.optimizer.allocate(places, self.train.lr, sharded)
+            self.optimizer.allocate(places, self.train_config.lr, sharded)
 
     def _lags(self, unreached: set[str]) -> dict[Tensor, list[Lag]]:
         """For Adam's bias correction: the parameters that skip this update, or have skipped some before."""

@@ -38,11 +38,14 @@ class Carry:
         self._in_use: set[Any] = set()  # the totals that hold a part of this step
 
     def before_micro_batch(self, running_sums: Callable[[], dict[Any, Tensor]], is_last: bool) -> None:
-        done, self._done = self._done, 0 if is_last else self._done + 1
-        if is_last and self._in_use:
-            self._take_back(running_sums())
-        elif not is_last and done and self._every and done % self._every == 0:
+        if is_last:
+            if self._in_use:
+                self._take_back(running_sums())
+            self._done = 0
+            return
+        if self._every and self._done and self._done % self._every == 0:
             self._set_aside({key: tensor for key, tensor in running_sums().items() if tensor.itemsize == 2})
+        self._done += 1
 
     def _set_aside(self, sums: dict[Any, Tensor]) -> None:
         new = [key for key in sums if key not in self._totals]
@@ -87,7 +90,8 @@ def graph_nodes(loss: Tensor) -> Iterator[Any]:
     """Each node of the autograd graph behind `loss`."""
     waiting, seen = [loss.grad_fn], set[Any]()
     while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
+        node = waiting.pop()
+        if node is not None and node not in seen:
             seen.add(node)
             waiting += [child for child, _ in node.next_functions]
             yield node
@@ -129,10 +133,13 @@ class _AddingLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        (rows,), weight, d_weight = ctx.saved_tensors, ctx.layer.weight, None
+        (rows,) = ctx.saved_tensors
+        weight = ctx.layer.weight
         if weight.grad is None:
             d_weight = d_outputs.T @ rows
         else:
+            d_weight = None
             weight.grad.addmm_(d_outputs.T, rows)
         d_rows = d_outputs @ weight if ctx.needs_input_grad[0] else None
-        return d_rows, d_weight, d_outputs.sum(0) if ctx.needs_input_grad[2] else None, None
+        d_bias = d_outputs.sum(0) if ctx.needs_input_grad[2] else None
+        return d_rows, d_weight, d_bias, None

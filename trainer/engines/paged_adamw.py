@@ -28,7 +28,7 @@ class Piece(NamedTuple):
 
 
 class Update(NamedTuple):
-    """What the kernel needs to update one piece, all on the weight's device."""
+    """What the kernel needs to update one piece, all on the GPU."""
 
     piece: Piece
     master: Tensor
@@ -64,7 +64,7 @@ class PagedAdamW(torch.optim.Optimizer):
         self._pager: paging.Pager | None = None
         self._paged: set[Tensor] = set()
         self._lags: Mapping[Tensor, list[Lag]] = {}
-        self._rebound = False  # the pieces may be cut differently than in the last step
+        self._recut = False  # the pieces may be cut differently than in the last step
 
     def allocate(self, parameters: Sequence[Tensor], paged_share: float = 0.0, pin: bool = False) -> None:
         """Makes the state. `__init__` cannot, since ZeRO first replaces the parameters with its own shards."""
@@ -90,7 +90,7 @@ class PagedAdamW(torch.optim.Optimizer):
 
     def prepare(self, lr: float, updates: int, lags: Mapping[Tensor, list[Lag]]) -> None:
         """Before each `step`: its learning rate, the number of updates so far, and the spans that have missed some."""
-        self._rebound = self._rebound or bool(lags or self._lags)
+        self._recut = self._recut or bool(lags or self._lags)
         self._lags = lags
         for group in self.param_groups:
             group["lr"] = lr * group["lr_scale"]
@@ -100,13 +100,13 @@ class PagedAdamW(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: None = None, divisor: float = 1.0) -> None:  # type: ignore[override]
         """The kernel divides the gradients by `divisor` as it reads them, which unscales and clips them for free."""
-        if self._rebound:  # the pager knows a copy in flight by where it starts
+        if self._recut:  # the pager knows a copy in flight by where it starts
             self.finish_copies()
-            self._rebound = False
+            self._recut = False
         for group in self.param_groups:
             parameters = [p for p in group["params"] if p.grad is not None]
             for chunk in self._chunks(parameters):
-                with self._states_on_device(chunk) as states:
+                with self._states_on_gpu(chunk) as states:
                     self._update(group, chunk, states, divisor)
             for parameter in parameters:
                 self.state[parameter]["step"] += 1
@@ -116,7 +116,7 @@ class PagedAdamW(torch.optim.Optimizer):
         self.finish_copies()
         state, weight = self.state[parameter], _flat(parameter)
         if slot == "weight" and weight.itemsize == 2:
-            flat = torch.empty(len(weight))  # in host RAM, since the device may be full
+            flat = torch.empty(len(weight))  # in host RAM, since the GPU may be full
             for piece in self._pieces(parameter):
                 beside = {name: part.cpu() for name, part in self._state(piece).items() if name not in MOMENTS}
                 rounded = weight[piece.span].cpu()
@@ -196,7 +196,7 @@ class PagedAdamW(torch.optim.Optimizer):
 
     def _chunks(self, parameters: list[Tensor]) -> list[list[Piece]]:
         """Groups pieces into updates. Those on the GPU are spread among the paged, so work overlaps the copies."""
-        placed = []
+        placed = []  # each chunk, after how far it is through those of its kind
         for paged in (True, False):
             pieces = [piece for p in parameters if (p in self._paged) == paged for piece in self._due_pieces(p)]
             runs = split_into_groups([paging.aligned(span.stop - span.start) for _, span, _ in pieces], self._chunk)
@@ -223,7 +223,7 @@ class PagedAdamW(torch.optim.Optimizer):
         return {slot: self.state[parameter][slot][span] for slot in self._dtypes(parameter)}
 
     @contextmanager
-    def _states_on_device(self, chunk: list[Piece]) -> Iterator[list[dict[str, Tensor]]]:
+    def _states_on_gpu(self, chunk: list[Piece]) -> Iterator[list[dict[str, Tensor]]]:
         states = list(map(self._state, chunk))
         if self._pager and chunk[0].parameter in self._paged:
             with self._pager.staged([tensor for state in states for tensor in state.values()]) as copies:

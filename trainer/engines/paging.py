@@ -23,9 +23,10 @@ def power_of_two(least: int) -> int:
     return 1 << (max(least, 1) - 1).bit_length()
 
 
-def choose_paged(sizes: Sequence[int], share: float) -> list[bool]:
-    """Which tensors go to host RAM, so that at least that fraction of `sizes` does. The largest stay on the GPU."""
-    room, paged = (1 - share) * sum(sizes), [True] * len(sizes)
+def choose_paged(sizes: Sequence[int], fraction: float) -> list[bool]:
+    """Which tensors go to host RAM, so that at least this fraction of `sizes` does. The largest stay on the GPU."""
+    room = (1 - fraction) * sum(sizes)
+    paged = [True] * len(sizes)
     for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
         if sizes[index] <= room:
             room -= sizes[index]
@@ -37,7 +38,8 @@ def pack_blocks(sizes: Sequence[int]) -> tuple[list[int], list[tuple[int, int]]]
     """The bytes of the blocks that hold `sizes`, and the (block, offset) of each."""
     capacities: list[int] = []
     used: list[int] = []
-    places, left = [(0, 0)] * len(sizes), sum(sizes)
+    places = [(0, 0)] * len(sizes)
+    left = sum(sizes)
     for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
         size = sizes[index]
         block = next((block for block, taken in enumerate(used) if taken + size <= capacities[block]), len(used))
@@ -78,8 +80,9 @@ class Pager:
 
     @contextmanager
     def staged(self, homes: list[Tensor]) -> Iterator[list[Tensor]]:
-        """Device copies of the flat tensors `homes`, which get back what the block does to the copies."""
-        main, (buffer, free) = self._api.current_stream(), self._staging.popleft()
+        """GPU copies of the flat tensors `homes`, which get back what the block does to the copies."""
+        main = self._api.current_stream()
+        buffer, free = self._staging.popleft()
         copies, offset = [], 0
         for home in homes:
             copies.append(_view(buffer, offset, len(home), home.dtype))
@@ -87,7 +90,8 @@ class Pager:
 
         for event in {free, *(self._written.get(home.data_ptr(), free) for home in homes)}:
             event.wait(self._inbound)
-        self._copy(homes, copies, self._inbound).wait(main)
+        arrived = self._copy(homes, copies, self._inbound)
+        arrived.wait(main)
         yield copies
         self._event(main).wait(self._outbound)
         written = self._copy(copies, homes, self._outbound)

@@ -40,7 +40,7 @@ class MemoryMonitor:
     def find_cures(self, loader: BatchLoader, model: nn.Module) -> None:
         """A micro-batch cannot be smaller than the largest row, and splitting rows that interact changes the result."""
         largest_row = int(loader.sizes.max())
-        used = min(self.plan.micro_batch, largest_row * math.ceil(loader.train.batch_size / self.group.size))
+        used = min(self.plan.micro_batch, largest_row * math.ceil(loader.train_config.batch_size / self.group.size))
         if used > largest_row and not loader.task.rows_interact:
             self._cures.append(f"plan.micro_batch={max(used // 2, largest_row)}")
         if not self.plan.checkpointing and loader.task.checkpoint_blocks(model):

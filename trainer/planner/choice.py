@@ -9,13 +9,13 @@ from torch import nn
 
 from trainer import recipe
 from trainer.config import Config
-from trainer.core.compat import whole_shape
 from trainer.core.config import Settings
 from trainer.core.data import Split, read_row
 from trainer.core.errors import BadInput, DoesNotFit
 from trainer.core.group import Group
 from trainer.core.precision import DTYPES
 from trainer.core.task import Task
+from trainer.core.torch_utils import whole_shape
 from trainer.planner.layouts import layout_of
 from trainer.planner.plan import Plan, refusal, show_plan
 from trainer.planner.profile import Profile

@@ -8,17 +8,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 from torch.autograd.graph import get_gradient_edge
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from trainer.core.errors import BadInput
 from trainer.core.torch_utils import map_tensors
-from trainer.planner import compat
-from trainer.planner.compat import FakeTensor, FakeTensorMode, TorchDispatchMode, in_kernel_invocation_manager
 
 aten = torch.ops.aten
+# A dispatch mode sees these private kernels, and not the public functions that call them.
+ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu
+ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward
+FUSED_ENCODER_LAYER, FUSED_MULTI_HEAD = aten._transformer_encoder_layer_fwd, aten._native_multi_head_attention
+
 MOST_REAL_FLOPS = 1e9  # a real operation with more FLOPs than this is not computed
 HALVES = (torch.float16, torch.bfloat16)
 ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
@@ -30,14 +35,14 @@ INDEXED = {aten.index_add, aten.index_add_, aten.index_put, aten.index_put_, ate
 # The place of the left operand among the arguments. The right one follows it.
 PRODUCTS = {aten.mm: 0, aten.bmm: 0, aten.addmm: 1, aten.addmm_: 1, aten.baddbmm: 1, aten.baddbmm_: 1}
 CONVOLUTIONS = {aten.convolution, aten.convolution_backward}
-MULTIPLYING = {*PRODUCTS, *CONVOLUTIONS, compat.GROUPED_PRODUCT}
-COSTLY = {*PRODUCTS, *CONVOLUTIONS, compat.ATTENTION, compat.ATTENTION_BACKWARD}
+MULTIPLYING = {*PRODUCTS, *CONVOLUTIONS, aten._grouped_mm}
+COSTLY = {*PRODUCTS, *CONVOLUTIONS, ATTENTION, ATTENTION_BACKWARD}
 # By name, since they exist only once their modules are imported.
 TO_HOST, FROM_HOST = "lean_trainer::to_host", "lean_trainer::from_host"
 QUANTIZED_PRODUCT = "bitsandbytes::gemm_4bit"
 DEQUANTIZERS = {"bitsandbytes::dequantize_4bit", "bitsandbytes::dequantize_blockwise"}
 VIEWS = {aten.alias, aten.detach, aten.expand, aten.permute, aten.select, aten.slice, aten.split, aten.split_with_sizes}
-VIEWS |= {aten.squeeze, aten.t, aten.transpose, aten.unbind, aten.unsqueeze, aten.view, compat.UNSAFE_VIEW}
+VIEWS |= {aten.squeeze, aten.t, aten.transpose, aten.unbind, aten.unsqueeze, aten.view, aten._unsafe_view}
 CPU = torch.device("cpu")
 IN_PLACE = "in place"
 PLAIN = (int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
@@ -51,17 +56,17 @@ def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     _require_one_dtype(op, args)
     if is_fake and op is aten.mkldnn_rnn_layer and args[-1]:
         return (*func(*args, **kwargs)[:3], args[0].new_empty(_lstm_bytes(args[0], args[10]), dtype=torch.uint8))
-    if is_fake and op is compat.GROUPED_PRODUCT:  # fake tensors support it only in bf16
+    if is_fake and op is aten._grouped_mm:  # fake tensors support it only in bf16
         return func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(args[0].dtype)
     if op in COSTLY and not any(isinstance(tensor, FakeTensor) for tensor in tensors_in(args)):
         meta_args, meta_kwargs = map_tensors((args, kwargs), lambda tensor: tensor.to("meta"))
         shapes = func(*meta_args, **meta_kwargs)
         if work_of(func, args, kwargs, shapes).flops > MOST_REAL_FLOPS:
-            return args[0] if compat.mutates(func) else map_tensors(shapes, _noise_like)
+            return args[0] if func._schema.is_mutable else map_tensors(shapes, _noise_like)
     if op in MULTIPLYING and not is_fake and (dtype := args[1].dtype) in HALVES:
         # A CPU with no 16-bit arithmetic would take a hundred times as long.
         result = func(*map_tensors(args, lambda t: t.float() if t.dtype in HALVES else t), **kwargs)
-        return args[0].copy_(result) if compat.mutates(func) else map_tensors(result, lambda t: t.to(dtype))
+        return args[0].copy_(result) if func._schema.is_mutable else map_tensors(result, lambda t: t.to(dtype))
     return func(*args, **kwargs)
 
 
@@ -109,7 +114,7 @@ class QuickFakes(FakeTensorMode):
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         # Any result of a fake tensor is fake too, so one that outlived its trace would spread through the run.
-        if not self._is_tracing and not (compat.mutates(func) and isinstance(args[0], FakeTensor)):
+        if not self._is_tracing and not (func._schema.is_mutable and isinstance(args[0], FakeTensor)):
             raise BadInput(
                 "Your code kept a tensor from planning, which has no values, in a place from which it could not be "
                 "taken back. Keep it in a buffer of the model, or in an attribute of the task."
@@ -138,7 +143,7 @@ class QuickFakes(FakeTensorMode):
 
 def _to_remember(func: Any, args: Any, result: Any) -> Any:
     """What to cache: the form of a new tensor, or that the operation works in place. None caches nothing."""
-    if compat.mutates(func):
+    if func._schema.is_mutable:
         return IN_PLACE if result is args[0] and torch.Tag.inplace_view not in func.tags else None
     if func.is_view or not _is_ordinary(result) or result.untyped_storage().nbytes() != result.nbytes:
         return None
@@ -219,10 +224,10 @@ def workspace(func: Any, args: Any, kwargs: dict[str, Any], made: float, on_gpu:
         return args[0].nbytes  # a CPU rounds its result to 16 bits from an fp32 copy
     if op is aten.mkldnn_rnn_layer_backward:  # the gradients of the four gates
         return 4 * args[7].nbytes
-    if op is compat.FUSED_ENCODER_LAYER:
+    if op is FUSED_ENCODER_LAYER:
         feed_forward = 2 * args[0].nbytes * (1 + len(args[14]) / args[1])
         return max(feed_forward, _fused_attention(args[0], args[2], args[18:19], on_gpu))
-    if op is compat.FUSED_MULTI_HEAD:
+    if op is FUSED_MULTI_HEAD:
         return _fused_attention(args[0], args[4], args[9:10], on_gpu)
     return 0
 
@@ -253,7 +258,7 @@ class Work:
 def work_of(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Work:
     """The work of one operation, which must not be a view."""
     op = func.overloadpacket
-    if op in ALLOCATIONS or op is compat.UNSAFE_VIEW or torch.Tag.inplace_view in func.tags:
+    if op in ALLOCATIONS or op is aten._unsafe_view or torch.Tag.inplace_view in func.tags:
         return Work()
     if func.name() == TO_HOST:
         return Work(kernels=1, offloaded=args[0].nbytes, offloads=1)
@@ -261,9 +266,9 @@ def work_of(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Work:
         return Work(kernels=1)
     if func.name() == QUANTIZED_PRODUCT:  # it dequantizes the scales, shifts them, and dequantizes the weight first
         return Work(2 * args[0].numel() * args[2][0], kernels=4)
-    if op is compat.ATTENTION:
+    if op is ATTENTION:
         return _attention(args[:3], causal=any(args[4:5]))
-    if op is compat.ATTENTION_BACKWARD:
+    if op is ATTENTION_BACKWARD:
         return _attention(args[1:4], causal=args[7], passes=2.5)  # it computes the scores again
     if op is aten.convolution:
         return _convolution(args[0], args[1], result, transposed=args[6], groups=args[8])
@@ -280,6 +285,11 @@ def work_of(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Work:
     return Work(kernels=1, traffic=first + others + written)
 
 
+def storage_id(storage: torch.UntypedStorage) -> int:
+    """Identifies a storage. A fake or meta one has no data pointer to use for that."""
+    return storage._cdata
+
+
 def tensors_in(value: Any) -> list[Tensor]:
     """The dense tensors among an operation's arguments or results."""
     if isinstance(value, list | tuple):
@@ -291,7 +301,7 @@ def _flops(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> float:
     if op in PRODUCTS:
         left, right = args[PRODUCTS[op] :][:2]
         return 2 * left.numel() * right.shape[-1]
-    if op is compat.GROUPED_PRODUCT:  # with two matrices, the groups divide the side that is summed over
+    if op is aten._grouped_mm:  # with two matrices, the groups divide the side that is summed over
         left, right = args[:2]
         return 2 * left.numel() * right.shape[-1] / (len(left) if left.ndim > right.ndim else 1)
     if op in (aten.mkldnn_rnn_layer, aten.mkldnn_rnn_layer_backward):

@@ -15,7 +15,7 @@ import torch
 
 from trainer.config import Config
 from trainer.core.activations import PIECE_BYTES
-from trainer.core.checkpoint import SHARD_BYTES
+from trainer.core.checkpoint import PART_BYTES
 from trainer.core.config import GIB, Settings
 from trainer.core.optimizer import in_steps, split_into_groups
 from trainer.core.precision import DTYPES, weight_dtype
@@ -64,7 +64,7 @@ class PlannedRun:
         self.trainable = sum(profile.trainable) + profile.complex_elements  # a complex weight is two real ones
         self.largest = max(profile.trainable)
         self.frozen = sum(profile.frozen)
-        self.frozen_bytes = self.frozen * (4 if profile.task.frozen_in_fp32 else self.width)
+        self.frozen_bytes = self.width * self.frozen + (4 - self.width) * profile.frozen_in_fp32
         # The optimizer's bytes for a parameter, without its master. Beside Muon, AdamW updates all but the matrices.
         own = profile.matrix_elements / self.trainable if optimizer.matrices_only else 1
         self.state_bytes = own * optimizer.state_bytes + (1 - own) * ADAMW_BYTES
@@ -310,7 +310,7 @@ def _count_fp32_sums(run: PlannedRun, host: Footprint, elements: float) -> None:
 
 def _count_saving(run: PlannedRun, host: Footprint, largest_width: int) -> None:
     """The first rank fills a file's worth of tensors before it writes them, and copies the largest tensor."""
-    held = min(SHARD_BYTES, 4 * run.trainable) + largest_width * run.largest
+    held = min(PART_BYTES, 4 * run.trainable) + largest_width * run.largest
     host.during("saving", buffers=held / run.machine.ranks_per_machine)
 
 

@@ -13,16 +13,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.conv import _ConvNd
 
 from trainer.core.config import GIB, Settings
-from trainer.core.data import Split, read_row
+from trainer.core.data import STREAM_BLOCK, Split, read_row
 from trainer.core.errors import TrainerError
-from trainer.core.precision import weight_dtype
-from trainer.core.streams import STREAM_BLOCK
+from trainer.core.precision import stays_in_fp32, weight_dtype
 from trainer.core.task import Rows
 from trainer.core.torch_utils import random_state_kept
 from trainer.core.utils import leaves
-from trainer.planner import compat
 from trainer.planner.skeleton import build_skeleton
 from trainer.planner.trace import Cost
 from trainer.planner.tracer import BOUNDED, TRACED, Collate, DryRun, Tracer, batch_bytes, elements_of, traced_settings
@@ -85,7 +85,9 @@ class Profile:
         trained = [p for p in model.parameters() if p.requires_grad]
         packed = [p for p in model.parameters() if quantized.is_quantized(p)]
         self.trainable = [p.numel() for p in trained]
-        self.frozen = [p.numel() for p in model.parameters() if not (p.requires_grad or quantized.is_quantized(p))]
+        frozen = [p for p in model.parameters() if not (p.requires_grad or quantized.is_quantized(p))]
+        self.frozen = [p.numel() for p in frozen]
+        self.frozen_in_fp32 = sum(p.numel() for p in frozen if stays_in_fp32(p, self.task))
         self.quantized = list(map(quantized.element_count, packed))  # frozen too, in 4 bits
         self.quantized_bytes = sum(map(quantized.stored_bytes, packed))
         self.complex_elements = sum(p.numel() for p in trained if p.is_complex())  # each is two numbers
@@ -95,10 +97,11 @@ class Profile:
         self.largest_untied = max((p.numel() for p in trained if uses[id(p)] == 1), default=0)
 
         modules = list(model.modules())
-        self.has_batch_norm = any(isinstance(m, compat.BatchNorm) for m in modules)
+        self.has_batch_norm = any(isinstance(m, _BatchNorm) for m in modules)
         transformers = sys.modules.get("transformers.modeling_utils")  # importing it would take seconds
         self.from_transformers = any(transformers and isinstance(m, transformers.PreTrainedModel) for m in modules)
-        self.is_compiled = any(map(compat.is_compiled, modules))
+        # torch.compile(module) wraps a module, and module.compile() changes it in place.
+        self.is_compiled = any(hasattr(m, "_orig_mod") or m._compiled_call_impl for m in modules)
         self.largest_module = max(sum(p.numel() for p in m.parameters(recurse=False)) for m in modules)
         self.blocks = Counter(type(block).__name__ for block in self._dry_run.blocks)
 
@@ -264,10 +267,10 @@ def _estimate(model: nn.Module, recomputed: list[nn.Module], one_row: Any, rows:
     layers = _layers(model)
     positions = rows * _positions(layers[0], max((tensor.numel() for tensor in inputs), default=1))
     # Later convolutions have more channels but fewer positions, so each is counted like the first.
-    channels = next((layer.out_channels for layer in layers if isinstance(layer, compat.Convolution)), 0)
+    channels = next((layer.out_channels for layer in layers if isinstance(layer, _ConvNd)), 0)
 
     def widths(module: nn.Module) -> list[int]:
-        return [channels if isinstance(layer, compat.Convolution) else _width(layer) for layer in _layers(module)]
+        return [channels if isinstance(layer, _ConvNd) else _width(layer) for layer in _layers(module)]
 
     blocks = [widths(block) for block in recomputed]
     dropped = [sum(block) - min(block, default=0) for block in blocks]
@@ -293,6 +296,6 @@ def _width(layer: nn.Module) -> int:
 def _positions(first: Any, elements: int) -> int:
     if isinstance(first, nn.Embedding):
         return elements
-    if isinstance(first, compat.Convolution):
+    if isinstance(first, _ConvNd):
         return math.ceil(elements / first.in_channels / math.prod(first.stride))
     return math.ceil(elements / max(1, math.prod(next(first.parameters()).shape[-1:])))

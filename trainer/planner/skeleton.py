@@ -15,11 +15,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
 
 from trainer.core.errors import BadInput
 from trainer.core.task import Task
 from trainer.core.torch_utils import random_state_kept, seed_everything
-from trainer.planner import compat
+from trainer.planner.kernels import storage_id
 from trainer.tasks.quantized import is_quantized
 
 LARGE = 256  # a container with more items holds data, and is not looked into
@@ -81,7 +82,7 @@ def _refuse_shared_memory(model: nn.Module) -> None:
     by_storage: dict[int, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if tensor.layout == torch.strided and tensor.numel():
-            by_storage[compat.storage_id(tensor.untyped_storage())][name] = tensor
+            by_storage[storage_id(tensor.untyped_storage())][name] = tensor
     for tensors in (group for group in by_storage.values() if len(group) > 1):
         names = sorted(tensors, key=lambda name: not tensors[name].requires_grad)
         size = max(tensor.untyped_storage().nbytes() // tensor.itemsize for tensor in tensors.values())
@@ -217,7 +218,7 @@ def _lacks_values(values: Iterable[Any]) -> bool:
         value = waiting.pop()
         kind = type(value)
         if issubclass(kind, Tensor):
-            if issubclass(kind, compat.FakeTensor) or value.is_meta:
+            if issubclass(kind, FakeTensor) or value.is_meta:
                 return True
         elif id(value) not in seen and not issubclass(kind, type | ModuleType | FunctionType | FrameType):
             seen[id(value)] = value

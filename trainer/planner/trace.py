@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
 
 from trainer.core.objective import Objective
 from trainer.core.torch_utils import map_tensors
-from trainer.planner import compat, kernels
-from trainer.planner.compat import FakeTensor, TorchDispatchMode, tree_leaves, tree_map
+from trainer.planner import kernels
 from trainer.planner.kernels import Work
 
 
@@ -131,7 +133,7 @@ class Meter(TorchDispatchMode):
         return result
 
     def ignore(self, tensors: list[Tensor]) -> None:
-        self._known.update(compat.storage_id(tensor.untyped_storage()) for tensor in tensors)
+        self._known.update(kernels.storage_id(tensor.untyped_storage()) for tensor in tensors)
 
     def take_gradient(self, parameter: Tensor) -> None:
         """Drops a finished gradient, since every engine moves it into memory that is counted separately."""
@@ -149,14 +151,14 @@ class Meter(TorchDispatchMode):
         self._operations += 1
         if self.forward:
             self._recorded += torch.is_grad_enabled()
-            self.inner_gradients |= compat.in_backward_pass()
+            self.inner_gradients |= torch._C._current_graph_task_id() != -1  # a backward pass is running
         if self._operations > self.budget.operations or self._recorded > self.budget.recorded:
             raise TooLong("it takes too many operations")
         if self.live > self.budget.live or self._allocated > self.budget.allocated:
             raise TooLong("it is too large to try here")
 
     def _count(self, storage: torch.UntypedStorage) -> None:
-        if (key := compat.storage_id(storage)) not in self._known:
+        if (key := kernels.storage_id(storage)) not in self._known:
             self._known.add(key)
             self.live += storage.nbytes()
             self._allocated += storage.nbytes()

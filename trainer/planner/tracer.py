@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor, nn
+from torch.utils._pytree import tree_all, tree_leaves, tree_map
 
 from trainer.core.config import GIB, Settings
 from trainer.core.errors import TrainerError, first_line
@@ -21,7 +22,6 @@ from trainer.core.precision import held_as, weight_dtype
 from trainer.core.task import Task
 from trainer.core.torch_utils import map_tensors, seed_cpu
 from trainer.core.utils import leaves
-from trainer.planner.compat import tree_all, tree_leaves, tree_map
 from trainer.planner.kernels import QuickFakes, Unfiltered
 from trainer.planner.skeleton import Skeleton, copy_model, leaving_nothing
 from trainer.planner.trace import Budget, ConstantLoss, Cost, Meter, TooLong, Trace, kind_of, trace
@@ -257,7 +257,7 @@ class DryRun:
         def like(tensor: Tensor) -> Tensor:
             if not isinstance(tensor, nn.Parameter):
                 return values_of(tensor, tensor.dtype)
-            dtype = held_as(tensor, settings, self._task.frozen_in_fp32)
+            dtype = held_as(tensor, settings, self._task)
             if real:
                 return nn.Parameter(values_of(tensor, dtype), tensor.requires_grad)
             if (key := (id(tensor), dtype)) not in self._fake_weights:

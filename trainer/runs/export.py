@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from trainer.core import terminal
 from trainer.core.checkpoint import atomic_folder, read_checkpoint, read_finite, spill
-from trainer.core.compat import deepspeed_hidden
 from trainer.core.engine import Engine
 from trainer.core.errors import BadInput
 from trainer.core.task import Task
+from trainer.core.utils import deepspeed_hidden
 from trainer.planner.skeleton import build_on_meta
 
 # Earlier releases kept no list of an export's files. These are the ones that they wrote.
@@ -30,7 +30,7 @@ USUAL_FILES = (
 
 def export(engine: Engine, folder: Path) -> None:
     """All ranks call it; the first one writes."""
-    engine.share_buffers()
+    engine.broadcast_buffers()
     if engine.group.rank > 0:
         for _ in _weights(engine):
             pass  # this rank only sends its shards to the first

@@ -17,9 +17,8 @@ from ruamel.yaml import YAML
 from torch import nn
 
 from trainer import recipe
-from trainer.config import Config
+from trainer.config import Config, TrainKeys
 from trainer.core import checkpoint, secrets, terminal
-from trainer.core.config import Train
 from trainer.core.errors import BadInput, Stopped, TrainerError
 from trainer.core.group import Group
 from trainer.planner.plan import Plan
@@ -158,7 +157,7 @@ class RunFolder:
         steps = finished if finished and record.get("goal") == self.goal else self.steps
         if change := self._obstacle(record, self._changes, is_finished=finished >= steps):
             self._refuse(change)
-        export_keys = {key: record["identity"].get(f"train.{key}", getattr(Train(), key)) for key in EXPORT_KEYS}
+        export_keys = {key: record["identity"].get(f"train.{key}", getattr(TrainKeys(), key)) for key in EXPORT_KEYS}
         is_exported = any(self.path.glob("model/*")) and export_keys == train.model_dump(include=EXPORT_KEYS)
         if finished >= steps and is_exported:
             return Start(finished, finished=True, notes=record.get("notes", {}))

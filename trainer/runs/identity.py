@@ -15,12 +15,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from trainer.config import Config
+from trainer.config import Config, TrainKeys
 from trainer.core import secrets, terminal
-from trainer.core.config import Train
 from trainer.core.content import MAX_DEPTH, digest, is_array
+from trainer.core.data import peek
 from trainer.core.errors import BadInput, first_line
-from trainer.core.streams import peek
 from trainer.core.task import Task
 from trainer.core.torch_utils import seed_everything
 from trainer.core.utils import import_place, leaves
@@ -175,7 +174,7 @@ class Identity:
         parameters = inspect.signature(type(self.task)).parameters
         own = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
         sections = {name: own[name] if isinstance(own.get(name), dict) else own for name in ("model", "data")}
-        for name, section in (*self._sections.items(), ("train", Train())):
+        for name, section in (*self._sections.items(), ("train", TrainKeys())):
             sections[name] = type(section).model_construct().model_dump()
         return _comparable(sections)
 

@@ -9,12 +9,15 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
+from torch import Tensor
+
 from trainer import checks
 from trainer.core import checkpoint, loop, terminal
 from trainer.core.batching import BatchLoader
 from trainer.core.engine import Engine
 from trainer.core.errors import BadInput, Stopped, TrainerError, first_line, nearest
-from trainer.core.loop import Metrics
+from trainer.core.group import failing_together, is_on_all_ranks
+from trainer.core.metrics import Metrics, evaluate
 from trainer.core.optimizer import learning_rates
 from trainer.monitor.memory import MemoryMonitor
 from trainer.runs.export import export
@@ -23,6 +26,7 @@ from trainer.runtime import reports
 
 OnStep = Callable[[Metrics], Any]
 Log = Callable[[Metrics], None]
+SMALL_BUFFER_BYTES = 2**20
 
 
 class Training:
@@ -32,11 +36,13 @@ class Training:
         self, folder: RunFolder, engine: Engine, loader: BatchLoader, memory: MemoryMonitor, on_step: OnStep | None
     ) -> None:
         self.folder, self.engine, self.loader, self.memory, self.on_step = folder, engine, loader, memory, on_step
-        self.start, self.train, self.group = folder.start, engine.train, engine.group
+        self.start, self.train, self.group = folder.start, folder.config.train, engine.group
         self._scores = dict(self.start.scores)  # train.monitor at each evaluated step, those before a resume too
         self._saved = self.start.done  # the step of the newest checkpoint
         self._asked_to_finish = False  # by on_step
         self._signal = 0
+        self._whole_step: tuple[Metrics, bool] | None = None  # the latest step's metrics, and whether it is the last
+        self._buffers = _BufferSnapshot(engine)
 
     def load_checkpoint(self) -> None:
         if self.start.checkpoint:
@@ -44,27 +50,24 @@ class Training:
                 checkpoint.load(self.engine, self.start.checkpoint)
             terminal.say(f"Resuming after step {self.start.done}, from {self.start.checkpoint}.")
         if self.start.extends:
-            rate = learning_rates(self.loader.task, self.train, self.folder.steps).of(self.start.done)
+            rate = learning_rates(self.loader.task, self.train, self.folder.steps).of_step(self.start.done + 1)
             terminal.say(f"The schedule now spans {self.folder.steps:,} steps, so the rate restarts at {rate:.3g}.")
 
     def train_and_export(self, eval_loader: BatchLoader | None, log: Log, initial: Metrics) -> None:
-        """Takes the steps that are left, and exports the model."""
+        """Takes the steps that are left, and exports the model. `initial` is logged with the first step."""
         last, steps = self.start.done, self.folder.steps
         self._complete_saved_step(eval_loader, log)
         if not (self.start.ends_here or self._is_out_of_patience()):
-            first_epoch_steps = min(steps, self.loader.steps_per_epoch)
             callbacks = loop.Callbacks(
-                phase=self.memory.phase,
-                check=partial(checks.require_finite, self.engine, first_epoch_steps=first_epoch_steps),
-                save_early=self._save,
-                measure=self._measure,
+                phase=self._phase,
+                after_update=partial(self._after_update, initial),
                 should_finish=self._should_finish,
                 log=log,
                 save=self._save,
                 end_step=self._end_step,
-                rescue=self._save_before_error if self.train.save_every else loop.do_nothing,
             )
-            last = loop.train(self.engine, self.loader, eval_loader, callbacks, last, initial)
+            with self._saving_on_error():
+                last = loop.train(self.engine, self.loader, eval_loader, callbacks, last)
         if last < steps and not self.start.ends_here:
             terminal.say(f"The run ended early, at step {last:,} of {steps:,}: {self._why_it_ended()}.")
 
@@ -84,7 +87,7 @@ class Training:
             return
         is_due = start.ends_here or loop.is_due(start.done, self.train.eval_every, self.folder.steps)
         if start.unlogged and is_due and "eval/loss" not in metrics:
-            metrics |= loop.evaluate(self.engine, eval_loader, self.memory.phase)
+            metrics |= evaluate(self.engine, eval_loader, self.memory.phase)
         # Even if an earlier resume has logged the step, the checkpoint still lacks what after_step changes.
         if self.loader.task.has_after_step and "train/after_step_seconds" not in metrics:
             metrics |= loop.after_step(self.engine, metrics, self.memory.phase)
@@ -92,9 +95,24 @@ class Training:
             self._note_score(metrics)
             log(metrics)
 
-    def _measure(self, metrics: Metrics) -> Metrics:
-        peak = self.memory.plan.peak_tokens_per_second
-        return self.memory.metrics() | ({"train/mfu": metrics["train/tokens_per_second"] / peak} if peak else {})
+    @contextmanager
+    def _phase(self, name: str) -> Iterator[None]:
+        if name == "optimizer":  # if the update fails halfway, no whole step is left to save
+            self._whole_step = None
+        with self.memory.phase(name):
+            yield
+
+    def _after_update(self, initial: Metrics, metrics: Metrics, is_last: bool) -> None:
+        step, steps, train = metrics["step"], self.folder.steps, self.train
+        if step == 1:
+            metrics |= initial
+        checks.require_finite(self.engine, metrics, first_epoch_steps=min(steps, self.loader.steps_per_epoch))
+        self._whole_step = metrics, is_last
+        self._buffers.remember()
+        # A step that will be evaluated and then saved is saved first, in case the run is killed in the evaluation.
+        both_are_due = is_last or all(loop.is_due(step, every, steps) for every in (train.eval_every, train.save_every))
+        if train.save_every and both_are_due and not self.loader.task.has_after_step:
+            self._save(metrics, is_last)
 
     # Saving
 
@@ -113,8 +131,22 @@ class Training:
         # The other ranks wait in `on_first_rank`, which does not time out while a slow disk makes progress.
         self.group.on_first_rank(lambda: checkpoint.prune(folder.checkpoints, keep, self._step_to_keep()))
 
-    def _save_before_error(self, metrics: Metrics, is_last: bool) -> None:
+    @contextmanager
+    def _saving_on_error(self) -> Iterator[None]:
+        """Saves the last whole step before an error ends the run. All ranks must have it, since they save together."""
         try:
+            yield
+        except Stopped:
+            raise
+        except Exception as error:
+            if self._whole_step and self.train.save_every and is_on_all_ranks(error, self.group):
+                self._save_whole_step(*self._whole_step)
+            raise
+
+    def _save_whole_step(self, metrics: Metrics, is_last: bool) -> None:
+        try:
+            with failing_together(self.group):
+                self._buffers.restore()
             self._save(metrics, is_last)
         except Exception as error:  # it must not hide the error that ends the run
             terminal.warn(f"Step {metrics['step']:,} could not be saved: {first_line(error)}")
@@ -183,6 +215,11 @@ class Training:
         return sum(step > best for step in self._scores) >= (self.train.patience or math.inf)
 
     def _should_finish(self, metrics: Metrics) -> bool:
+        if self.loader.task.has_after_step:  # it has just run, and its changes belong to this step
+            self._buffers.remember()
+        metrics |= self.memory.metrics()
+        if peak := self.memory.plan.peak_tokens_per_second:
+            metrics["train/mfu"] = metrics["train/tokens_per_second"] / peak
         if "eval/loss" in metrics:
             self.require_monitor([name for name in metrics if not name.startswith(("memory/", "eval/initial_"))])
         self._note_score(metrics)
@@ -196,3 +233,29 @@ class Training:
         train = self.train
         better = f"{'lower' if train.monitor_mode == 'min' else 'higher'} {train.monitor}"
         return f"{terminal.counted(train.patience or 0, 'evaluations')} brought no {better} (train.patience)"
+
+
+class _BufferSnapshot:
+    """The model's buffers after a whole step. The step that fails changes some, such as BatchNorm's statistics.
+
+    Small ones are copied. Of a large one, it is only known whether it has changed.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self._places = {}  # each buffer's module, and its name in that module
+        for name in engine.saved_buffers():
+            path, _, attribute = name.rpartition(".")
+            self._places[name] = engine.model.get_submodule(path), attribute
+        self._kept: dict[str, tuple[Tensor, int]] = {}
+
+    def remember(self) -> None:
+        for name, place in self._places.items():
+            buffer = getattr(*place)
+            kept = buffer.clone() if buffer.nbytes <= SMALL_BUFFER_BYTES else buffer
+            self._kept[name] = kept, kept._version  # torch counts a tensor's changes in place
+
+    def restore(self) -> None:
+        for name, (kept, version) in self._kept.items():
+            if kept._version != version:
+                raise TrainerError(f"the buffer {name} has changed since, and is too large to keep a copy of.")
+            setattr(*self._places[name], kept)

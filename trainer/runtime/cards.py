@@ -82,11 +82,11 @@ def find_card(hardware: Hardware) -> Card:
     return Card.parse({"name": path.stem} | files.read_yaml(path), f"{path}: card")
 
 
-def count_devices(hardware: Hardware, card: Card) -> int:
+def count_gpus(hardware: Hardware, card: Card) -> int:
     return hardware.count or (card.is_gpu and torch.cuda.device_count()) or 1
 
 
-def require_devices(card: Card, count: int) -> None:
+def require_gpus(card: Card, count: int) -> None:
     """Refuses to train on GPUs that are not here."""
     visible = torch.cuda.device_count()
     if card.is_gpu and visible < count:

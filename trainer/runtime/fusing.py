@@ -9,11 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from trainer.core.compat import whole_shape
 from trainer.core.config import Settings
 from trainer.core.objective import Objective
 from trainer.core.task import Task
-from trainer.core.torch_utils import wrap_forward
+from trainer.core.torch_utils import whole_shape, wrap_forward
 
 LORA_LAYERS = ("peft.tuners.lora.layer.Linear", "peft.tuners.lora.bnb.Linear4bit")  # by name: peft is slow to import
 MODULE_INTERNALS = vars(nn.Module()).keys()

@@ -17,7 +17,7 @@ from trainer.config import Config
 from trainer.core.config import GIB
 from trainer.core.errors import BadInput
 from trainer.runtime import reports
-from trainer.runtime.cards import Card, ask_driver, count_devices, find_card
+from trainer.runtime.cards import Card, ask_driver, count_gpus, find_card
 
 _RESIDENT = re.compile(rb"Rss(?:Anon|Shmem):\s+(\d+)")
 _PROPORTIONAL = re.compile(rb"Pss_(?:Anon|Shmem):\s+(\d+)")
@@ -42,11 +42,11 @@ class Machine:
 def describe_machine(config: Config) -> Machine:
     """The machine to plan for: what the recipe sets, and the rest as it is here."""
     hardware, card = config.hardware, find_card(config.hardware)
-    count = count_devices(hardware, card)
+    count = count_gpus(hardware, card)
     here = not card.is_gpu or torch.cuda.device_count() > 0
     device_gib = card.memory_gib
     if card.is_gpu and hardware.card is None:
-        device_gib = free_device_gib(card, count)
+        device_gib = free_gpu_gib(card, count)
     return Machine(
         card=card,
         count=count,
@@ -67,11 +67,11 @@ def running_machine(config: Config, count: int, machines: int) -> Machine:
     started = config.hardware.model_copy(update={"count": count, "machines": machines})
     machine = describe_machine(config.model_copy(update={"hardware": started}))
     if machine.card.is_gpu:
-        machine = replace(machine, device_gib=min(machine.device_gib, free_device_gib(machine.card, count)))
+        machine = replace(machine, device_gib=min(machine.device_gib, free_gpu_gib(machine.card, count)))
     return replace(machine, host_gib=min(machine.host_gib, free_host_gib()))
 
 
-def free_device_gib(card: Card, count: int) -> float:
+def free_gpu_gib(card: Card, count: int) -> float:
     """The free memory of the fullest GPU. It asks nvidia-smi, since torch would create a CUDA context on each."""
     rooms = []
     for index in range(min(count, torch.cuda.device_count())):

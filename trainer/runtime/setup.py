@@ -16,7 +16,7 @@ from trainer.core.torch_utils import random_state_kept
 from trainer.core.utils import environment
 from trainer.planner.plan import Plan
 from trainer.runtime import allocator, libraries
-from trainer.runtime.cards import Card, find_card, require_devices
+from trainer.runtime.cards import Card, find_card, require_gpus
 from trainer.runtime.group import WatchedGroup
 
 
@@ -32,7 +32,7 @@ def joined(hardware: Hardware) -> Iterator[WatchedGroup]:
     """Surrounds `trainer.fit`: this process takes its GPU and joins the other ranks."""
     with _as_guest(), libraries.without_hub_code(), ExitStack() as undo:
         card = prepare_environment(hardware)
-        require_devices(card, 1)
+        require_gpus(card, 1)
         group = WatchedGroup("cuda" if card.is_gpu else "cpu", hardware.timeout_s)
         if card.is_gpu:
             undo.callback(allocator.release_pinned)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from trainer.core.config import Count, CountOrShare, Word
+from trainer.core.config import Count, CountOrFraction, Word
 from trainer.core.errors import BadInput
 from trainer.utils.schema import Section, Size, should_be
 
@@ -99,7 +99,7 @@ class Data(Section):
         str | list[Any], Field(min_length=1), BeforeValidator(_listed), should_be("a source, or a list of them")
     ]
     eval: Annotated[
-        Count | CountOrShare | str | list[Any] | None,
+        Count | CountOrFraction | str | list[Any] | None,
         Field(union_mode="left_to_right"),
         BeforeValidator(_listed),
         should_be("a count of rows to hold out, a fraction below 1, or a source"),

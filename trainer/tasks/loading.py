@@ -7,9 +7,8 @@ from typing import Any
 
 from trainer.config import Config
 from trainer.core.content import digest, is_in_memory
-from trainer.core.data import Split, default_workers, read_row
+from trainer.core.data import SAMPLER_BLOCK, Split, Stream, default_workers, read_row
 from trainer.core.errors import BadInput, nearest
-from trainer.core.streams import SAMPLER_BLOCK, Stream
 from trainer.core.task import Rows, Task
 from trainer.core.torch_utils import seed_everything
 from trainer.core.utils import import_place

@@ -20,7 +20,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from trainer.core import content, terminal
-from trainer.core.checkpoint import spill, write_shards
+from trainer.core.checkpoint import spill, write_parts
 from trainer.core.errors import BadInput, first_line, nearest
 from trainer.tasks.sources import raise_if_connection_failed
 from trainer.utils.schema import merge
@@ -374,7 +374,7 @@ def _without_fp8(name: str, stored: Tensors, dtype: torch.dtype) -> Tensor | Non
 
 
 def _write_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
-    paths = write_shards(tensors, folder, MAX_FILE_BYTES)
+    paths = write_parts(tensors, folder, MAX_FILE_BYTES)
     if len(paths) == 1:
         paths[0].rename(folder / "model.safetensors")
         return

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from trainer.core.config import Settings
 from trainer.core.engine import LossScale
 from trainer.core.group import Group
+from trainer.core.objective import Objective
 from trainer.core.precision import held_as
 from trainer.core.torch_utils import pinned
 from trainer.core.utils import environment, patched, swap
@@ -64,11 +65,11 @@ def process_group(group: Group) -> Iterator[None]:
         yield
 
 
-def shard_weights(objective: nn.Module, settings: Settings, config: dict[str, Any]) -> None:
+def shard_weights(objective: Objective, settings: Settings, config: dict[str, Any]) -> None:
     """ZeRO-3's first step, with each weight in the dtype that the settings give it."""
     for parameter in objective.parameters():
         parameter.data = parameter.data.contiguous()
-        parameter._ds_zero_init_dtype = held_as(parameter, settings)  # type: ignore[attr-defined]
+        parameter._ds_zero_init_dtype = held_as(parameter, settings, objective.task)  # type: ignore[attr-defined]
     # The optimizer copies the shards into pinned buffers, and torch would keep pinned originals cached.
     with patched(deepspeed.get_accelerator(), "pin_memory", lambda tensor: tensor):
         deepspeed.zero.Init(module=objective, config_dict_or_path=config)

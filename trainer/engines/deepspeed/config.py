@@ -11,7 +11,8 @@ OFFLOADED = {"none": (), "optimizer": ("optimizer",), "all": ("optimizer", "para
 def base_config(settings: Settings, train: Train, count: int, parameters: int) -> dict[str, Any]:
     """For `count` ranks, and a model with this many trained `parameters`."""
     # DeepSpeed's defaults, 5e8 and 1e9 elements, are allocated whole, and can cost more than ZeRO saves.
-    bucket = min(max(parameters // 64, 2**16), 2**25) // 2 * 2
+    bucket = min(max(parameters // 64, 2**16), 2**25)
+    bucket -= bucket % 2  # DeepSpeed takes only an even size
     zero: dict[str, Any] = {
         "stage": settings.zero_stage,
         "reduce_bucket_size": bucket,

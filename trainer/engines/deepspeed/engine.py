@@ -6,6 +6,7 @@ from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import deepspeed
+import torch
 from deepspeed import utils as fragments
 from torch import Tensor
 
@@ -47,11 +48,12 @@ class DeepSpeedEngine(BaseEngine):
         if settings.zero_stage == 3:
             compat.shard_weights(objective, settings, config)
         else:
-            place_parameters(self.model, settings, group.device, objective.task.frozen_in_fp32)
+            place_parameters(self.model, settings, group.device, objective.task)
         self.optimizer = self._make_optimizer(config["zero_optimization"]["sub_group_size"] * group.size)
-        exact = [(p, p.data) for p in self.model.parameters() if objective.task.frozen_in_fp32 and not p.requires_grad]
+        frozen = [p for p in self.model.parameters() if not p.requires_grad and settings.zero_stage < 3]
+        in_fp32 = [(p, p.data) for p in frozen if p.dtype == torch.float32]
         self.module, self.zero, _, _ = deepspeed.initialize(model=objective, optimizer=self.optimizer, config=config)
-        for parameter, values in exact:  # DeepSpeed has cast every weight to 16 bits
+        for parameter, values in in_fp32:  # DeepSpeed has cast every weight to 16 bits
             parameter.data = values
         compat.leave_overflow_to_the_loop(self.zero, settings.zero_stage)
         while loaded:

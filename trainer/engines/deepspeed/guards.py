@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from trainer.core.compat import whole_shape
 from trainer.core.errors import BadInput
 from trainer.core.group import Group
 from trainer.core.task import Task
+from trainer.core.torch_utils import whole_shape
 from trainer.core.utils import leaves, swap
 from trainer.engines.gradients import graph_nodes, is_reentrant_checkpoint
 
@@ -24,6 +24,7 @@ def _property(name: str, method: str = "__get__") -> Any:
 
 
 CURE = "Set plan.zero_stage=2, or lower."
+# What can be done with a weight while ZeRO-3 holds only a shard of it.
 NEED_NO_VALUES = {
     *map(_property, ("device", "dtype", "requires_grad", "is_leaf", "is_cuda", "is_cpu", "is_meta")),
     *(Tensor.is_floating_point, Tensor.is_complex, Tensor.new_zeros, Tensor.new_ones, Tensor.new_full),
@@ -136,7 +137,8 @@ class ReductionOrder:
             names = {parameter: name for name, parameter in self._parameters.items()}
             orders = [*self._group.gather([names[p] for p in reached if p in names]), list(self._parameters)]
             self._order = list(dict.fromkeys(self._parameters[name] for order in orders for name in order))
-        self._waiting, self._unfinished = deque(self._order), set(reached)
+        self._waiting = deque(self._order)
+        self._unfinished = set(reached)
 
     def before_step(self) -> None:
         """ZeRO-1 reduces at the step, in its own order, but leaves out a parameter that has no gradient."""

@@ -13,8 +13,8 @@ from transformers.core_model_loading import WeightConverter
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 from transformers.quantizers import HfQuantizer
 
-from trainer.core.compat import require_bitsandbytes
 from trainer.core.errors import BadInput
+from trainer.core.torch_utils import require_bitsandbytes
 from trainer.tasks import model_folder, quantized
 from trainer.tasks.causal_lm import lora
 from trainer.tasks.causal_lm.keys import LanguageModel

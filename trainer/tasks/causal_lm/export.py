@@ -15,9 +15,9 @@ from transformers.pytorch_utils import Conv1D
 
 from trainer.core import terminal
 from trainer.core.checkpoint import atomic_folder, spill
-from trainer.core.compat import deepspeed_hidden
 from trainer.core.errors import BadInput
 from trainer.core.precision import compute_4_bit_in
+from trainer.core.utils import deepspeed_hidden
 from trainer.tasks import model_folder, quantized
 from trainer.tasks.built_in import Options
 from trainer.tasks.causal_lm import lora

@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn import functional as F
-
-from trainer.core.compat import FakeTensor
 
 CHUNK_TOKENS = 512
 CHUNK_BYTES = 2**29

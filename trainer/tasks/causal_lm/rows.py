@@ -7,7 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainer.core.compat import tree_map_only
+from torch.utils._pytree import tree_map_only
+
 from trainer.tasks.causal_lm.keys import ANSWERS
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
