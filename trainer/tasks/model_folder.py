@@ -1,7 +1,7 @@
-"""A transformers model's folder, here or on the hub: loading it, and writing it again with new weights.
+"""Loads a transformers model from a local folder or the hub, and writes that folder again with new weights.
 
-An export keeps the base's tensor names, config and other files, so whatever reads the base reads the export.
-transformers is imported late, since a task of one's own may not need it.
+An export keeps the base's tensor names, config and other files, so any tool that loads the base can load the export.
+transformers is imported inside functions, since a custom task may not need it.
 """
 
 import json
@@ -25,7 +25,7 @@ from trainer.core.errors import BadInput, first_line, nearest
 from trainer.tasks.sources import raise_if_connection_failed
 from trainer.utils.schema import merge
 
-MAX_FILE_BYTES = 5 * 10**9  # a file that is larger than the host RAM cannot be mapped
+MAX_FILE_BYTES = 5 * 10**9  # weights are split into files, since one larger than host RAM cannot be memory-mapped
 WEIGHT_FILES = (  # in the order in which transformers looks for them
     "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json",
 )  # fmt: skip
@@ -33,10 +33,10 @@ NOT_COPIED = [
     ".*", "*.index.json", "*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.keras", "*.msgpack", "*.ot",
     "*.onnx", "*.onnx_data", "*.gguf", "*.ggml", "*.tflite", "*.npz", "*.nemo", "*.llamafile", "*.tar*", "*.zip",
 ]  # fmt: skip
-SET_BY_LOADING = {"_name_or_path", "transformers_version", "architectures", "dtype"}  # keys of a config
+SET_BY_LOADING = {"_name_or_path", "transformers_version", "architectures", "dtype"}  # loading sets these config keys
 OLD_ROPE_KEYS = ("rope_scaling", "rope_theta")  # transformers 5 holds both in rope_parameters
-FP8_SCALES = ("weight_scale_inv", "scale", "qscale_weight")  # the names that a weight's scale has in checkpoints
-QUANTIZED_PART = re.compile(r"(?<=\.weight)[._].*|_(blocks|scales)$")  # as in q_proj.weight.absmax
+FP8_SCALES = ("weight_scale_inv", "scale", "qscale_weight")  # the names that checkpoints give an FP8 weight's scale
+QUANTIZED_PART = re.compile(r"(?<=\.weight)[._].*|_(blocks|scales)$")  # suffixes, as in q_proj.weight.absmax
 
 Tensors = dict[str, Tensor]
 
@@ -45,7 +45,7 @@ Tensors = dict[str, Tensor]
 
 
 def load_config(name: str, settings: Any, revision: str | None = None, overrides: dict[str, Any] | None = None) -> Any:
-    """`overrides` act as an edit of config.json, so that the config's derived values follow them."""
+    """Loads a model's config. `overrides` act as edits to config.json, so that derived values are recomputed."""
     from transformers import AutoConfig, PreTrainedConfig
 
     if Path(name).is_dir() and not Path(name, "config.json").exists():
@@ -90,14 +90,14 @@ def _overridden(config: Any, file: dict[str, Any], overrides: dict[str, Any], pr
 
 
 def on_meta() -> bool:
-    """Whether models are being built for their shapes alone, as the planner builds them."""
+    """Whether models are being built on the meta device, with shapes but no values, as the planner builds them."""
     return torch.get_default_device().type == "meta"
 
 
 def load_model(auto_class: Any, config: Any, settings: Any, new_head: bool = False, **options: Any) -> Any:
-    """Pretrained weights stay in their files' dtype, mapped and not read, until an engine converts them.
+    """Loads or builds the model. Pretrained weights stay memory-mapped in their dtype until the engine casts them.
 
-    The model's `missing_weights` are those that the files lack. A task with a `new_head` expects some.
+    Sets `model.missing_weights` to the parameters that the files lack. With `new_head`, missing ones are expected.
     """
     name, trusted = str(settings.name), settings.trust_remote_code
     report: dict[str, Any] = {"missing_keys": set(), "mismatched_keys": set()}  # transformers only logs these
@@ -129,11 +129,11 @@ def load_model(auto_class: Any, config: Any, settings: Any, new_head: bool = Fal
     return model
 
 
-# The files themselves
+# Reading a model's files
 
 
 def stored_tensors(name: str, revision: str | None, download: bool = True) -> Tensors:
-    """A model's tensors under the names in its files. They are mapped, not read. Empty if it has no weights."""
+    """Returns a model's tensors, memory-mapped, under the names in its files. Empty if it has no weights."""
     from transformers.utils import cached_file
 
     def find(file: str) -> Path:
@@ -145,7 +145,7 @@ def stored_tensors(name: str, revision: str | None, download: bool = True) -> Te
             path = find(file)
             parts = set(json.loads(path.read_text())["weight_map"].values()) if path.suffix == ".json" else {file}
             return {key: tensor for part in sorted(parts) for key, tensor in mapped(find(part)).items()}
-        except OSError as error:  # with no connection, the hub's cache cannot always tell that there is no such file
+        except OSError as error:  # offline, the hub's cache cannot always tell a missing file from a failed request
             failures.append(error)
     for failure in failures if download else ():
         raise_if_connection_failed("model.name", name, failure)
@@ -160,12 +160,12 @@ def mapped(path: Path) -> Tensors:
 
 
 def digest(name: str, revision: str | None) -> str:
-    """A digest of all the weights. How they are split into files does not count."""
+    """Returns a digest of all the model's weights, which does not depend on how they are split into files."""
     return digest_tensors(stored_tensors(name, revision))
 
 
 def digest_tensors(tensors: Tensors) -> str:
-    """It empties `tensors`, so that each file is unmapped once it has been read."""
+    """Returns a digest of `tensors`, and empties the dict so that each file is unmapped once it has been read."""
     return content.digest({key: content.digest(tensors.pop(key)) for key in sorted(tensors)})
 
 
@@ -178,7 +178,7 @@ def other_files(name: str, revision: str | None) -> dict[str, Path]:
 
 
 def _snapshot(name: str, revision: str | None) -> Path:
-    """The hub's cache of the commit that the run has loaded, with the files that loading did not need."""
+    """Returns the hub cache's folder for the loaded commit, after downloading its other non-weight files."""
     from huggingface_hub import snapshot_download, try_to_load_from_cache
 
     for file in ("config.json", "tokenizer_config.json"):
@@ -197,7 +197,7 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
 
 
 def loaded_names(model: Any, stored: Tensors, known: Tensors) -> tuple[dict[str, str], set[str]]:
-    """The key that `from_pretrained` loads each stored name into, and the names that it splits or joins on the way.
+    """Returns {stored name: the key that `from_pretrained` loads it into}, and the names that it splits or fuses.
 
     A name that lacks the model's prefix gets it only if that gives one of the `known` keys.
     """
@@ -213,7 +213,7 @@ def loaded_names(model: Any, stored: Tensors, known: Tensors) -> tuple[dict[str,
         loaded_as[name] = name if key not in known and name in known else key
         if converter:
             converted.add(name)
-    if stored:  # as `from_pretrained` leaves them, for `revert_weight_conversion`
+    if stored:  # `revert_weight_conversion` reads this attribute, which `from_pretrained` normally sets
         model._weight_conversions = [rule for rule in rules if rule.was_used()]
     return loaded_as, converted
 
@@ -237,7 +237,7 @@ def save(model: Any, state: Tensors, folder: Path, settings: Any) -> None:
         return _save_alone(model, state, folder, dtype)
     # A multimodal base may have been loaded as its text model alone.
     loaded = base if base.model_type == model.config.model_type else base.get_text_config()
-    if loaded.model_type != model.config.model_type or not isinstance(model, PreTrainedModel):  # a subclass's own
+    if loaded.model_type != model.config.model_type or not isinstance(model, PreTrainedModel):  # a custom model
         return _save_alone(model, state, folder, dtype)
 
     copy_files(files, folder)
@@ -270,7 +270,7 @@ def copy_files(files: dict[str, Path], folder: Path) -> None:
 
 
 def edit_json(path: Path, changes: dict[str, Any]) -> None:
-    """Lays `changes` over the file's keys. It is left byte for byte if they change nothing."""
+    """Updates a JSON file's top-level keys with `changes`. The file is not rewritten if they change nothing."""
     values = json.loads(path.read_bytes()) if path.exists() else {}
     if values | changes != values:
         _write_json(path, values | changes)
@@ -281,14 +281,14 @@ def _write_json(path: Path, values: dict[str, Any]) -> None:
 
 
 def _laid_over(file: dict[str, Any], before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
-    """The content of a config.json, with the changes between the config as it was loaded and as the run left it."""
+    """Returns the config.json content `file`, plus the changes between the loaded config and the final one."""
     file, old = dict(file), _comparable(before)
     for key, value in after.items():
         if key in SET_BY_LOADING or _comparable(value) == old.get(key):
             continue
         if key == "rope_parameters":
             file.pop("rope_scaling", None)
-            if "rope_theta" in value and "rope_theta" in file:  # as transformers 4 reads them
+            if "rope_theta" in value and "rope_theta" in file:  # keep the layout that transformers 4 reads
                 scaling = {name: each for name, each in value.items() if name != "rope_theta"}
                 file |= {"rope_theta": value["rope_theta"], "rope_scaling": scaling}
             if key in file or "rope_scaling" not in file:
@@ -299,7 +299,7 @@ def _laid_over(file: dict[str, Any], before: dict[str, Any], after: dict[str, An
             file = _laid_over(file, before[key], value)
         else:
             file[key] = value
-    if "num_labels" in file:  # it would override id2label
+    if "num_labels" in file:  # a stale num_labels would override id2label
         file["num_labels"] = len(after["id2label"])
     return file
 
@@ -321,12 +321,12 @@ def _set_dtype(config: dict[str, Any], dtype: str) -> None:
 def _under_stored_names(
     original: Any, state: Tensors, stored: Tensors, removed: set[str], scratch: Path, dtype: torch.dtype
 ) -> Iterator[tuple[str, Tensor]]:
-    """`state` under the base's names, and the base's tensors that were never loaded. `original` is its skeleton."""
+    """Yields `state` under the base's names, then base tensors that were never loaded. `original` is a meta model."""
     from transformers.core_model_loading import revert_weight_conversion
 
     unprefixed, _ = loaded_names(original, stored, known={})
     loaded_as, converted = loaded_names(original, stored, original.state_dict() | state)
-    # Most tensors were only renamed. The rest are new, or were split or joined, and are grouped by their layer.
+    # Most tensors were only renamed on loading. The rest are new, or were split or fused, and are grouped by layer.
     renamed = {name: key for name, key in loaded_as.items() if key in state and name not in converted}
     seen = {state[key].data_ptr() for key in renamed.values()}
     layers: dict[str, Tensors] = defaultdict(dict)
@@ -359,7 +359,7 @@ def _under_stored_names(
 
 
 def _without_fp8(name: str, stored: Tensors, dtype: torch.dtype) -> Tensor | None:
-    """An export's config names no quantization, so an FP8 weight is widened to `dtype`. None for its scales."""
+    """Returns a stored tensor, dequantized to `dtype` if it is FP8, since exports are unquantized. None for a scale."""
     module, _, kind = name.rpartition(".")
     scales = [stored[key] for scale in FP8_SCALES if (key := f"{module}.{scale}") in stored]
     weight = stored.get(f"{module}.weight")

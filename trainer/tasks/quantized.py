@@ -1,4 +1,4 @@
-"""Frozen linear layers and experts in 4 bits, through bitsandbytes, which is optional and so is imported late."""
+"""Holds frozen linear layers and experts in 4 bits. bitsandbytes is optional, so it is imported inside functions."""
 
 import math
 from collections.abc import Callable
@@ -11,8 +11,8 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from trainer.core.precision import quantized_layers
 
-BLOCK = 64  # how many weights have one scale
-SCALE_BLOCK = 256  # the scales are quantized too: how many have one scale of their own
+BLOCK = 64  # the number of weights that share one quantization scale
+SCALE_BLOCK = 256  # the scales are quantized too, and this many of them share one second-level scale
 
 
 def is_quantized(parameter: Tensor) -> bool:
@@ -20,7 +20,7 @@ def is_quantized(parameter: Tensor) -> bool:
 
 
 def element_count(parameter: Any) -> int:
-    """The weights that a parameter stands for. A 4-bit one packs two in each element."""
+    """Returns a parameter's number of weights before packing, since a 4-bit parameter holds two in each byte."""
     return math.prod(parameter.quant_state.shape) if is_quantized(parameter) else parameter.numel()
 
 
@@ -36,7 +36,7 @@ def _scales(state: Any) -> list[Tensor]:
 
 
 def values(weight: Any) -> Tensor:
-    """A 4-bit weight's values in fp32. A plain weight is quantized first, as `model.quantize` would do."""
+    """Returns a 4-bit weight's values in fp32. A plain weight is quantized first, as `model.quantize` would do."""
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
     if is_quantized(weight):
@@ -48,12 +48,12 @@ def values(weight: Any) -> Tensor:
 
 
 def loading_device() -> torch.device:
-    """The rank's GPU, or else the CPU. A GPU run has started CUDA by the time that the model is built."""
+    """Returns the rank's GPU, or else the CPU. A GPU run has initialized CUDA by the time that the model is built."""
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else torch.device("cpu")
 
 
 def pack(weight: Tensor, layer: nn.Module | None = None) -> Any:
-    """The weight in NF4, on the rank's GPU. `layer` is given its scales."""
+    """Quantizes a weight to NF4 on the rank's GPU. If `layer` is given, its `quant_state` is set too."""
     from bitsandbytes.nn import Params4bit
 
     packed: Any = Params4bit(weight, requires_grad=False, quant_type="nf4", module=layer)  # type: ignore[arg-type]
@@ -78,7 +78,7 @@ def pack_linear_layers(model: Any, quantization: Any) -> Any:
 
 
 def fill_randomly(model: Any, packs_experts: bool) -> None:
-    """Gives values to a meta model with 4-bit layers. Each large weight is packed as soon as it is drawn."""
+    """Randomly initializes a meta model with 4-bit layers. Each large weight is quantized as soon as it is drawn."""
     layers = quantized_layers(model)
     large = {(layer, "weight"): layer.quant_state.shape for layer in layers}
     if packs_experts:
@@ -86,7 +86,7 @@ def fill_randomly(model: Any, packs_experts: bool) -> None:
     for module in set(model.modules()) - set(layers):
         module.to_empty(device="cpu", recurse=False)
         module._is_hf_initialized = False
-    for (module, name), shape in large.items():  # on the meta device, `init_weights` takes no memory for them
+    for (module, name), shape in large.items():  # make them meta tensors, so `init_weights` allocates nothing for them
         setattr(module, name, nn.Parameter(torch.empty(shape, device="meta")))
     model.init_weights()
     for (module, name), shape in large.items():
@@ -100,7 +100,7 @@ def fill_randomly(model: Any, packs_experts: bool) -> None:
 def _pack_shape(weight: Any) -> Any:
     """Gives a meta Params4bit the packed shape and the scales that quantizing gives a real one.
 
-    Given a meta tensor, bitsandbytes' own code would keep its lookup table on that device for all later calls.
+    bitsandbytes cannot do this: given a meta tensor, it would cache its lookup table on meta for all later calls.
     """
     from bitsandbytes.functional import QuantState
 
@@ -114,18 +114,18 @@ def _pack_shape(weight: Any) -> Any:
         outer = empty(math.ceil(scales / SCALE_BLOCK))
         state.state2 = QuantState(outer, code=empty(256), blocksize=SCALE_BLOCK, dtype=torch.float32)
     weight.data = empty(math.ceil(weight.numel() / 2), 1, dtype=torch.uint8)
-    vars(state)["as_dict"] = lambda packed: {}  # for state_dict(): packing it would need its values
+    vars(state)["as_dict"] = lambda packed: {}  # state_dict() calls this, and the real one needs tensor values
     weight.bnb_quantized, weight.quant_state = True, state
     return weight
 
 
 def _hold_scales(layer: Any, weight: Any) -> None:
     layer.quant_state = weight.quant_state
-    if weight.is_meta:  # as the layer's own attributes, they are replaced when the planner copies it with fake tensors
+    if weight.is_meta:  # store the scales as attributes, so that the planner's copy swaps them for fake tensors
         vars(layer).update({f"scales_{number}": tensor for number, tensor in enumerate(_scales(layer.quant_state))})
 
 
-# Mixtures of experts. A fused weight holds one matrix of every expert of a layer.
+# Mixtures of experts. A fused weight is a 3D tensor that stacks one projection's matrices for all of a layer's experts.
 
 
 def _is_fused(module: nn.Module, weight: Any) -> bool:
@@ -134,26 +134,26 @@ def _is_fused(module: nn.Module, weight: Any) -> bool:
 
 
 def fused_experts(model: nn.Module) -> list[tuple[nn.Module, str]]:
-    """Each fused weight, as its module and its name there."""
+    """Returns (module, parameter name) for every 3D weight that stacks the matrices of a layer's experts."""
     owned = [(module, *named) for module in model.modules() for named in module.named_parameters(recurse=False)]
     return [(module, name) for module, name, weight in owned if _is_fused(module, weight)]
 
 
 def converting_experts(convert: Callable[[Tensor], Any]) -> Any:
-    """A context in which each fused weight is converted as it loads, since they may not all fit in host RAM."""
+    """A context that applies `convert` to each fused expert weight as it loads, since all may not fit in host RAM."""
 
     def replace(module: nn.Module, _name: str, weight: Any) -> Any:
         if not (getattr(weight, "_is_hf_initialized", False) and _is_fused(module, weight)):
             return None
         converted = convert(weight.data)
-        converted._is_hf_initialized = True  # or transformers would fill it at random
+        converted._is_hf_initialized = True  # or transformers would overwrite it with random values
         return converted
 
     return register_module_parameter_registration_hook(replace)
 
 
 class FusedWeight(nn.Module):
-    """A fused weight in 4 bits. It holds its scales as a 4-bit linear layer does."""
+    """Holds a layer's stacked expert matrices in 4 bits, with a `quant_state` like that of a 4-bit linear layer."""
 
     def __init__(self, weight: Any) -> None:
         super().__init__()
@@ -162,7 +162,7 @@ class FusedWeight(nn.Module):
 
 
 def pack_experts(model: nn.Module) -> None:
-    """Holds the fused weights in 4 bits. A layer's experts are in 16 bits only while that layer runs."""
+    """Quantizes the fused expert weights to 4 bits. A layer's experts are dequantized only while that layer runs."""
     for experts, name in fused_experts(model):
         weight = getattr(experts, name)
         delattr(experts, name)

@@ -1,4 +1,4 @@
-"""The transformers model that the `model` keys name, in 16 bits or in 4, before any adapter; and its embeddings."""
+"""Loads the base model that the `model` keys name, in 16 or 4 bits and with no adapter, and grows its embeddings."""
 
 import copy
 from functools import partial
@@ -19,17 +19,17 @@ from trainer.tasks import model_folder, quantized
 from trainer.tasks.causal_lm import lora
 from trainer.tasks.causal_lm.keys import LanguageModel
 
-ROUTERS = {"gate", "router"}  # they are tiny, and rounding would send tokens to other experts
-READ_BY_MAMBA = {"x_proj", "dt_proj", "out_proj"}  # its kernels take these layers' weights as plain matrices
-CONVERTING_BYTES = 8  # host RAM for each element of fused experts while they load, from transformers' MXFP4 code
-SAMPLED_ROWS = 256  # of an embedding, for the median distance between two rows
-# A row is untrained if another is nearer than this fraction of the median distance. Measured on SmolLM2-135M and
+ROUTERS = {"gate", "router"}  # never quantized: MoE routers are tiny, and rounding would send tokens to other experts
+READ_BY_MAMBA = {"x_proj", "dt_proj", "out_proj"}  # never quantized, since Mamba's kernels read their raw weights
+CONVERTING_BYTES = 8  # host RAM per element of a fused expert weight as it loads, from transformers' MXFP4 code
+SAMPLED_ROWS = 256  # how many embedding rows are sampled to estimate the median distance between two rows
+# An embedding row is untrained if another is within this fraction of the median distance. Measured on SmolLM2-135M and
 # pythia: untrained rows lie within 0.021 of another, and trained ones at least 0.12 away.
 UNTRAINED = 0.05
 
 
 class BaseModel:
-    """A run, `predict` and `export --merge` all build the base here, so an adapter always gets the same one."""
+    """Builds the base model. Training, `predict` and `export --merge` all use it, so an adapter gets the same base."""
 
     def __init__(self, settings: LanguageModel) -> None:
         self.settings = settings
@@ -41,7 +41,7 @@ class BaseModel:
         self.packs_experts = quantizes and lora.leaves_experts_frozen(self.shapes(), settings)
 
     def load(self) -> Any:
-        """4-bit weights are made on the rank's GPU, one at a time, so the 16-bit model never has to fit anywhere."""
+        """Loads the base. Weights are quantized one at a time on the rank's GPU, so the 16-bit model need not fit."""
         if not self.in_4_bits:
             return self.as_stored()
         quantization = self._quantization()
@@ -61,7 +61,7 @@ class BaseModel:
         return model
 
     def as_stored(self, **options: Any) -> Any:
-        """The model without `model.quantize`, and with its towers frozen."""
+        """Loads the model without applying `model.quantize`, and freezes any vision or audio encoder."""
         config, settings = copy.deepcopy(self.config), self.settings
         if getattr(config.get_text_config(), "attn_logit_softcapping", None):
             config._attn_implementation = "eager"  # SDPA cannot soft-cap the attention scores
@@ -69,7 +69,7 @@ class BaseModel:
         for tower in self.towers(model):
             model.get_submodule(tower).requires_grad_(False)
             model.missing_weights = {name for name in model.missing_weights if not name.startswith(f"{tower}.")}
-        if model_folder.on_meta():  # a subclass may add tokens, and the mean of the old rows would need their values
+        if model_folder.on_meta():  # a subclass may add tokens, and mean resizing needs values, which meta tensors lack
             model.resize_token_embeddings = partial(model.resize_token_embeddings, mean_resizing=False)
         return model
 
@@ -79,7 +79,7 @@ class BaseModel:
             return self.as_stored()
 
     def towers(self, model: Any) -> list[str]:
-        """The paths of a multimodal model's parts that text never reaches, such as its vision encoder."""
+        """Returns the paths of a multimodal model's modules that text never passes through, like a vision encoder."""
         if self.auto_class is AutoModelForCausalLM:
             return []
         text = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
@@ -91,22 +91,22 @@ class BaseModel:
         return towers
 
     def loading_bytes(self) -> int:
-        """The host RAM that loading takes for weights that cannot stay mapped from their files."""
+        """Returns the host RAM for weights that loading converts, and so cannot leave memory-mapped."""
         shapes = self.shapes()
         experts = [getattr(module, name).numel() for module, name in quantized.fused_experts(shapes)]
         if self.packs_experts:
             return CONVERTING_BYTES * max(experts)
         if self.stored_format == "fp8":
             return 2 * shapes.num_parameters()
-        # Most checkpoints store each expert apart, and transformers joins them.
+        # Most checkpoints store each expert separately, and transformers copies them into one fused tensor.
         joins = any(isinstance(rule, WeightConverter) for rule in get_model_conversion_mapping(shapes))
         return 2 * sum(experts) if self.stored_format == "mxfp4" or (joins and not self.in_4_bits) else 0
 
     def untrained_tokens(self, tokenizer: Any, download: bool) -> set[int]:
-        """The added tokens whose rows of the embedding or the head the base never trained.
+        """Returns the ids of the added tokens whose embedding row or output head row the base never trained.
 
-        Such rows have all had the same updates, so each is almost equal to another, or to zero. The head cannot then
-        tell their tokens apart, whatever an adapter on the other layers learns.
+        Such rows all got the same updates, so each is almost equal to another, or to zero. The head then cannot
+        tell their tokens apart, no matter what an adapter on the other layers learns.
         """
         model, stored = self.shapes(), model_folder.stored_tensors(self.settings.name, self.settings.revision, download)
         embeddings = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
@@ -116,8 +116,8 @@ class BaseModel:
         for name, weight in stored.items():
             if loaded_as[name] in keys and weight.is_floating_point():
                 added = [token for token in tokenizer.added_tokens_decoder if token < len(weight)]
-                spare = list(range(len(tokenizer), len(weight))[:SAMPLED_ROWS])  # many embeddings are padded
-                rows = F.pad(weight[added + spare].float(), (0, 0, 0, 1))  # and a row of zeros
+                spare = list(range(len(tokenizer), len(weight))[:SAMPLED_ROWS])  # padding rows that no token uses
+                rows = F.pad(weight[added + spare].float(), (0, 0, 0, 1))  # appends a row of zeros
                 nearest = torch.cdist(rows, rows).fill_diagonal_(torch.inf).amin(1)
                 usual = torch.pdist(weight[:: max(1, len(weight) // SAMPLED_ROWS)].float()).median()
                 found |= {token for row, token in enumerate(added) if nearest[row] < UNTRAINED * usual}
@@ -142,7 +142,7 @@ class BaseModel:
 
 
 def _auto_class(config: Any, settings: LanguageModel) -> Any:
-    """The auto class for the architecture that the config names, which is the one that a server loads."""
+    """Returns the auto class for the architecture that the config names, since an inference server loads that one."""
     multimodal = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type)
     if not multimodal or multimodal not in (config.architectures or [multimodal]) or config.is_encoder_decoder:
         return AutoModelForCausalLM
@@ -152,7 +152,7 @@ def _auto_class(config: Any, settings: LanguageModel) -> Any:
 
 
 def _stored_format(config: Any, settings: LanguageModel) -> str | None:
-    """The format that the checkpoint is quantized in, if it is. FP8 and MXFP4 are set to load in 16 bits."""
+    """Returns the checkpoint's quantization format, or None. Edits `config` so that FP8 and MXFP4 load in 16 bits."""
     stored = getattr(config, "quantization_config", None) or {}
     in_4_bits = stored.get("load_in_4bit")
     method = "bitsandbytes" if in_4_bits else stored.get("quant_method")
@@ -174,7 +174,7 @@ def _stored_format(config: Any, settings: LanguageModel) -> str | None:
 
 
 def transformer_in(model: nn.Module) -> Any:
-    """The model itself, or the one that its adapter wraps."""
+    """Returns the transformers model: `model` itself, or the one inside a wrapper such as peft's."""
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
             return module
@@ -182,19 +182,19 @@ def transformer_in(model: nn.Module) -> Any:
 
 
 def token_count(tokenizer: Any, rows: int) -> int:
-    """The tokenizer's size, or 0 if there is none. `rows` is the size of the model's embedding."""
+    """Returns the tokenizer's vocabulary size, or 0 with no tokenizer. `rows` is the embedding's number of rows."""
     if tokenizer is None:
         return 0
-    # Gemma 3's text models ship a tokenizer that ends with an image's placeholder, for which they have no row.
+    # Gemma 3's text-only models have no embedding row for their tokenizer's last token, the image placeholder.
     return rows if getattr(tokenizer, "image_token_id", None) == rows == len(tokenizer) - 1 else len(tokenizer)
 
 
 @torch.no_grad()
 def grow_embeddings(model: Any, size: int, pretrained: bool) -> None:
-    """A new row starts as the mean of the others. transformers' own way would make two fp32 copies of them."""
+    """Grows the embedding and the head to `size` rows. If `pretrained`, new rows start as the mean of the old ones."""
     old = len(model.get_input_embeddings().weight)
     if size > old:
-        model.resize_token_embeddings(size, mean_resizing=False)
+        model.resize_token_embeddings(size, mean_resizing=False)  # mean resizing would make two fp32 copies
     if size > old and pretrained:
         for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
             for parameter in layer.parameters(recurse=False):

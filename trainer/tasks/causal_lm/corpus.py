@@ -1,4 +1,4 @@
-"""A split's sources -> its rows as tokens: cached or streamed, with their weights, and with rows held out."""
+"""Turns a split's sources into tokenized rows, cached or streamed. It also weights sources and holds out eval rows."""
 
 import heapq
 import inspect
@@ -24,25 +24,25 @@ from trainer.tasks.causal_lm.rows import BadRow
 from trainer.tasks.sources import cached_table, hold_out, weighted
 from trainer.utils.files import digest_of
 
-# A row as it is cached. The ids are bytes, since `datasets` is slow on lists. "terms" is its target count.
+# A row as it is cached. The ids are bytes, since `datasets` is slow on lists. "terms" is the row's target count.
 Record = dict[str, Any]
 _TYPES = {"input_ids": "binary", "labels": "binary", "length": "int64", "terms": "int64", "crc": "int64"}
-_CODE = ("corpus", "files", "rows", "encode", "template")  # an edit to any of these invalidates the cache
+_CODE = ("corpus", "files", "rows", "encode", "template")  # editing any of these modules invalidates the cache
 
 
 @dataclass
 class Report:
-    """What reading a source has found. It is cached with the rows, so that a later run gives the same warnings."""
+    """Statistics from reading one source. They are cached with the rows, so a later run gives the same warnings."""
 
-    rows: int = 0  # as the source has them
+    rows: int = 0  # counted before any is split or dropped
     cut: int = 0
     split: int = 0
-    empty: int = 0  # with nothing to learn
+    empty: int = 0  # rows with no target tokens
     is_complete: bool = False  # the source has been read to its end
-    unused: dict[str, None] = field(default_factory=dict)  # columns, in the order in which they came up
-    losses: dict[str, tuple[int, str]] = field(default_factory=dict)  # what was left out: how often, and first where
-    stops: list[int] = field(default_factory=list)  # the tokens that end the answers
-    formats: dict[str, int] = field(default_factory=dict)  # each with its count of rows
+    unused: dict[str, None] = field(default_factory=dict)  # the unused columns, as an ordered set
+    losses: dict[str, tuple[int, str]] = field(default_factory=dict)  # warning -> (row count, first row's location)
+    stops: list[int] = field(default_factory=list)  # the ids of the stop tokens that end the answers
+    formats: dict[str, int] = field(default_factory=dict)  # the number of rows in each format
 
     def add(self, place: str, row: Encoded, records: list[Record], max_length: int) -> None:
         self.rows += 1
@@ -58,12 +58,12 @@ class Report:
             self.losses[loss] = count + 1, first
 
     def kinds(self) -> tuple[int, ...]:
-        """Changes when a new kind of warning comes up."""
+        """Returns a summary that changes whenever a new kind of warning comes up."""
         return len(self.unused), len(self.losses), len(self.formats), self.cut > 0, self.empty > 0
 
 
 class Reader:
-    """Tokenizes one source, and says what it has cut, left out or not used."""
+    """Tokenizes one source, and reports truncated rows, dropped rows and unused columns."""
 
     def __init__(self, raw: RawRows, encoder: Encoder, vocabulary: int) -> None:
         self.raw, self.encoder, self.vocabulary = raw, encoder, vocabulary
@@ -71,7 +71,7 @@ class Reader:
         self._said: set[str] = set()
 
     def records(self) -> Iterator[Record]:
-        """One pass over the rows that have something to learn."""
+        """Yields the tokenized rows of one pass over the source, skipping those with no target tokens."""
         raw, report = self.raw, self.report
         for number, (place, row) in enumerate(raw, 1):
             try:
@@ -84,7 +84,7 @@ class Reader:
             if number > report.rows:  # a row counts once, however many passes a stream makes
                 kinds = report.kinds()
                 report.add(place, encoded, records, self.encoder.max_length)
-                if raw.streaming and report.kinds() != kinds:  # it may never reach its end
+                if raw.streaming and report.kinds() != kinds:  # warn now, since a stream may never reach its end
                     self.say()
             yield from (record for record in records if record["terms"])
         report.unused |= dict.fromkeys(sorted(raw.unused_keys))
@@ -99,7 +99,7 @@ class Reader:
 
     @cached_property
     def table(self) -> Any:
-        """The records, memory-mapped from the cache of `datasets`. One more row, the last, holds the report."""
+        """The records, memory-mapped from the `datasets` cache. An extra last row holds the report as JSON."""
 
         def generate() -> Iterator[Record]:
             yield from (record | {"report": ""} for record in self.records())
@@ -153,7 +153,7 @@ class Reader:
 
 def _as_record(ids: Any, labels: Any) -> Record:
     ids, labels = np.asarray(ids, np.int32), np.asarray(labels, np.int32)
-    predicted = labels[1:]  # nothing predicts the first token
+    predicted = labels[1:]  # the first token is never a target
     crc = zlib.crc32(ids.tobytes() + predicted.tobytes())
     terms = int(np.count_nonzero(predicted != IGNORED))
     return {"input_ids": ids.tobytes(), "labels": labels.tobytes(), "length": len(ids), "terms": terms, "crc": crc}
@@ -170,7 +170,7 @@ def has_tokens(row: Any) -> bool:
 @dataclass(frozen=True)
 class Corpus:
     table: Any
-    kept: np.ndarray  # the rows of `table` that this split has, each as often as it appears in an epoch
+    kept: np.ndarray  # the indices of this split's rows in `table`, each repeated as often as it appears in an epoch
 
     def __len__(self) -> int:
         return len(self.kept)
@@ -180,18 +180,18 @@ class Corpus:
 
 
 def column(dataset: Any, name: str) -> np.ndarray:
-    """Each row's "length", "terms" or "crc". A Corpus has them stored."""
+    """Returns every row's "length", "terms" or "crc": read from a Corpus, or computed for any other dataset."""
     if isinstance(dataset, Corpus):
         return dataset.table.data.column(name).to_numpy()[dataset.kept]
     return np.array([_as_record(row["input_ids"], row["labels"])[name] for row in dataset], np.int64)
 
 
 def cached(readers: list[Reader], held_out: float, part: str) -> Corpus:
-    """The sources end to end. The `part` "eval" is the rows that are held out, and "train" the rest."""
+    """Concatenates the cached sources. Returns the held-out rows if `part` is "eval", and otherwise the rest."""
     import datasets  # imported late, since planning does not need it
 
     table = datasets.concatenate_datasets([reader.table for reader in readers])
-    reports = np.cumsum([len(reader.table) for reader in readers]) - 1  # the last row of each source
+    reports = np.cumsum([len(reader.table) for reader in readers]) - 1  # each source's last row holds its report
     rows = hold_out(np.delete(np.arange(len(table)), reports), held_out, part)
     if part == "train":
         rows = weighted(readers[0].raw.key, [reader.raw.source for reader in readers], rows, reports)
@@ -199,7 +199,7 @@ def cached(readers: list[Reader], held_out: float, part: str) -> Corpus:
 
 
 def streamed(readers: list[Reader], held_out: float, part: str) -> Iterable[Any]:
-    """The sources interleaved. The `part` "eval" is a list of the first rows, and "train" a stream of the rest."""
+    """Interleaves the sources. Returns the first `held_out` rows if `part` is "eval", else a stream of the rest."""
     first = []
     if count := int(held_out):
         first = list(islice(_interleaved({reader: reader.records() for reader in readers}), count + 1))
@@ -213,7 +213,7 @@ def streamed(readers: list[Reader], held_out: float, part: str) -> Iterable[Any]
 
 
 def _interleaved(streams: dict[Reader, Iterator[Record]]) -> Iterator[tuple[float, Reader, Record]]:
-    """Merges the streams in proportion to their weights: row n of each comes at the time n / weight."""
+    """Merges the streams in proportion to their weights, by ordering each stream's row n at n / weight."""
 
     def timed(reader: Reader) -> Iterator[tuple[float, Reader, Record]]:
         for number, record in enumerate(streams[reader], 1):
@@ -223,10 +223,10 @@ def _interleaved(streams: dict[Reader, Iterator[Record]]) -> Iterator[tuple[floa
 
 
 def _repeated(reader: Reader, skipped: int) -> Iterator[Record]:
-    """A source's rows after the first `skipped`. A weight of 2.5 is two passes over them, and then a seeded half."""
+    """Yields a source's rows after the first `skipped`. A weight of 2.5 gives two passes, then a seeded half pass."""
     weight = reader.raw.source.weight
     for passes in range(math.ceil(weight)):
-        # Of every 1 / fraction rows, it keeps one, at a seeded offset. From 1 up, that is every row.
+        # Keeps one in every 1 / fraction rows, at a seeded random offset. If fraction >= 1, that is every row.
         fraction = weight - passes
         draws = random.Random(0)
         kept, offset = 0, draws.random()

@@ -1,4 +1,4 @@
-"""A row, in any of the five formats -> its token ids and labels."""
+"""Turns a row into token ids and labels, from any of five formats: chat, instruction, prompt, text and input_ids."""
 
 import re
 import sys
@@ -18,21 +18,21 @@ IGNORED = -100
 FORMAT_COLUMNS = {*WHOLE_ROWS, *QUESTIONS, *ANSWERS}
 PREFERENCES = ("rejected", "rejected_response", "rejected_messages", "non_preferred_output")
 MARKER_CHARACTERS = 32  # the most characters, such as an end marker, that may follow the answer in a `text`
-SPARE_TOKENS = 128  # tokenized past max_length, since the last few may differ where a text was cut
-# A long text is tokenized in stretches. Each ends at a space between two words, which no token spans.
+SPARE_TOKENS = 128  # extra tokens past max_length, since cutting a text may change its last few tokens
+# A long text is tokenized in pieces of 64K characters or more. Each ends between two words, so no token is split.
 _STRETCH = re.compile(r".{65536}.*?(?<=\w)(?= \w)|.+", re.DOTALL)
 
 
 @dataclass
 class Encoded:
-    """A row's tokens. A long row that will be cut is tokenized only a little past max_length."""
+    """A row's token ids and labels. A long row that will be truncated is tokenized only a little past max_length."""
 
     ids: list[int]
     labels: list[int]
     format: str = ""  # chat, instruction, prompt, text or input_ids
-    stops: set[int] = field(default_factory=set)  # the tokens that it teaches the model to stop with
-    losses: set[str] = field(default_factory=set)  # what was left out of it, in words for a warning
-    unused: list[str] = field(default_factory=list)  # columns
+    stops: set[int] = field(default_factory=set)  # the ids of the stop tokens that end its answers
+    losses: set[str] = field(default_factory=set)  # warnings about content that was dropped from the row
+    unused: list[str] = field(default_factory=list)  # the row's columns that were not read
 
 
 @dataclass
@@ -50,7 +50,7 @@ class Encoder:
         return encoded
 
     def encode_mapped(self, row: Any, columns: dict[str, str], key: str) -> Encoded:
-        """`columns` maps our names to the row's. Those of its columns that would make another format are not used."""
+        """Encodes a row after renaming its `columns` ({our name: its name}). Conflicting columns are ignored."""
         if not (columns and isinstance(row, dict)):
             return self.encode(row)
         spellings = {name.strip().lower(): name for name in row} | {name: name for name in row}
@@ -71,28 +71,28 @@ class Encoder:
         return encoded
 
     def fit(self, row: Encoded) -> Iterator[tuple[list[int], list[int]]]:
-        """Yields (ids, labels) cut to max_length. With `splits_text`, a long text goes on in further rows."""
+        """Yields (ids, labels) truncated to max_length. With `splits_text`, the rest of a text yields more rows."""
         yield row.ids[: self.max_length], row.labels[: self.max_length]
         if self.splits_text and row.format == "text":
             for start in range(self.max_length, len(row.ids), self.max_length - 1):
-                # Nothing predicts a row's first token, so that is the BOS, or else the last one of the row before.
+                # A row's first token is never a target, so start with the BOS, or else the previous row's last token.
                 first = self._bos[:1] or [row.ids[start - 1]]
                 ids = row.ids[start : start + self.max_length - 1]
                 yield first + ids, [IGNORED, *ids]
 
     def prompt(self, text: str, row_format: str) -> list[int]:
-        """The token ids that come before the answer to `text`, in a training row of that format."""
+        """Returns the token ids that would precede the answer to `text` in a training row of `row_format`."""
         if row_format == "chat":
             text = self._template.prompt(Chat([Turn("user", text)]))
         elif row_format == "instruction":
             text = _instruction(text)
         ids = self._ids(text)
-        if text[-1:].isspace():  # many tokenizers join a last space to the answer's first word
+        if text[-1:].isspace():  # many tokenizers merge a trailing space into the answer's first token
             ids = ids[: self._position(self._ids(text + "a"), text)]
         return ids if row_format == "chat" else self._missing_bos(ids) + ids
 
     def version(self) -> Any:
-        """All that decides how it encodes, apart from its code."""
+        """Returns everything apart from code that affects the encoding, for use in the cache key."""
         version: list[Any] = [type(self).__name__, self.max_length, self.as_chat, self.splits_text]
         if (tokenizer := self.tokenizer) is not None:
             backend = getattr(tokenizer, "backend_tokenizer", None)
@@ -127,7 +127,7 @@ class Encoder:
         )
 
     def _exchange(self, row: Columns, row_format: str, answer_column: str) -> Encoded:
-        """A "prompt" or an "instruction" and its answer, after the row's system text and its history."""
+        """Encodes a "prompt" or "instruction" row and its answer, preceded by any system prompt and history."""
         asked, answer = [row.take_text(row_format)], row.take_text(answer_column)
         if row_format == "instruction":
             asked += [row.take_text(name) for name in ("context", "input") if row.find(name)]
@@ -151,7 +151,7 @@ class Encoder:
         return Encoded(bos + ids, [IGNORED] * len(bos) + labels, row_format, {self._eos})
 
     def _answer(self, prompt: str, answer: str, row_format: str) -> Encoded:
-        """One prompt and its answer. They are tokenized together, since a token may span the two."""
+        """Encodes a prompt and its labelled answer. They are tokenized together, since a token may span both."""
         ids = self._all_ids(answer) if self.splits_text and row_format == "text" else self._ids(prompt + answer)
         bos = self._missing_bos(ids)
         start = max(len(bos) + self._position(ids, prompt), len(self._bos))
@@ -166,18 +166,18 @@ class Encoder:
         return Encoded(ids, labels, "chat", rendered.stops, rendered.losses)
 
     def _labelled(self, text: str, spans: list[tuple[int, int]]) -> tuple[list[int], list[int]]:
-        """The ids of `text`, and labels for those that overlap a span of its characters."""
+        """Returns the ids of `text` and their labels. Only tokens that overlap a character span are labelled."""
         tokens = self._tokenize(text, self._with_offsets)
         ids, offsets = tokens["input_ids"], tokens.get("offset_mapping")
         labels = [IGNORED] * len(ids)
 
         def ends_at(place: int) -> int:
-            """A special token goes by its first character, since it may include the spaces after it."""
+            """Returns a token's last character offset; for a special token its first, as it may absorb spaces."""
             return offsets[place][0] if ids[place] in self._markers else offsets[place][1] - 1
 
         last = 0
         for start, end in spans:
-            if offsets is None:  # a tokenizer written in Python
+            if offsets is None:  # a slow (pure Python) tokenizer gives no offsets
                 first, last = self._position(ids, text[:start]), self._position(ids, text[:end])
             else:
                 first = next((place for place in range(last, len(ids)) if ends_at(place) >= start), len(ids))
@@ -188,7 +188,7 @@ class Encoder:
         return ids, labels
 
     def _position(self, ids: list[int], prefix: str) -> int:
-        """How many of `ids` cover `prefix`. A token that crosses the end of `prefix` is not counted."""
+        """Counts the leading `ids` that spell `prefix`, excluding a token that crosses the end of `prefix`."""
         return len(commonprefix([ids, self._ids(prefix)])) if prefix else 0
 
     def _missing_bos(self, ids: list[int]) -> list[int]:
@@ -200,12 +200,12 @@ class Encoder:
     def _all_ids(self, text: str) -> list[int]:
         ids: list[int] = []
         for stretch in _STRETCH.finditer(text):
-            word = "a" if ids else ""  # some tokenizers treat the start of a text in their own way
+            word = "a" if ids else ""  # a dummy word, since some tokenizers treat the start of a text specially
             ids += self._without_offsets(word + stretch[0])["input_ids"][len(self._ids(word)) :]
         return ids
 
     def _tokenize(self, text: str, tokenize: Callable[[str], Any]) -> Any:
-        """Tokenizes only as much as max_length needs, since a tokenizer takes hundreds of bytes a character."""
+        """Tokenizes only as much of `text` as max_length needs, as a tokenizer uses hundreds of bytes a character."""
         wanted = self.max_length + SPARE_TOKENS
         characters = 6 * wanted
         while True:
@@ -220,10 +220,10 @@ class Encoder:
 
     @cached_property
     def _without_offsets(self) -> Callable[[str], Any]:
-        """Calls the tokenizer's backend alone, which is 40% faster. Not for Code Llama, whose wrapper edits the ids."""
+        """Tokenizes with the backend directly, 40% faster, except for Code Llama, whose wrapper edits the ids."""
         if not self.tokenizer.is_fast or hasattr(self.tokenizer, "fill_token"):
             return self._with_offsets
-        self._with_offsets("")  # which turns off any padding and truncation that the backend was saved with
+        self._with_offsets("")  # this call turns off any padding and truncation that the backend was saved with
         encode = self.tokenizer.backend_tokenizer.encode_batch_fast
         return lambda text: {"input_ids": encode([text], add_special_tokens=False)[0].ids}
 
@@ -237,7 +237,7 @@ class Encoder:
 
     @cached_property
     def _bos(self) -> list[int]:
-        """What the tokenizer puts before a text."""
+        """The ids that the tokenizer puts before every text: usually one BOS token, or none."""
         wrapped, bare = self.tokenizer("a")["input_ids"], self._ids("a")
         return wrapped[: wrapped.index(bare[0])]
 
@@ -254,13 +254,13 @@ def _instruction(instruction: str, *contexts: str) -> str:
 
 
 def _text_is_whole(row: Columns, answer: str) -> bool:
-    """Whether `text` is just the prompt and the answer laid out for training, as it is in many datasets."""
+    """Whether the `text` column is just the prompt followed by the answer, as it is in many datasets."""
     before, found, after = str(row["text"]).rpartition(str(row[answer]).strip())
     return bool(found) and len(after) <= MARKER_CHARACTERS and str(row.get("prompt") or "").strip() in before
 
 
 def _rivals(mapped: set[str]) -> set[str]:
-    """The columns that would give a row another format than the mapped ones do."""
+    """Returns the columns that conflict with the `mapped` ones, because they could change the row's format."""
     rivals = set(mapped)
     if mapped & FORMAT_COLUMNS:
         rivals |= {*WHOLE_ROWS}
@@ -273,8 +273,8 @@ def _rivals(mapped: set[str]) -> set[str]:
 
 def _refuse_preferences(row: Columns) -> None:
     if (chat := row.filled(*CHAT_COLUMNS)) and row[chat] == row.get("chosen"):
-        return  # the messages are the chosen chat, as in UltraFeedback
-    # A column of true and false named `rejected` or `chosen` is a reviewer's flag, and holds no second answer.
+        return  # the messages repeat the chosen chat, as in UltraFeedback, so the row is fine to finetune on
+    # A boolean column named `rejected` or `chosen` is a quality flag, not a second answer.
     name = row.filled(*PREFERENCES) or ("chosen" if isinstance(row.get("chosen"), dict | list) else None)
     if name and str(row[name]).lower() not in ("true", "false", "0", "1"):
         raise BadRow(
@@ -282,7 +282,7 @@ def _refuse_preferences(row: Columns) -> None:
             "Train on it with the recipe dpo; or make the chosen answer the completion, and remove the other"
         )
     flags = {"kto_tag": ["false", "0"], "chosen": ["false", "0"], "rejected": ["true", "1"]}
-    if row.find(*ANSWERS, *CHAT_COLUMNS):  # beside a plain text, a label is its class
+    if row.find(*ANSWERS, *CHAT_COLUMNS):  # in a plain text row, `label` is a class and not a rating
         flags["label"] = ["false"]
     for name, bad in flags.items():
         if (value := str(row.get(name)).strip().lower()) in bad:

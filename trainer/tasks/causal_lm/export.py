@@ -1,4 +1,4 @@
-"""An exported language model or adapter: its tokenizer and stop tokens, `export --merge`, and `predict`."""
+"""Saves an exported language model's tokenizer and stop tokens, and implements `export --merge` and `predict`."""
 
 import json
 import shutil
@@ -34,7 +34,7 @@ TOKENIZER_FILES = (
 
 
 def save_tokenizer(tokenizer: Any, sources: list[str], settings: LanguageModel, folder: Path) -> None:
-    """Copies the files of the first source that gives this tokenizer, since older libraries can read those.
+    """Saves the tokenizer by copying the files of the first source that reproduces it, as older libraries read those.
 
     If no source does, as when a subclass has added tokens, transformers writes new files.
     """
@@ -42,7 +42,7 @@ def save_tokenizer(tokenizer: Any, sources: list[str], settings: LanguageModel, 
         _remove_tokenizer(folder)
         files = _files_of(source, settings)
         model_folder.copy_files({n: files[n] for n in files if model_folder.matches(n, TOKENIZER_FILES)}, folder)
-        with suppress(Exception):  # without the base's config.json, its class may be unknown
+        with suppress(Exception):  # loading may fail, since the tokenizer's class may be unknown without config.json
             if _load_tokenizer(folder, settings).chat_template != tokenizer.chat_template:
                 _write_template(tokenizer.chat_template, folder)
             if lora.tokenizer_in(str(folder)) and _traits(_load_tokenizer(folder, settings)) == _traits(tokenizer):
@@ -52,7 +52,7 @@ def save_tokenizer(tokenizer: Any, sources: list[str], settings: LanguageModel, 
 
 
 def save_stops(model: Any, tokenizer: Any, taught: list[int], settings: LanguageModel, folder: Path) -> None:
-    """The base's generation config, with the stop tokens that were `taught` and whatever a subclass has set."""
+    """Updates the export's generation config with the stop tokens `taught` in training, and a subclass's settings."""
     default = GenerationConfig.from_model_config(model.config).to_diff_dict()
     file = _files_of(settings.name, settings).get(GENERATION)
     base = _read(file) if file else default
@@ -61,7 +61,7 @@ def save_stops(model: Any, tokenizer: Any, taught: list[int], settings: Language
 
     eos = (base | changes).get("eos_token_id")
     before = [eos] if isinstance(eos, int) else list(eos or ())
-    # In another tokenizer, an old id may be an ordinary word.
+    # If the tokenizer was replaced, the base's stop id may now be an ordinary word, so keep only added tokens.
     kept = [token for token in before if not settings.tokenizer or token in tokenizer.added_tokens_decoder]
     stops = [token for token in taught if token not in kept] + kept
     if taught and stops != before:
@@ -71,7 +71,7 @@ def save_stops(model: Any, tokenizer: Any, taught: list[int], settings: Language
 
 
 def _files_of(name: str, settings: LanguageModel) -> dict[str, Path]:
-    with suppress(OSError, ValueError):  # it has gone since the run began
+    with suppress(OSError, ValueError):  # the folder may have been deleted since the run began
         return model_folder.other_files(name, settings.revision if name == settings.name else None)
     return {}
 
@@ -83,7 +83,7 @@ def _remove_tokenizer(folder: Path) -> None:
 
 def _write_template(template: str, folder: Path) -> None:
     (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
-    for path in (folder / "tokenizer_config.json", folder / "chat_template.json"):  # some readers look here first
+    for path in (folder / "tokenizer_config.json", folder / "chat_template.json"):  # some libraries read these first
         if "chat_template" in _read(path):
             model_folder.edit_json(path, {"chat_template": template})
 
@@ -112,7 +112,7 @@ def is_adapter(folder: Path) -> bool:
 
 @torch.no_grad()
 def merge(adapter: Path, folder: Path, options: Options) -> None:
-    """Writes the merged model in the adapter's dtype. Each layer is merged in fp32, and then waits on disk."""
+    """Merges an adapter into its base, saved in the adapter's dtype. Layers are merged in fp32 and spilled to disk."""
     from peft.tuners.lora import LoraLayer
 
     base = _base_of(adapter, options)
@@ -132,18 +132,18 @@ def merge(adapter: Path, folder: Path, options: Options) -> None:
         model = _with_adapter(model, base.settings)
         for layer in [module for module in model.modules() if isinstance(module, LoraLayer)]:
             adapted = layer.get_base_layer()
-            for name, parameter in list(adapted.named_parameters(recurse=False)):  # copied, since it may be tied
+            for name, parameter in list(adapted.named_parameters(recurse=False)):  # copied, as the weight may be tied
                 setattr(adapted, name, nn.Parameter(parameter.to(torch.float32, copy=True), requires_grad=False))
             layer.merge()
             for parameter in adapted.parameters(recurse=False):
                 parameter.data = on_disk(parameter.data.to(dtype))
-        for parameter in model.parameters():  # before the new tokens' rows are merged, which takes the base's dtype
+        for parameter in model.parameters():  # cast first, since merging new tokens' rows uses the base's dtype
             if parameter.is_floating_point() and parameter.dtype != dtype:
                 parameter.data = on_disk(parameter.data.to(dtype))
         model = model.merge_and_unload()
         with deepspeed_hidden():
             model_folder.save(model, model.state_dict(), draft, base.settings)
-        # The adapter's other files hold the stop tokens and the format of the prompts.
+        # Copy the adapter folder's other files, which hold the stop tokens and the prompt format.
         ignored = shutil.ignore_patterns("adapter_*", "README.md", lora.BASE_RECORD, *TOKENIZER_FILES)
         shutil.copytree(adapter, draft, dirs_exist_ok=True, ignore=ignored)
         if base.settings.tokenizer:
@@ -152,7 +152,7 @@ def merge(adapter: Path, folder: Path, options: Options) -> None:
 
 
 def _dequantize(model: Any, base: BaseModel, keep: Callable[[Tensor], Tensor]) -> None:
-    """Gives `model` plain linear layers, with the values that the 4-bit ones had in training."""
+    """Replaces the layers that were 4-bit in training with plain ones that hold their dequantized values."""
     with torch.device("meta"):
         names = [name for name, parameter in base.load().named_parameters() if quantized.is_quantized(parameter)]
     shapes = base.shapes()
@@ -195,16 +195,16 @@ def handles(folder: Path) -> bool:
 
 
 def predict(folder: Path, inputs: list[str], options: Options) -> Iterator[str]:
-    """Greedy answers, each up to a token that training taught the model to stop with."""
+    """Yields the greedy answer to each input, up to a stop token that the model was trained to end with."""
     tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
     prompts = [prompt_ids(folder, tokenizer, text) for text in inputs]
     model = load(folder, options)
     generation = model.generation_config
-    if (folder / GENERATION).exists():  # peft would use the base model's
+    if (folder / GENERATION).exists():  # otherwise peft would use the base model's generation config
         generation = GenerationConfig.from_pretrained(folder)
     eos = tokenizer.eos_token_id if generation.eos_token_id is None else generation.eos_token_id
     stops = eos if isinstance(eos, list) else [eos]
-    # Only the stop tokens are kept: a repetition penalty, say, would change the greedy text.
+    # Keep only the stop tokens, since other settings, such as a repetition penalty, would change the greedy text.
     greedy = GenerationConfig(do_sample=False, eos_token_id=eos, pad_token_id=stops[0])
     transformer_in(model).generation_config = greedy
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
@@ -225,7 +225,7 @@ def predict(folder: Path, inputs: list[str], options: Options) -> Iterator[str]:
 
 
 def load(folder: Path, options: Options) -> Any:
-    """The model as it was trained, on the GPU if there is one."""
+    """Loads an export for inference on `options.device`. An adapter is put on the base that it was trained on."""
     dtype = torch.float32
     if options.device != "cpu":
         dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16

@@ -1,6 +1,6 @@
-"""A source's rows, from JSON, CSV, text and Parquet files: each with its place in its file, and its values as typed.
+"""Reads a source's rows from JSON, CSV, text and Parquet files, each with its location and its values as written.
 
-They are not read through `datasets`, which would turn the answer 007 into 7.
+The files are not parsed by `datasets`, which would turn the answer 007 into 7.
 """
 
 import bz2
@@ -33,7 +33,7 @@ _JSON = json.JSONDecoder(**AS_TYPED, object_pairs_hook=unique_keys)
 _GAP: Any = re.compile(r"[\s,]*")
 
 File = Any  # a Path or a HubFile
-Placed = Iterator[tuple[str, Any]]  # rows, each after its place, such as "a.jsonl, line 3"
+Placed = Iterator[tuple[str, Any]]  # (location, row) pairs, where a location reads like "a.jsonl, line 3"
 
 
 class RawRows:
@@ -43,7 +43,7 @@ class RawRows:
         self.key, self.source, self.streaming = f"data.{split}", source, data.streaming
         self.name = f"{self.key}, {source}" if len(data.sources(split)) > 1 else self.key
         self.data_set = DataSet(self.key, source)
-        self.unused_keys: set[str] = set()  # those beside the rows, in a JSON object that holds them
+        self.unused_keys: set[str] = set()  # in a JSON object that wraps the list of rows, its other keys
         files = [] if source.name or source.split else _list_files(self.key, source.path)
         self.files = without_eval(files, data) if split == "train" else files
         if len(self.files) > 1:
@@ -59,7 +59,7 @@ class RawRows:
                 yield from self._read_part(part)
 
     def version(self) -> Any:
-        """Changes when the rows do, or their places."""
+        """Returns a cache key that changes when the source's rows or their locations do."""
         if self.files:
             return self.files, self.file_digests()
         with self.data_set.explained():
@@ -112,7 +112,7 @@ class RawRows:
 
 
 def _list_files(key: str, source: str) -> list[Path]:
-    """The data files of `source`, but for hidden ones; none for a hub id."""
+    """Returns the data files of `source`, except hidden ones. The list is empty for a hub id."""
     found = find_source(key, source)
     every = files_in(found)
     if copies := set(every) & {Path(f"{file}{end}") for file in every for end in COMPRESSIONS}:
@@ -128,15 +128,15 @@ def _list_files(key: str, source: str) -> list[Path]:
 
 
 def _parquet(path: File, start: int = 0) -> Placed:
-    """The rows from `start` on. The row groups before it are not read."""
+    """Yields a Parquet file's rows from `start` on, without reading the row groups before it."""
     import datasets
     import pyarrow.parquet
 
     try:
-        # With no threads and no reading ahead, so that nothing is fetched in vain or still under way at exit.
+        # Threads and read-ahead are off, so that no unneeded data is fetched and no read is still running at exit.
         with path.open("rb") as raw:
             file = pyarrow.parquet.ParquetFile(raw, buffer_size=BLOCK_BYTES, pre_buffer=False)
-            features = datasets.Features.from_arrow_schema(file.schema_arrow)  # it decodes columns of JSON
+            features = datasets.Features.from_arrow_schema(file.schema_arrow)  # used to decode JSON columns
             groups, skipped = list(range(file.num_row_groups)), start
             while groups and skipped >= file.metadata.row_group(groups[0]).num_rows:
                 skipped -= file.metadata.row_group(groups.pop(0)).num_rows
@@ -153,7 +153,7 @@ def _arrow_rows(table: Iterable[dict[str, Any]], name: str, start: int = 0) -> P
 
 
 def _without_nulls(value: Any) -> Any:
-    """Drops null fields. Arrow gives each object in a column every key, so one tool would gain another's arguments."""
+    """Drops null fields. Arrow gives all objects in a column the same keys, so a tool would get another's arguments."""
     if isinstance(value, dict):
         cleaned = {key: _without_nulls(inner) for key, inner in value.items()}
         return {key: inner for key, inner in cleaned.items() if inner is not None}
@@ -199,12 +199,12 @@ def _text(path: File) -> Placed:
 def _csv(path: File, delimiter: str) -> Placed:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     first = next((line for line in _lines(path) if line.strip(" \t\n,;")), "")
-    with suppress(csv.Error):  # a single column has no delimiter to find
+    with suppress(csv.Error):  # with a single column, there is no delimiter to detect
         delimiter = csv.Sniffer().sniff(first, ",;\t|").delimiter
-    if declared := re.match(r'"?sep=(.)"?$', first, re.IGNORECASE):  # a first line for Excel
+    if declared := re.match(r'"?sep=(.)"?$', first, re.IGNORECASE):  # Excel's "sep=;" line names the delimiter
         delimiter = declared[1]
-    spaced = 0 < first.count(delimiter) == first.count(f"{delimiter} ")  # typed as "a, b, c"
-    raw: list[str] = []  # the lines of the row at hand
+    spaced = 0 < first.count(delimiter) == first.count(f"{delimiter} ")  # a space follows each delimiter: "a, b, c"
+    raw: list[str] = []  # the raw lines of the current row
 
     def lines() -> Iterator[str]:
         for text in _lines(path):
@@ -240,13 +240,13 @@ def _csv(path: File, delimiter: str) -> Placed:
 
 
 def _could_be_rows(lines: list[str], columns: int) -> bool:
-    """Whether these lines could be separate rows of a TSV that quotes nothing. Doubled quotes show that it quotes."""
+    """Whether one multi-line row could also be several rows of an unquoted TSV. A doubled quote rules that out."""
     whole = all(line.count("\t") == columns - 1 for line in lines if line.strip())
     return len(lines) > 1 and whole and not any('""' in line for line in lines)
 
 
 def _json(path: File, unused_keys: set[str]) -> Placed:
-    """One array, an object that holds one, or objects one after another, on a line each or indented."""
+    """Yields the rows of a JSON array, of an object that wraps one, or of consecutive objects, as in JSON Lines."""
     key_of_rows = _key_of_rows(path)
     with _opened(path) as file:
         reader = _JsonReader(file, path)
@@ -266,9 +266,9 @@ def _json(path: File, unused_keys: set[str]) -> Placed:
 
 
 def _key_of_rows(path: File) -> str | None:
-    """The key of the only list of objects other than turns, if the file is one object that is not a row itself."""
+    """If the file is one object that wraps a list of rows (not of chat turns), returns that list's key, else None."""
     found = []
-    with _opened(path) as file, suppress(BadInput):  # `_json` will name the fault
+    with _opened(path) as file, suppress(BadInput):  # `_json` will report the error
         reader = _JsonReader(file, path)
         if reader.peek() != "{":
             return None
@@ -300,7 +300,7 @@ class _JsonReader:
         return f"{self.path}, line {self.line}"
 
     def peek(self) -> str:
-        """The next character that is neither white space nor a comma; none at the end of the file."""
+        """Skips white space and commas, and returns the next character without consuming it, or "" at the end."""
         while True:
             self._move_to(_GAP.match(self.text, self.at).end())
             if self.at < len(self.text) or not self._read_more():
@@ -313,7 +313,7 @@ class _JsonReader:
                 value, end = _JSON.raw_decode(self.text, self.at)
             except json.JSONDecodeError as error:
                 _check_row(self.text[self.at :], self.path, self.line)
-                # A value that is only cut short fails in the last line read so far.
+                # An error in the buffer's last line may only mean that the value is incomplete, so read more.
                 if self.text.find("\n", error.pos) < 0 and self._read_more():
                     continue
                 line = self.line + self.text.count("\n", self.at, error.pos)
@@ -321,18 +321,18 @@ class _JsonReader:
                 raise BadInput(f"{self.path}, line {line} is not valid JSON: {error.msg}{start}.") from None
             except (ValueError, RecursionError) as error:
                 raise BadInput(f"{self.place} cannot be read: {error}.") from None
-            if end + 2 < len(self.text) or not self._read_more():  # a number may go on, as in 1e+5
+            if end + 2 < len(self.text) or not self._read_more():  # the buffer may end inside a number like 1e+5
                 self._move_to(end)
                 return value
 
     def elements(self) -> Placed:
-        """The elements of the array that comes next."""
+        """Yields the elements of the next array, each with its location."""
         self._skip("[")
         while not self._skip("]"):
             yield self.place, self.value()
 
     def keys_of_object(self) -> Iterator[str]:
-        """The keys of the object that comes next. The caller reads each one's value."""
+        """Yields the keys of the next object. The caller must read each key's value before asking for the next."""
         self._skip("{")
         while not self._skip("}"):
             key = str(self.value())
@@ -349,7 +349,7 @@ class _JsonReader:
         self.at = end
 
     def _read_more(self) -> bool:
-        """Doubles what is held, so that a long row is decoded only a few times."""
+        """Reads more text, or returns False at the end. The buffer doubles, so a long row needs few retries."""
         held = len(self.text) - self.at
         if more := self.file.read(max(CHUNK_CHARACTERS, min(held, MAX_ROW_CHARACTERS - held))):
             self.text, self.at = self.text[self.at :] + more, 0

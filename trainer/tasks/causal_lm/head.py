@@ -1,4 +1,4 @@
-"""The output head and its loss, on the target tokens only and in chunks, so that the full logits never exist."""
+"""Computes the output head and its loss in chunks, on target tokens only, so that the full logits never exist."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,12 +11,12 @@ from torch.nn import functional as F
 
 CHUNK_TOKENS = 512
 CHUNK_BYTES = 2**29
-TILE_ELEMENTS = 2**20  # how much of a 16-bit head a CPU widens to fp32 at a time
+TILE_ELEMENTS = 2**20  # how many of a 16-bit head's weights are cast to fp32 at a time on a CPU
 
 
 @dataclass(frozen=True)
 class LogitTransform:
-    """What a model does to its head's output: cap * tanh(x * scale / cap)."""
+    """The scaling and soft-capping that a model applies to its head's output: cap * tanh(x * scale / cap)."""
 
     scale: float = 1.0
     cap: float | None = None
@@ -28,10 +28,10 @@ class LogitTransform:
 
 
 class Linear(nn.Linear):
-    """The head. It keeps the name of torch's class, by which a resumed run knows its layers."""
+    """The output head. It has the same class name as torch's, since a resumed run identifies layers by that name."""
 
     def forward(self, hidden: Tensor, chunked: Callable[..., Tensor] | None = None) -> Tensor:
-        """fp32 logits, or the result of `chunked`. That runs inside `forward`, where ZeRO-3 has gathered the weight."""
+        """Returns fp32 logits, or calls `chunked`, which must run here because ZeRO-3 gathers the weight only here."""
         if chunked:
             return chunked(hidden, self.weight, self.bias)
         logits = _FullLogits.apply(*_autocast(hidden.reshape(-1, hidden.shape[-1]), self.weight), self.bias)
@@ -39,7 +39,7 @@ class Linear(nn.Linear):
 
 
 def install(model: Any) -> None:
-    """Each linear layer of the head becomes a `Linear` in place, and keeps its names, its tied weight and its hooks."""
+    """Changes the head's nn.Linear layers to `Linear` in place, which keeps their names, tied weights and hooks."""
     if (head := model.get_output_embeddings()) is not None:
         for part in head.modules():  # peft may have wrapped it
             if type(part) is nn.Linear:
@@ -47,10 +47,10 @@ def install(model: Any) -> None:
 
 
 def find_transform(model: Any, inputs: dict[str, Any]) -> LogitTransform | None:
-    """Has the head return known values, and compares the model's logits. None if they are not just scaled or capped."""
+    """Infers the model's logit scale and cap by making the head output known values. None if it does anything else."""
     head = model.get_output_embeddings()
     known = torch.linspace(-1000, 1000, len(head.weight)).view(1, 1, -1)
-    known[..., 0] = 2**-10  # where tanh is still a straight line, so this one shows the scale
+    known[..., 0] = 2**-10  # tanh is linear this close to zero, so this logit reveals the scale
     with head.register_forward_hook(lambda *_: known.clone()):
         found = model(**inputs).logits
     scale = float(f"{found[0, 0, 0] / known[0, 0, 0]:.7g}")
@@ -65,15 +65,15 @@ def find_transform(model: Any, inputs: dict[str, Any]) -> LogitTransform | None:
 def cross_entropy(
     model: Any, inputs: dict[str, Any], indices: Tensor, targets: Tensor, transform: LogitTransform | None, summed: bool
 ) -> tuple[Tensor, Any]:
-    """The losses of `targets`, which follow the tokens at `indices` of the flattened input; and the model's output."""
+    """Returns the loss and the model's output. `targets` are the next tokens at `indices` of the flattened input."""
     install(model)  # resizing the vocabulary, or peft, may have made a new head
     head = model.get_output_embeddings()
-    # For a head that trains whole, peft hands each call to its trained copy or to the original.
+    # If the head is in modules_to_save, peft forwards each call to either its trained copy or the original.
     layers = [head.original_module, *head.modules_to_save.values()] if hasattr(head, "modules_to_save") else [head]
     if transform is None or not all(isinstance(layer, Linear) for layer in layers):
         output = model(**inputs)
         logits = output.logits.flatten(0, 1).index_select(0, indices)
-        output.logits = None  # they are large
+        output.logits = None  # frees the full logits, which are large
         return F.cross_entropy(logits.float(), targets, reduction="sum" if summed else "none"), output
 
     def chunked(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -81,7 +81,7 @@ def cross_entropy(
         function = _SummedLoss if summed else _TokenLosses
         return function.apply(hidden, weight, bias, targets, transform, torch.is_grad_enabled()).view(1, -1, 1)
 
-    # The head returns losses in place of logits. They are taken before the model scales or caps them as logits.
+    # The head returns losses in place of logits. A hook copies them before the model can scale or cap them.
     losses = []
     with (
         head.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | {"chunked": chunked}), with_kwargs=True),
@@ -92,9 +92,9 @@ def cross_entropy(
 
 
 def chunk_tokens(weight: Tensor) -> int:
-    """The tokens in a chunk. Each chunk moves the head's whole gradient, so on a GPU a wide head takes larger ones.
+    """Returns the tokens per chunk. Each chunk updates the head's whole gradient, so a wide head gets larger chunks.
 
-    It goes by the dtype and not the device, so that the planner's trace on the CPU gets the chunks of the run.
+    The size depends on the dtype and not the device, so that the planner's trace on the CPU matches a GPU run.
     """
     vocabulary, width = weight.shape
     wanted, logit_bytes = CHUNK_TOKENS, 4
@@ -105,7 +105,7 @@ def chunk_tokens(weight: Tensor) -> int:
 
 
 class _SummedLoss(torch.autograd.Function):
-    """Computes each chunk's gradients along with its loss, so that no logits are kept or computed twice."""
+    """The summed loss. `forward` also computes each chunk's gradients, so that no logits are kept or recomputed."""
 
     @staticmethod
     def forward(
@@ -117,12 +117,12 @@ class _SummedLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = vars(ctx).pop("gradients")  # with no other reference to them, autograd need not copy them
+        gradients = vars(ctx).pop("gradients")  # dropping this reference lets autograd use them without a copy
         return *(None if part is None else part.mul_(d_loss * scale) for part, scale in gradients), None, None, None
 
 
 class _TokenLosses(torch.autograd.Function):
-    """Each token's loss. The head's gradient depends on how they are weighted later, so it needs the logits again."""
+    """Per-token losses. The head's gradient depends on how they are weighted, so `backward` recomputes the logits."""
 
     @staticmethod
     def forward(
@@ -159,14 +159,14 @@ def _in_chunks(
     wanted: Sequence[bool],
     token_weights: Tensor | None = None,
 ) -> tuple[Tensor, list[tuple[Tensor | None, float]]]:
-    """Each token's loss, and the `wanted` gradients of their weighted sum by `hidden`, `weight` and `bias`.
+    """Returns each token's loss, and the `wanted` gradients of the weighted sum w.r.t. `hidden`, `weight` and `bias`.
 
-    Each gradient comes with a scale, which the caller applies together with its own, in one pass.
+    Each gradient comes with a factor still to be applied, so that the caller can fold it into its own multiplication.
     """
     d_hidden = torch.zeros_like(hidden) if wanted[0] else None
     d_weight = torch.zeros_like(weight) if wanted[1] else None
     d_bias = torch.zeros_like(bias) if wanted[2] else None
-    # Sums over many tokens are held scaled down, since no loss scale can save these from fp16's overflow.
+    # In fp16, gradients summed over many tokens are scaled down, since the loss scaler cannot stop this overflow.
     shrink = 256 / max(len(targets), 256) if weight.dtype == torch.float16 else 1.0
     losses = hidden.new_empty(len(targets), dtype=torch.float32)
     size = chunk_tokens(weight)
@@ -183,15 +183,15 @@ def _in_chunks(
             d_weight.addmm_(d_logits.T, hidden[chunk], alpha=shrink)
         if d_bias is not None:
             d_bias += d_logits.sum(0) * shrink
-        del logits, d_logits  # before the next chunk's are made
+        del logits, d_logits  # free them before the next chunk's are allocated
     scale = transform.scale
     return losses, [(d_hidden, scale), (d_weight, scale / shrink), (d_bias, scale / shrink)]
 
 
 def _cross_entropy_(logits: Tensor, targets: Tensor, cap: float | None, dtype: torch.dtype | None) -> tuple[Any, Any]:
-    """Each token's loss and, given a `dtype`, its gradient by the logits before their cap. Overwrites `logits`."""
+    """Returns each token's loss and, given a `dtype`, its gradient w.r.t. the uncapped logits. Overwrites `logits`."""
     cap_slope = (logits / cap).square_().neg_().add_(1) if cap and dtype else None
-    # Only two passes over the logits, log_softmax and exp, since a GPU's time goes to reading them.
+    # Makes only two passes over the logits, log_softmax and exp, since memory bandwidth is the limit on a GPU.
     log_probs = torch.log_softmax(logits, 1, out=logits).gather(1, targets)
     if dtype is None:
         return -log_probs[:, 0], None
@@ -201,7 +201,7 @@ def _cross_entropy_(logits: Tensor, targets: Tensor, cap: float | None, dtype: t
 
 
 def _autocast(hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Both in the dtype that a linear layer would multiply them in."""
+    """Casts both tensors to the dtype that nn.Linear would use: autocast's if it is on, or else the weight's."""
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
     return hidden.to(dtype), weight.to(dtype)
@@ -214,7 +214,7 @@ def _fp32_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
             return F.linear(hidden, weight, bias)
         if hidden.is_cuda or isinstance(hidden, FakeTensor):  # the planner traces on fake tensors
             logits = torch.mm(hidden, weight.T, out_dtype=torch.float32)
-        else:  # the CPU has no such kernel
+        else:  # the CPU has no 16-bit matmul with an fp32 result, so cast the weight one tile at a time
             hidden = hidden.float()
             logits = hidden.new_empty(len(hidden), len(weight))
             rows = max(1, TILE_ELEMENTS // weight.shape[1])

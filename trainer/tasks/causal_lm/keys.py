@@ -1,4 +1,4 @@
-"""The `model` and `data` keys of causal_lm. Free of torch, so that a mistake is reported at once."""
+"""The `model` and `data` keys of causal_lm. This file imports no torch, so that a bad key is reported at once."""
 
 from typing import Annotated, Any, Literal
 
@@ -18,7 +18,7 @@ Column = Annotated[Word[str], one_of((*QUESTIONS, *ANSWERS, *WHOLE_ROWS, *EXTRAS
 
 
 def _listed(names: Any) -> Any:
-    """On the command line, a list may be written as q_proj,v_proj."""
+    """Splits a string at its commas, since on the command line a list may be written as q_proj,v_proj."""
     return [name.strip() for name in names.split(",")] if isinstance(names, str) else names
 
 
@@ -34,14 +34,14 @@ class LanguageModel(Pretrained):
     tokenizer: ModelName | None = None
     chat_template: str | None = None  # a .jinja file, or a hub id or folder whose template to use
     revision: str | None = None
-    config: dict[str, Any] = Field(default_factory=dict)  # laid over the model's config.json
+    config: dict[str, Any] = Field(default_factory=dict)  # overrides values in the model's config.json
     quantize: Word[Literal["nf4"]] | None = None
     adapter: ModelName | None = None  # a saved LoRA adapter to train further
     lora_rank: Count = 0
-    lora_alpha: Positive | None = None  # default: twice the rank
+    lora_alpha: Positive | None = None  # default: twice lora_rank
     lora_dropout: Annotated[Amount, Field(lt=1)] = 0.0
     lora_targets: Targets = "all-linear"
-    lora_train: Names = Field(default_factory=list)  # modules trained whole beside the adapter
+    lora_train: Names = Field(default_factory=list)  # modules that are fully finetuned along with the adapter
 
 
 class TextSource(Source):
@@ -52,9 +52,9 @@ class LanguageData(Data):
     source_class = TextSource
 
     max_length: Annotated[Count, Field(ge=2)] = 1024
-    long_text: Word[Literal["cut", "split"]] = "cut"  # split: a `text` row past max_length goes on in further rows
-    as_chat: bool = False  # instruction and prompt rows go through the chat template
-    streaming: bool = False  # read as it goes, and cache nothing
+    long_text: Word[Literal["cut", "split"]] = "cut"  # split: a `text` longer than max_length becomes several rows
+    as_chat: bool = False  # if true, instruction and prompt rows are rendered with the chat template
+    streaming: bool = False  # if true, rows are read and tokenized during training, and nothing is cached
 
     @model_validator(mode="after")
     def _agree(self) -> "LanguageData":

@@ -1,4 +1,4 @@
-"""LoRA through peft: the recipe's keys as its config, the adapter on a model, and adapters in their folders."""
+"""LoRA through peft: builds its config from the recipe's keys, attaches the adapter, and loads and saves adapters."""
 
 import copy
 import json
@@ -24,25 +24,25 @@ from trainer.utils import files
 from trainer.utils.schema import merge
 
 CONFIG = "adapter_config.json"
-BASE_RECORD = "base_model.json"  # beside peft's files: the `model` keys that shaped the base, and its weights' digest
-MAMBAS = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}  # peft refuses their out_proj
+BASE_RECORD = "base_model.json"  # saved with an adapter: the `model` keys that built its base, and a weights digest
+MAMBAS = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}  # peft refuses to adapt their out_proj
 
 
-# peft's config. peft is imported only where it is used, since that takes a while.
+# Building peft's config. peft is imported inside the functions that use it, since the import is slow.
 
 
 def make_config(shapes: Any, settings: LanguageModel, towers: Sequence[str] = (), packs_experts: bool = False) -> Any:
-    """The config for the model `shapes`, or None without LoRA. `towers` and experts in 4 bits get no adapter."""
+    """Returns the LoraConfig, or None without LoRA. `towers` (non-text modules) and 4-bit experts get no adapter."""
     if not settings.lora_rank:
         if settings.lora_train or settings.lora_targets != ALL_LINEAR:
             key = "lora_train" if settings.lora_train else "lora_targets"
             raise BadInput(f"model.{key} is for LoRA. Set model.lora_rank, such as to 16.")
         return None
     config = saved_config(settings) if settings.adapter else _new_config(shapes, settings, towers)
-    if packs_experts and config.target_modules == ALL_LINEAR:  # peft would extend it to some families' experts
+    if packs_experts and config.target_modules == ALL_LINEAR:  # in some models, peft's all-linear includes the experts
         left_out = [*towers, *modules_ending(shapes, config.modules_to_save), _embedding_paths(shapes)[1]]
         linear = [path for path, module in shapes.named_modules() if isinstance(module, nn.Linear)]
-        # Each by its name inside a block, such as self_attn.q_proj.
+        # Name each layer by its path inside a block, such as self_attn.q_proj.
         config.target_modules = {re.sub(r".*\.\d+\.", "", path) for path in linear if not _inside(path, left_out)}
     config.base_model_name_or_path = _base_name(settings)
     config.revision = settings.revision
@@ -57,10 +57,10 @@ def _new_config(shapes: Any, settings: LanguageModel, towers: Sequence[str]) -> 
         paths = [path for path in modules_ending(shapes, [name]) if not _inside(path, towers)]
         if not any(list(shapes.get_submodule(path).parameters()) for path in paths):
             raise _no_match("lora_train", name, shapes)
-        whole += paths if towers else [name]  # the name alone may match in a tower too
+        whole += paths if towers else [name]  # the bare name could also match in a vision or audio encoder
     embedding, head = _embedding_paths(shapes)
     trains_tied = _is_tied(shapes) and any(path.endswith(tuple(whole)) for path in (embedding, head))
-    if trains_tied:  # they are one weight, so training either trains both
+    if trains_tied:  # the embedding and the head share one weight, so training either trains both
         whole = sorted({*whole, head})
 
     modules, parameters = settings.lora_targets, []
@@ -68,7 +68,7 @@ def _new_config(shapes: Any, settings: LanguageModel, towers: Sequence[str]) -> 
         parameters = [name for name in modules if _matches(name, dict(shapes.named_parameters()))]
         modules = [name for name in modules if name not in parameters]
 
-    # Some linear layers take no adapter: Mamba reads their weights directly, or they are routers that do more.
+    # Skip linear layers whose weights Mamba reads directly, and MoE routers that do more than a matmul.
     unsuited = {"out_proj"} if shapes.config.model_type in MAMBAS else set()
     for path, module in shapes.named_modules():
         if isinstance(module, nn.Linear) and (path.endswith(".dt_proj") or "Router" in type(module).__name__):
@@ -80,7 +80,7 @@ def _new_config(shapes: Any, settings: LanguageModel, towers: Sequence[str]) -> 
         lora_dropout=settings.lora_dropout,
         target_modules=modules,
         target_parameters=parameters or None,
-        exclude_modules="|".join(excluded) or None,  # peft takes a string as a pattern
+        exclude_modules="|".join(excluded) or None,  # peft treats a string as a regex
         modules_to_save=whole or None,
         ensure_weight_tying=trains_tied,
         task_type="CAUSAL_LM",
@@ -88,10 +88,10 @@ def _new_config(shapes: Any, settings: LanguageModel, towers: Sequence[str]) -> 
 
 
 def with_trained_tokens(config: Any, model: Any, new_tokens: Sequence[int], markers: Sequence[int]) -> Any:
-    """`config`, set to also train these tokens' rows of the embedding and the head, unless those train whole."""
+    """Returns `config`, set to also train the embedding and head rows of new tokens and untrained special tokens."""
     embedding, head = _embedding_paths(model)
     targets = () if config.target_modules == ALL_LINEAR else config.target_modules or ()
-    head_is_adapted = any(_matches(name, [head]) for name in targets)  # which lets it tell the markers apart
+    head_is_adapted = any(_matches(name, [head]) for name in targets)  # then LoRA can tell special tokens apart
     if not new_tokens and (head_is_adapted or not markers):
         return config
     whole = tuple(config.modules_to_save or ())
@@ -102,17 +102,17 @@ def with_trained_tokens(config: Any, model: Any, new_tokens: Sequence[int], mark
             "has not learned. Move it to model.lora_train, or leave it out."
         )
     if _is_tied(model):
-        frozen = frozen[:1]  # peft gives the head the embedding's rows
+        frozen = frozen[:1]  # peft also applies the embedding's trained rows to a tied head
     config = copy.deepcopy(config)
     config.trainable_token_indices = {path: sorted({*new_tokens, *markers}) for path in frozen} or None
     return config
 
 
-# The adapter on a model
+# Attaching the adapter to a model
 
 
 def attach(model: Any, config: Any, settings: LanguageModel) -> Any:
-    """`model` with the adapter on it, which is new or has the weights of `settings.adapter`."""
+    """Wraps `model` with a LoRA adapter: a new one, or one loaded from `settings.adapter`."""
     from peft import get_peft_model
     from peft.utils.error import NoMatchingPeftModuleError
 
@@ -139,7 +139,7 @@ def attach(model: Any, config: Any, settings: LanguageModel) -> Any:
     if settings.adapter:
         _load_weights(adapted, settings)
     elif settings.lora_targets != ALL_LINEAR:  # peft complains only if no target matches at all
-        used = adapted.peft_config["default"]  # in which peft has given fused experts their new names
+        used = adapted.peft_config["default"]  # peft's copy of the config, where it has renamed fused expert targets
         for name in sorted([*(used.target_modules or ()), *(used.target_parameters or ())]):
             if not _matches(name, [*adapted.targeted_module_names, *adapted.targeted_parameter_names]):
                 raise _no_match("lora_targets", name, adapted.unload())
@@ -174,7 +174,7 @@ def plan_warnings(settings: LanguageModel) -> list[str]:
 
 
 def expert_warnings(adapted: Any, settings: LanguageModel, experts: list[str]) -> list[str]:
-    """For a mixture with its adapter on. `experts` are the `expert_names` of its base."""
+    """Returns the warnings about LoRA on a mixture of experts. `experts` are the `expert_names` of its base."""
     notes = []
     if quantized_layers(adapted) and quantized.fused_experts(adapted):
         notes.append("The experts stay in 16 bits. They go into 4 only from a 16-bit checkpoint, and with no adapter.")
@@ -187,13 +187,13 @@ def expert_warnings(adapted: Any, settings: LanguageModel, experts: list[str]) -
 
 
 def expert_names(model: nn.Module) -> list[str]:
-    """The names by which model.lora_targets takes fused experts, such as experts.down_proj."""
+    """Returns the names that select fused expert weights in model.lora_targets, such as experts.down_proj."""
     names = {module: path.rpartition(".")[2] for path, module in model.named_modules()}
     return sorted({f"{names[module]}.{weight}" for module, weight in quantized.fused_experts(model)})
 
 
 def modules_ending(model: nn.Module, names: Iterable[str] | None) -> list[str]:
-    """The paths of the modules that peft's modules_to_save finds by these names."""
+    """Returns the paths of the modules that end with one of `names`, which is how peft matches modules_to_save."""
     return [path for path, _ in model.named_modules() if path.endswith(tuple(names or ()))]
 
 
@@ -227,7 +227,7 @@ def _no_match(key: str, name: str, model: nn.Module) -> BadInput:
 
 
 def resolve(settings: LanguageModel) -> LanguageModel:
-    """`settings` with `name` as the base, `adapter` as a folder, and unset keys taken from the adapter."""
+    """Returns `settings` with a saved adapter's base as `name`, its folder as `adapter`, and its keys as defaults."""
     folder = _adapter_folder("model.name", settings.name, settings.revision)
     if settings.adapter:
         if folder:
@@ -250,7 +250,7 @@ def resolve(settings: LanguageModel) -> LanguageModel:
         "config": merge(record.get("config", {}), settings.config),
     }
     base = saved.get("base_model_name_or_path") or ""
-    if not settings.adapter:  # the recipe names no base, so it is the one that the adapter was trained on
+    if not settings.adapter:  # model.name is the adapter itself, so use the base that it was trained on
         if record.get("init") == "random":
             raise BadInput(f"{folder} is an adapter on random weights (model.init=random), which were not saved.")
         if not (base and (is_hub_id(base) or Path(base).is_dir())):
@@ -297,7 +297,7 @@ def saved_config(settings: LanguageModel) -> Any:
 
 
 def saved_weights(settings: LanguageModel) -> dict[str, Tensor]:
-    """Those of `settings.adapter`, if there is one."""
+    """Loads the weights of `settings.adapter` on the CPU. Returns {} if there is no adapter."""
     if not settings.adapter:
         return {}
     from peft import load_peft_weights
@@ -310,7 +310,7 @@ def saved_weights(settings: LanguageModel) -> dict[str, Tensor]:
 
 
 def require_same_base(settings: LanguageModel) -> None:
-    """The base that an adapter names may have been trained further since, or replaced on the hub."""
+    """Refuses a base whose weights have changed since the adapter was trained, as by more training or a hub update."""
     folder = str(settings.adapter)
     is_its_base = files.read_json(Path(folder, CONFIG)).get("base_model_name_or_path") == _base_name(settings)
     digest = base_record(folder).get("weights")
@@ -327,13 +327,13 @@ def _base_name(settings: LanguageModel) -> str:
 
 
 def _load_weights(model: Any, settings: LanguageModel) -> None:
-    """On the meta device, it only checks that the names and shapes fit."""
+    """Loads the saved adapter's weights into `model`. On the meta device, it only checks their names and shapes."""
     from peft import set_peft_model_state_dict
 
     weights = saved_weights(settings)
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     dtypes = {weight.dtype for weight in weights.values()}
-    for parameter in trained.values():  # a module that trains whole has the base's dtype, which would round it
+    for parameter in trained.values():  # upcast, since the base's dtype would round a fully finetuned module's weights
         parameter.data = parameter.data.to(reduce(torch.promote_types, dtypes, parameter.dtype))
     try:
         with warnings.catch_warnings(action="ignore"):  # torch warns that copying to a meta tensor does nothing
@@ -352,8 +352,8 @@ def _mismatch(settings: LanguageModel, cause: str) -> BadInput:
 
 
 def save(model: Any, state: dict[str, Tensor], folder: Path, settings: LanguageModel, base: dict[str, Any]) -> None:
-    """Writes the adapter for peft. `base`, and the `model` keys that shaped the base, go into BASE_RECORD."""
-    # An adapter that peft saved may bring its own frozen embeddings, which the new one needs too.
+    """Saves the adapter in peft's format. `base`, and the `model` keys that built the base, go into BASE_RECORD."""
+    # If training started from an adapter that includes frozen embeddings, the new adapter must include them too.
     frozen = {name for name, p in model.named_parameters(remove_duplicate=False) if not p.requires_grad}
     kept = {name: weight for name, weight in saved_weights(settings).items() if name in frozen}
     model.save_pretrained(folder, state_dict=state | kept, save_embedding_layers=bool(kept))

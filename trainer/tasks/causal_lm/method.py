@@ -1,4 +1,4 @@
-"""How a micro-batch's loss is computed, and the proof that this gives what the model's plain forward pass gives.
+"""Computes a micro-batch's loss by the fastest method that is checked to match the model's plain forward pass.
 
 Packing and the chunked head are shortcuts that are wrong for some architectures. So each is tried on a miniature: the
 same architecture with random weights, small enough to run in a moment.
@@ -24,23 +24,23 @@ from trainer.tasks.causal_lm import head, packing
 
 @dataclass(frozen=True)
 class Balance:
-    """The loss that spreads tokens evenly over a mixture's experts (Switch Transformer, equations 4 to 6)."""
+    """The load-balancing loss of a mixture of experts (Switch Transformer, equations 4 to 6)."""
 
     weight: float
     experts_per_token: int
 
     @classmethod
     def of(cls, model: Any) -> "Balance | None":
-        """What the model would add to its loss, if its config had `output_router_logits`."""
+        """Reads the loss's settings from the model, even if `output_router_logits` is off. None if it has none."""
         settings = vars(model.config.get_text_config()) | vars(model)
         weight = settings.get("router_aux_loss_coef", settings.get("aux_loss_coef"))
         experts_per_token = settings.get("num_experts_per_tok")
         return cls(weight, experts_per_token) if weight is not None and experts_per_token else None
 
     def summed_loss(self, router_logits: Sequence[Tensor], token_rows: Tensor, target_counts: Tensor) -> Tensor:
-        """Each row's balancing loss, times its target count. One loss for a micro-batch would depend on the plan."""
+        """Sums each row's balancing loss times its target count. It is per row so that batching cannot change it."""
         tokens, experts = len(token_rows), router_logits[0].shape[-1]
-        chances = torch.zeros(tokens, experts, device=token_rows.device)  # both are summed over the layers
+        chances = torch.zeros(tokens, experts, device=token_rows.device)  # this and `choices` are summed over layers
         choices = torch.zeros(tokens, experts, device=token_rows.device)
         for logits in router_logits:
             chance = logits.reshape(-1, experts).float().softmax(-1)
@@ -48,7 +48,7 @@ class Balance:
             chosen = chance.detach().topk(self.experts_per_token).indices
             choices.scatter_add_(1, chosen, torch.ones_like(chosen, dtype=choices.dtype))
 
-        def by_row(values: Tensor) -> Tensor:  # the last row is the padding's
+        def by_row(values: Tensor) -> Tensor:  # sums each row's tokens; an extra row takes the padding
             return values.new_zeros(len(target_counts) + 1, values.shape[1]).index_add(0, token_rows, values)[:-1]
 
         routings = by_row(choices.new_full((tokens, 1), len(router_logits)))
@@ -57,13 +57,13 @@ class Balance:
 
 @dataclass(frozen=True)
 class Method:
-    """The defaults are the model's plain forward pass on padded rows."""
+    """The shortcuts that are used to compute the loss. The defaults are the plain forward pass on padded rows."""
 
     packs: bool = False
     our_attention: bool = False
     builds_mask: bool = True
-    needs_positions: bool = False  # under LongRoPE, padding must be at position 0, or it would lengthen its row
-    logit_transform: head.LogitTransform | None = None  # if it is known, the head runs in chunks
+    needs_positions: bool = False  # under LongRoPE, padding must get position 0, or it would count in its row's length
+    logit_transform: head.LogitTransform | None = None  # if the transform is known, the head runs in chunks
     balance: Balance | None = None
     warnings: tuple[str, ...] = ()
 
@@ -89,7 +89,7 @@ class Method:
 
     def log_probs(self, model: Any, batch: dict[str, Any]) -> Tensor:
         losses, _ = self.cross_entropy(model, batch, summed=False)
-        # In fp64, the order of the additions cannot change the fp32 result.
+        # Sum in fp64, so that the order of the additions cannot change the fp32 result.
         sums = losses.new_zeros(len(batch["terms"]), dtype=torch.float64)
         return -sums.index_add(0, batch["token_rows"][batch["target_indices"]], losses.double()).float()
 
@@ -98,9 +98,9 @@ class Method:
         return head.cross_entropy(model, self.inputs(batch), indices, targets, self.logit_transform, summed)
 
 
-# The proof
+# Checking the shortcuts on a miniature of the model
 
-VOCABULARY = 96  # of the miniature
+VOCABULARY = 96  # the miniature's vocabulary size
 SPAN = 4  # the miniature's sliding window, and any other length at which a model's behaviour changes
 ROW_LENGTHS = (2 * SPAN + 1, SPAN - 1, 3 * SPAN + 2)
 FASTEST_FIRST: list[dict[str, Any]] = [
@@ -113,10 +113,10 @@ _proven: dict[Any, Method] = {}
 
 
 def fastest_method(model: Any, max_length: int, may_pack: bool = True) -> Method:
-    """The fastest Method that is correct. It depends only on the model's class and config, so all ranks agree."""
+    """Returns the fastest correct Method. It depends only on the model's class and config, so all ranks agree."""
     key = (type(model), model.config.to_json_string(), max_length, may_pack)
     if key not in _proven:
-        # A new thread is outside the caller's autocast, default device and fake tensors.
+        # Use a new thread to escape the caller's autocast, default device and fake tensor mode, which are thread-local.
         with ThreadPoolExecutor(1) as thread:
             _proven[key] = thread.submit(_prove_quietly, model, max_length, may_pack).result()
     return _proven[key]
@@ -132,7 +132,7 @@ def _prove_quietly(model: Any, max_length: int, may_pack: bool) -> Method:
         with torch.random.fork_rng(devices=[]), torch.no_grad(), warnings.catch_warnings(action="ignore"):
             torch.default_generator.manual_seed(0)
             return _prove(_miniature(model, max_length), plain, may_pack)
-    except Exception as error:  # the model's own code, which may do anything
+    except Exception as error:  # this runs the model's own code, which may raise anything
         untried = (
             f"A small copy of the model could not be run ({first_line(error)}). So rows are padded and all logits "
             "are made, which is slower, and the loss is not checked against the model's own."
@@ -143,7 +143,7 @@ def _prove_quietly(model: Any, max_length: int, may_pack: bool) -> Method:
 
 
 def _prove(model: Any, plain: Method, may_pack: bool) -> Method:
-    """`plain`, with each shortcut that gives what the model gives for one row at a time."""
+    """Returns `plain` plus every shortcut whose results match running the model on one row at a time."""
     vocabulary = min(VOCABULARY, len(model.get_input_embeddings().weight))
     ids = [torch.randint(vocabulary, (1, length)) for length in ROW_LENGTHS]
     rows = [dict.fromkeys(("input_ids", "labels"), row[0].numpy()) for row in ids]
@@ -168,7 +168,7 @@ def _prove(model: Any, plain: Method, may_pack: bool) -> Method:
         notes.append("Padding changes this model's outputs, so the result depends on plan.micro_batch.")
     elif not torch.allclose(loss, own_loss, rtol=2e-5):
         notes.append("This model's own loss is not just the next token's cross entropy. What it adds is not trained.")
-    with suppress(Exception):  # the model may choke on the losses that the chunked head returns in place of logits
+    with suppress(Exception):  # the model may fail on the losses that the chunked head returns in place of logits
         chunked = replace(method, logit_transform=head.find_transform(model, method.inputs(batch)))
         if torch.allclose(loss_of(chunked), loss, rtol=2e-5):
             method = chunked
@@ -178,7 +178,7 @@ def _prove(model: Any, plain: Method, may_pack: bool) -> Method:
 def _fastest_layout(
     model: Any, plain: Method, rows: list[dict[str, np.ndarray]], own_logits: Tensor, may_pack: bool
 ) -> Method | None:
-    """The first method under which each row has the logits that it has alone. It stays installed."""
+    """Installs and returns the fastest method under which batched rows get the same logits as alone, or else None."""
     own_attention = model.config._attn_implementation  # transformers has no public way to read it
     for shortcuts in FASTEST_FIRST if may_pack else FASTEST_FIRST[1:]:
         method = replace(plain, **shortcuts)
@@ -194,35 +194,35 @@ def _fastest_layout(
     return None
 
 
-# The miniature. These are config keys, by what they count. A head keeps its width, which the rotary settings go by.
+# Building the miniature. The patterns match config keys to shrink. The head dimension stays, since RoPE depends on it.
 
 HEADS = re.compile(r"(num|n)_(attention_)?heads?|(decoder_)?attention_heads")
 WIDTHS = re.compile(r"(attention_)?hidden_size|n_embd|d_model|(emb|embed|embedding)_(dim|size)|lru_width|mamba_d_ssm")
-PER_HEAD = re.compile(r"(?!index_n_).*heads|n_head|(mamba_|o_)?n?_?groups")  # an indexer with few heads has ties
+PER_HEAD = re.compile(r"(?!index_n_).*heads|n_head|(mamba_|o_)?n?_?groups")  # not index_n_heads: top-k would have ties
 INNER = re.compile(r".*(intermediate|ffn|_inner|d_ff|dff|lora_rank|ff_dim).*|.*_experts")
 WINDOWS = re.compile(r".*window(_size)?")
 SPANS = re.compile(r".*(chunk_size|index_topk|floor_scale|original_max_position_embeddings)")
 
 
 def _miniature(original: Any, max_length: int) -> Any:
-    """It reads no layer of `original`, which may be in 4 bits, and draws from torch's global generator."""
+    """Builds a tiny random model of the same architecture. It reads no weights of `original`, which may be 4-bit."""
     config = type(original.config).from_dict(_shrunk(original.config.to_dict(), max_length))
-    # A model's own class takes no arguments for its kernels. None is SDPA, in the parts that have it.
+    # The model's constructor takes no kernel arguments, so set them on the config. None means SDPA where supported.
     config._attn_implementation = None if original.config._attn_implementation == "sdpa" else "eager"
-    config._experts_implementation = "eager"  # the grouped kernel takes only some widths
-    with no_init_weights():  # so the layers that are dropped never take memory
+    config._experts_implementation = "eager"  # the grouped matmul kernel supports only certain widths
+    with no_init_weights():  # so that the layers dropped below never touch their memory
         model = type(original)(config)
     _drop_repeated_layers(model)
     if model.num_parameters() > 10**8:
         raise ValueError("its config cannot be shrunk")
-    model.float().initialize_weights()  # for its buffers
-    for parameter in model.parameters():  # the default initial weights are too small, or zero, to test each part
+    model.float().initialize_weights()  # needed to initialize the buffers
+    for parameter in model.parameters():  # the default init is too small, or zero, for every layer to affect the output
         nn.init.normal_(parameter, std=parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 0.5)
     return model.eval()
 
 
 def _shrunk(config: dict[str, Any], max_length: int) -> dict[str, Any]:
-    """Shrinks the config to two heads, and all widths in proportion, so that multiples stay multiples."""
+    """Shrinks a config to two attention heads, and all widths in proportion, so that they stay divisible."""
     counts = {str(key): value for key, value in config.items() if type(value) is int and value > 0}
     heads = [value for key, value in counts.items() if HEADS.fullmatch(key)]
     width = max((value for key, value in counts.items() if WIDTHS.fullmatch(key)), default=1)
@@ -249,7 +249,7 @@ def _shrunk(config: dict[str, Any], max_length: int) -> dict[str, Any]:
 
 
 def _drop_repeated_layers(model: Any) -> None:
-    """Keeps the layers up to the last one of a new kind, and one more."""
+    """Shortens the stack of layers to the fewest that include every kind of layer, plus one more."""
     config = model.config.get_text_config()
     depth = getattr(config, "num_hidden_layers", None)
     stacks: Any = [module for module in model.modules() if isinstance(module, nn.ModuleList) and len(module) == depth]

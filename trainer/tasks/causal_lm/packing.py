@@ -1,6 +1,6 @@
-"""Micro-batches of rows that are packed end to end, or padded, and the attention that keeps the rows apart.
+"""Collates rows into packed or padded micro-batches, and provides the attention that keeps packed rows apart.
 
-No mask as large as a pack is built, and nothing waits for the GPU.
+No tokens x tokens mask is built for a whole pack, and nothing synchronizes with the GPU.
 """
 
 import inspect
@@ -18,19 +18,19 @@ from transformers.masking_utils import sdpa_mask
 
 from trainer.tasks.causal_lm.encode import IGNORED
 
-ATTENTION = "packed_rows"  # the name under which transformers knows `attention`
-FLASH_TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # not in every supported torch
+ATTENTION = "packed_rows"  # the name under which `attention` is registered with transformers
+FLASH_TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # older torch has no GQA here
 
 
 class RowLengths:
-    """Hides the lengths from torch.compile, which would compile a block again for each list of them."""
+    """Wraps the row lengths to hide them from torch.compile, which would recompile a block for every new list."""
 
     def __init__(self, values: list[int]) -> None:
         self.values = values
 
 
 def collate(rows: list[dict[str, np.ndarray]], packs: bool) -> dict[str, Any]:
-    """Finds the target tokens here, on the host, so that the step never waits for the GPU to count them."""
+    """Packs or pads rows into a micro-batch. Targets are found here, on the CPU, to avoid a GPU sync in the step."""
 
     def laid_out(parts: list[Any], padding: int) -> Tensor:
         tensors = [torch.as_tensor(part) for part in parts]
@@ -47,7 +47,7 @@ def collate(rows: list[dict[str, np.ndarray]], packs: bool) -> dict[str, Any]:
         inputs["position_ids"] = positions
         inputs["row_lengths"] = RowLengths(lengths)
         inputs["row_starts"] = torch.tensor([0, *lengths]).cumsum(0).int()
-        inputs["longest_row"] = torch.empty(max(lengths), 0)  # as an int, it would make torch.compile compile again
+        inputs["longest_row"] = torch.empty(max(lengths), 0)  # a shape, since a new int would cause a recompile
     else:
         inputs["attention_mask"] = (token_rows < len(rows)).long()
     return {
@@ -61,9 +61,9 @@ def collate(rows: list[dict[str, np.ndarray]], packs: bool) -> dict[str, Any]:
 
 
 def without_mask(inputs: dict[str, Any]) -> dict[str, Any]:
-    """Keeps transformers from building a mask. Packed rows need none, nor do rows that are padded at their ends.
+    """Adds a dummy mask so that transformers builds none. Packed rows and right-padded rows need only causality.
 
-    It passes a 4D mask on as it is. Given a 2D one or none, it reads values, and so waits for the GPU.
+    transformers passes a 4D mask on unchanged. Given a 2D mask or none, it reads tensor values, which is a GPU sync.
     """
     placeholder = torch.ones_like(inputs["input_ids"], dtype=torch.bool)[:, None, None]
     return inputs | {"attention_mask": placeholder, "unmasked": True}
@@ -84,7 +84,7 @@ def attention(
     softcap: float | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """Takes [batch, heads, tokens, width], and returns [batch, tokens, heads, width]. A pack is a batch of one."""
+    """Attends within each row: [batch, heads, tokens, dim] in, [batch, tokens, heads, dim] out. A pack has batch 1."""
     if unmasked and attention_mask.shape[1:3] != (1, 1):
         raise NotImplementedError("this model's attention needs more than a causal mask")
     if row_lengths is None and not (unmasked or softcap):
@@ -99,7 +99,7 @@ def attention(
     if dropout or softcap or not (_has_flash(query.device) and _suits_flash(query, value)):
         return _row_by_row(query, key, value, row_lengths, sliding_window, dropout, scaling, softcap), None
 
-    # FlashAttention takes the whole pack in one kernel.
+    # FlashAttention's variable-length kernel handles the whole pack in one call.
     options: dict[str, Any] = {"scale": scaling, "window_size": (sliding_window - 1 if sliding_window else -1, 0)}
     if FLASH_TAKES_GROUPS:
         options["enable_gqa"] = True
@@ -118,7 +118,7 @@ def _row_by_row(query: Tensor, key: Tensor, value: Tensor, lengths: RowLengths, 
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Any, dropout: float, scale: Any, cap: Any) -> Tensor:
-    """`mask` says which keys each query sees, and None means causal. SDPA cannot `cap` the scores."""
+    """Runs SDPA, or eager attention to soft-cap the scores at `cap`, which SDPA cannot. No `mask` means causal."""
     if cap or mask is not None or not _sdpa_takes_groups(query, value):
         key, value = _repeat_heads(query, key, value)
     if not cap:
@@ -144,10 +144,10 @@ def _repeat_heads(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Te
 
 
 def _sdpa_takes_groups(query: Tensor, value: Tensor) -> bool:
-    """Whether SDPA takes grouped key and value heads as they are. On a GPU only flash does, which a V100 lacks."""
+    """Whether SDPA can run GQA without repeating the KV heads. On a GPU that needs FlashAttention (not on a V100)."""
     if not query.is_cpu:
         return _has_flash(query.device) and _suits_flash(query, value)
-    if query.dtype == torch.bfloat16:  # the planner traces GPU runs on the CPU, so 16 bits go as a GPU would take them
+    if query.dtype == torch.bfloat16:  # the planner traces GPU runs on the CPU, so for bf16 answer as a GPU would
         return FLASH_TAKES_GROUPS and _suits_flash(query, value)
     return query.dtype == torch.float32
 
@@ -162,7 +162,7 @@ def _has_flash(device: torch.device) -> bool:
 
 
 def _build_mask(**arguments: Any) -> Tensor | None:
-    """The mask for calls that are not `unmasked`. It skips the check for padding, which would wait for the GPU."""
+    """Builds the mask for calls that are not `unmasked`. It skips transformers' padding check, which is a GPU sync."""
     if arguments.get("attention_mask") is not None:
         arguments["allow_is_causal_skip"] = False
     return sdpa_mask(**arguments)
@@ -173,22 +173,22 @@ AttentionMaskInterface.register(ATTENTION, _build_mask)
 
 
 def set_attention(model: Any, name: str) -> None:
-    """Sets the attention of the text model only, since a vision or audio tower may not support it."""
+    """Sets the attention implementation of the text model only, since a vision or audio encoder may not support it."""
     is_multimodal = "text_config" in model.config.sub_configs
     model.set_attn_implementation({"": name, "text_config": name} if is_multimodal else name)
 
 
 def repeat_heads_in_transformers() -> None:
-    """Has transformers repeat grouped heads below capability 8, where SDPA takes them only in its quadratic kernel."""
+    """Makes transformers repeat KV heads below compute capability 8, where SDPA's GQA takes quadratic memory."""
     if torch.cuda.is_initialized() and torch.cuda.get_device_capability() < (8, 0):
         sdpa_attention.use_gqa_in_sdpa = lambda *args, **kwargs: False
 
 
 def rotate_by_row(model: Any) -> None:
-    """Makes the rotary embeddings that depend on the input's length go by each row's own length."""
+    """Makes length-dependent rotary embeddings (RoPE) use each row's own length, not the micro-batch's longest."""
     for module in model.modules():
         kind = getattr(module, "rope_type", None)
-        if kind == "dynamic":  # it would wait for the GPU to look for overlong rows, and there are none
+        if kind == "dynamic":  # dynamic RoPE syncs with the GPU to check for overlong rows, and there are none
             module.rope_type = "default"
         if kind == "longrope" and not hasattr(module, "goes_by_rows"):
             module.register_forward_hook(_longrope_by_row, with_kwargs=True)
@@ -196,7 +196,7 @@ def rotate_by_row(model: Any) -> None:
 
 
 def _longrope_by_row(module: Any, args: Any, kwargs: Any, long: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    """LongRoPE takes its long factors for a whole batch if one row is past the original length."""
+    """Picks LongRoPE's long or short factors per row. transformers uses the long ones for all if any row is long."""
     positions = kwargs["position_ids"] if "position_ids" in kwargs else args[1]
     original = module.config.rope_parameters["original_max_position_embeddings"]
     short = module.forward(args[0], positions.clamp(max=original - 1))

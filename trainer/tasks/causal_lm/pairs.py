@@ -1,7 +1,7 @@
-"""Preference pairs, in TRL's forms, from any source that causal_lm reads.
+"""Encodes preference pairs, in TRL's formats, from any source that causal_lm reads.
 
 A pair is kept as one row: the chosen text and then the rejected one, each with the prompt, and each labelled from the
-first token in which they differ. What they have in common would add the same to both log-probabilities.
+first token in which they differ. Their common prefix would add the same amount to both log-probabilities.
 """
 
 from collections.abc import Iterator
@@ -14,12 +14,12 @@ import numpy as np
 from trainer.tasks.causal_lm.encode import IGNORED, Encoded, Encoder
 from trainer.tasks.causal_lm.rows import CHAT_COLUMNS, BadRow, Columns, as_messages, ends_in_answer
 
-COMMON = ("system", "system_prompt", "history", "tools", "chat_template_kwargs")  # columns that both texts take
-WORD_BYTES = 12  # a longer text is more than a word, also in a script with no spaces
+COMMON = ("system", "system_prompt", "history", "tools", "chat_template_kwargs")  # columns that apply to both texts
+WORD_BYTES = 12  # a longer prompt counts as more than one word, even in a language written without spaces
 
 
 def unpair(row: dict[str, np.ndarray]) -> list[dict[str, np.ndarray]]:
-    """The chosen and the rejected row. The second starts where the first one's labels end."""
+    """Splits a pair into its chosen and its rejected row. The rejected one starts where the first labels end."""
     labelled = row["labels"] != IGNORED
     start = np.argmax(labelled[:-1] & ~labelled[1:]) + 1
     return [{name: ids[part] for name, ids in row.items()} for part in (slice(start), slice(start, None))]
@@ -27,7 +27,7 @@ def unpair(row: dict[str, np.ndarray]) -> list[dict[str, np.ndarray]]:
 
 @dataclass
 class Pair(Encoded):
-    """`ids` are those of the longer text, which tells whether the pair is cut."""
+    """An encoded pair. `texts` has both texts' ids, and `ids` the longer one's, which shows if it is truncated."""
 
     texts: tuple[list[int], ...] = ()
 
@@ -44,7 +44,7 @@ class PairEncoder(Encoder):
         return Pair(longer.ids, longer.labels, chosen.format, chosen.stops, losses, unused, (chosen.ids, rejected.ids))
 
     def fit(self, row: Any) -> Iterator[tuple[list[int], list[int]]]:
-        """Each text is cut at max_length. If the two are then the same, there is nothing to learn."""
+        """Yields the pair as one row, each text cut to max_length. If the two are then equal, it has no targets."""
         chosen, rejected = (ids[: self.max_length] for ids in row.texts)
         shorter = min(len(chosen), len(rejected))
         if shorter < 2:
@@ -54,14 +54,14 @@ class PairEncoder(Encoder):
         yield chosen + rejected, labels if chosen != rejected else [IGNORED] * len(labels)
 
     def _exchanges(self, row: Columns) -> list[dict[str, Any]]:
-        """Each text as a row for finetuning."""
+        """Returns the chosen and the rejected text, each as an ordinary finetuning row."""
         chosen, rejected = (as_messages(row.take(name)) for name in ("chosen", "rejected"))
         if chosen is None and rejected is None:
             prompt, answers = self._texts(row)
         elif chosen is None or rejected is None:
             raise BadRow("its chosen and rejected should both be text, or both be lists of messages")
         elif len(chosen) > 1 and chosen[:1] == rejected[:1] and not as_messages(row.get("prompt")):
-            return [{"messages": chosen}, {"messages": rejected}]  # whole chats, perhaps with their question as text
+            return [{"messages": chosen}, {"messages": rejected}]  # whole chats, so a text prompt is redundant
         else:
             prompt, answers = _prompt(row), [chosen, rejected]
         if prompt is None:
@@ -72,11 +72,11 @@ class PairEncoder(Encoder):
         return [{"prompt": prompt, "completion": answer} for answer in answers]
 
     def _texts(self, row: Columns) -> tuple[Any, list[Any]]:
-        """The prompt, and the two answers. If both answers repeat the prompt, it is removed from them."""
+        """Returns the prompt and the two answers. If both answers start with the prompt, it is removed from them."""
         prompt, answers = _prompt(row), [row.take_text("chosen"), row.take_text("rejected")]
         if prompt is None and not self.as_chat and answers[0][:1] == answers[1][:1]:
             return "", answers
-        # A single word may well start an answer, as in "Hi" and "Hi there".
+        # A one-word prompt is not removed, since an answer may really start with it, as in "Hi" and "Hi there".
         asked = prompt.strip() if isinstance(prompt, str) else ""
         is_phrase = len(asked.split()) > 1 or len(asked.encode(errors="replace")) > WORD_BYTES
         if not (is_phrase and all(text.lstrip().startswith(asked) for text in answers)):
@@ -86,7 +86,7 @@ class PairEncoder(Encoder):
 
 
 def _prompt(row: Columns) -> Any:
-    """The column prompt, or else a column of turns that leads up to the answers. None if there is neither."""
+    """Returns the `prompt` column, or else a chat column that does not end in an answer. None if there is neither."""
     if row.filled("prompt"):
         return row.take("prompt")
     name = row.filled(*CHAT_COLUMNS)

@@ -1,4 +1,4 @@
-"""A row as people write it: its columns, and any chat in OpenAI's, ShareGPT's, Anthropic's or TRL's form."""
+"""Parses a raw row: its columns, and any chat in OpenAI's, ShareGPT's, Anthropic's or TRL's format."""
 
 import ast
 import json
@@ -29,12 +29,12 @@ class BadRow(ValueError):
 
 
 class Numeral(str):
-    """A number in JSON, as it was typed: the answer 1.50 must not become 1.5."""
+    """A JSON number kept as the text that it was written as, since the answer 1.50 must not become 1.5."""
 
     __slots__ = ()
 
 
-# Options for a JSON decoder. pandas writes NaN for a missing value.
+# JSON decoder options that keep numbers as written. NaN becomes None, since pandas writes it for a missing value.
 AS_TYPED: dict[str, Any] = {
     "parse_int": Numeral,
     "parse_float": Numeral,
@@ -43,7 +43,7 @@ AS_TYPED: dict[str, Any] = {
 
 
 class Columns(dict[str, Any]):
-    """A row's columns, or a turn's keys, by lower-case name. It remembers which were read, to warn of the others."""
+    """A row's columns, or a turn's keys, by lower-case name. It tracks which were read, to warn of unused ones."""
 
     def __init__(self, typed: Any, what: str = "it") -> None:
         if not isinstance(typed, dict):
@@ -56,11 +56,11 @@ class Columns(dict[str, Any]):
             self[name] = self.get(name) if value is None else value
 
     def find(self, *names: str) -> str | None:
-        """The first of `names` that is not null."""
+        """Returns the first of `names` whose value is not null."""
         return next((name for name in names if self.get(name) is not None), None)
 
     def filled(self, *names: str) -> str | None:
-        """The first of `names` that is neither null nor empty."""
+        """Returns the first of `names` whose value is neither null nor empty."""
         return next((name for name in names if not _is_empty(self.get(name))), None)
 
     def unread(self) -> list[str]:
@@ -94,7 +94,7 @@ def _is_empty(value: Any) -> bool:
 
 
 def _parsed(value: Any) -> Any:
-    """A structure may come as JSON in a string, as it must in a CSV's cell."""
+    """Decodes a string of JSON, which is how a CSV cell holds a list or an object. Other values are unchanged."""
     if isinstance(value, str):
         with suppress(ValueError, RecursionError):
             return json.loads(value, **AS_TYPED)
@@ -107,7 +107,7 @@ def _with_numbers(value: Any) -> Any:
 
 
 def _as_list(value: Any) -> list[Any]:
-    """Tools or calls, of which one may stand alone, and each may be JSON in a string."""
+    """Returns tools or tool calls as a list. `value` may be a list or a single item, and either may be JSON text."""
     value = _parsed(value)
     return [_with_numbers(_parsed(each)) for each in (value if isinstance(value, list) else [value])]
 
@@ -115,11 +115,11 @@ def _as_list(value: Any) -> list[Any]:
 @dataclass
 class Turn:
     role: str
-    content: str | None  # None only beside calls or reasoning
+    content: str | None  # None only in a turn that has tool calls or reasoning
     reasoning: str = ""
     calls: list[dict[str, Any]] = field(default_factory=list)
     supervised: bool = True  # matters only for an assistant's turn
-    extras: dict[str, Any] = field(default_factory=dict)  # such as `name`; the template gets them as they are
+    extras: dict[str, Any] = field(default_factory=dict)  # other keys, such as `name`, passed on to the template
 
 
 @dataclass
@@ -130,7 +130,7 @@ class Chat:
 
 
 def as_messages(value: Any) -> list[Any] | None:
-    """The messages in a column, or None if it holds text. It takes a list, a single message, or either in a string."""
+    """Returns a column's messages, or None for plain text. Accepts a list, one message, or either in a string."""
     if isinstance(value, list):
         return value
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
@@ -140,7 +140,7 @@ def as_messages(value: Any) -> list[Any] | None:
 
 
 def _json_or_python(text: str) -> Any:
-    """pandas writes a list into a CSV as Python prints it."""
+    """Parses JSON or else a Python literal, which is how pandas writes a list to CSV. Other text is unchanged."""
     if (value := _parsed(text)) is not text:
         return value
     with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
@@ -191,7 +191,7 @@ def read_chat(row: Columns) -> Chat:
 
 
 def whole_chat(row: Columns, prompt: list[Turn], turns: list[Turn]) -> Chat:
-    """The row's system text and history, then a `prompt` that is not supervised, and then `turns`."""
+    """Builds a chat from the row's system prompt and history, then the unsupervised `prompt`, and then `turns`."""
     for turn in prompt:
         turn.supervised = False
     turns = prompt + turns
@@ -237,14 +237,14 @@ def _read_tools(row: Columns) -> list[dict[str, Any]] | None:
 
 
 def _without_repeat(prompt: list[Turn], answer: list[Turn]) -> tuple[list[Turn], list[Turn]]:
-    """Removes the repeat if the answer starts with the prompt or its last turns, as it does in many datasets."""
+    """Returns (prompt, answer) without overlap, since in many datasets the answer repeats the prompt's turns."""
     if not (prompt and answer) or answer[0].role == "assistant":
         return prompt, answer
     asked, said = ([(turn.role, (turn.content or "").strip()) for turn in turns] for turns in (prompt, answer))
-    for end in range(len(asked), len(said)):  # all of the prompt, perhaps after a system turn
+    for end in range(len(asked), len(said)):  # the answer repeats the whole prompt, perhaps after a system turn
         if said[end - len(asked) : end] == asked:
             return answer[:end], answer[end:]
-    for end in reversed(range(1, len(asked))):  # its last turns
+    for end in reversed(range(1, len(asked))):  # the answer repeats only the prompt's last turns
         if said[:end] == asked[-end:]:
             return prompt, answer[end:]
     return prompt, answer
@@ -254,7 +254,7 @@ def _turns(messages: list[Any]) -> list[Turn]:
     turns: list[Turn] = []
     for message in messages:
         for turn in _read_message(Columns(_parsed(message), "a turn")):
-            if turn.role == "call":  # a role of its own in some forms, but a part of the assistant's turn
+            if turn.role == "call":  # some formats give tool calls their own role; merge them into the assistant's turn
                 turn.role = "assistant"
                 if turns and turns[-1].role == "assistant" and turns[-1].supervised == turn.supervised:
                     turns[-1].calls += turn.calls
@@ -264,7 +264,7 @@ def _turns(messages: list[Any]) -> list[Turn]:
 
 
 def _read_message(message: Columns) -> list[Turn]:
-    """The message as a turn. Any tool results among its content parts come first, as turns of their own."""
+    """Converts a message to a turn. Any tool results among its content parts come first, as turns of their own."""
     role = str(message.take(message.find("from") or "role")).strip().lower()
     if role not in ROLES:
         raise BadRow(f"a turn's role is {role:.40}, but should be system, user, assistant or tool")
@@ -296,7 +296,7 @@ def _read_message(message: Columns) -> list[Turn]:
 
 
 def _read_parts(parts: list[Any], turn: Turn) -> list[Turn]:
-    """Adds the content parts to `turn`. It returns the tool results among them, as turns of their own."""
+    """Adds a message's content parts to `turn`, except for tool results, which it returns as turns of their own."""
     results = []
     for typed in parts:
         part = typed if isinstance(typed, dict) else {"text": typed}
@@ -318,7 +318,7 @@ def _read_parts(parts: list[Any], turn: Turn) -> list[Turn]:
 
 
 def _read_result(content: Any) -> str:
-    """A tool may answer with text, with content parts, or with any JSON."""
+    """Returns a tool's result as text. It may be given as text, as content parts, or as any JSON."""
     parts = content if isinstance(content, list) else []
     if parts and all(isinstance(part, dict) and part.get("type") in ("text", "image", "image_url") for part in parts):
         turn = Turn("tool", "")

@@ -22,7 +22,7 @@ from trainer.tasks.causal_lm.text import TextData
 
 
 class CausalLM(Task):
-    """Next-token prediction with a transformers model: whole, with LoRA, or with LoRA on a 4-bit base.
+    """Next-token prediction with a transformers model: full finetuning, LoRA, or LoRA on a 4-bit base (QLoRA).
 
     To change the objective, override `loss`, and return a sum over the batch. `log_probs` gives each row's
     log-probability without the full logits. Both take a batch from `collate`, in which rows may be packed end to end.
@@ -30,7 +30,7 @@ class CausalLM(Task):
     on the meta device, so it must not need the weights' values.
 
     `settings` and `data` hold the recipe's `model` and `data` keys, `config` is the model's, and `text.tokenizer` is
-    the tokenizer. With an adapter to go on from, `settings.name` is its base and `settings.adapter` its folder.
+    the tokenizer. When continuing from an adapter, `settings.name` is its base and `settings.adapter` its folder.
     """
 
     size_unit = "tokens"
@@ -53,7 +53,7 @@ class CausalLM(Task):
         self.text = TextData(settings, self.data, self.max_length, rows)
         self._new_tokens = self._find_new_tokens(rows)
         self.vocabulary = self.text.vocabulary = max(rows, token_count(self.text.tokenizer, rows))
-        self._notes: dict[str, Any] = {}  # those of a stored run, from `recall`
+        self._notes: dict[str, Any] = {}  # a stored run's notes, set by `recall`
 
     def build_model(self) -> nn.Module:
         if self.settings.adapter and not model_folder.on_meta():
@@ -70,7 +70,7 @@ class CausalLM(Task):
         return self.text.dataset(split)
 
     def loss(self, model: Any, batch: dict[str, Any]) -> Any:
-        """A tensor. For a mixture of experts that balances its router, a dict of "loss" and "aux_loss"."""
+        """Returns the summed loss, or a dict of "loss" and "aux_loss" if the model has a load-balancing loss."""
         return self._method_of(transformer_in(model)).loss(model, batch)
 
     def log_probs(self, model: Any, batch: dict[str, Any]) -> Tensor:
@@ -92,7 +92,7 @@ class CausalLM(Task):
     # For the planner
 
     def build_skeleton(self) -> nn.Module:
-        """Never a subclass's model, so that the planner can tell what a subclass adds."""
+        """Builds the model on the meta device, ignoring a subclass's changes, so the planner can tell them apart."""
         with torch.device("meta"):
             return CausalLM.build_model(self)
 
@@ -108,7 +108,7 @@ class CausalLM(Task):
     def lighter_settings(self) -> list[dict[str, Any]]:
         adapted: dict[str, Any] = {} if self.lora else {"model.lora_rank": 16}
         qlora = {} if self.base.in_4_bits else adapted | {"model.quantize": "nf4"}
-        if self._experts and self.settings.lora_targets != ALL_LINEAR:  # which lets the experts go into 4 bits
+        if self._experts and self.settings.lora_targets != ALL_LINEAR:  # experts with no adapter can be quantized
             qlora["model.lora_targets"] = ALL_LINEAR
         step = 64 if self.max_length > 256 else 8
         shorter = {"data.max_length": range(step, self.max_length, step)}
@@ -139,7 +139,7 @@ class CausalLM(Task):
         return self._notes | self.text.taught() | {"markers": self._markers, "base": self._base_digest()}
 
     def recall(self, notes: dict[str, Any] | None) -> None:
-        # Earlier releases stored no notes. Their runs have the text model alone, and experts in 16 bits.
+        # A run whose notes are empty was trained with the text-only model class, and with its experts in 16 bits.
         self._notes = {"markers": [], "text_class": True} if notes == {} else dict(notes or {})
         self._markers = self._notes.get("markers", [])  # a new run has none until `adapt_to_data`
         if self._notes.get("text_class"):
@@ -168,7 +168,7 @@ class CausalLM(Task):
             model_folder.save(model, state, folder, settings)
         if tokenizer is not None:
             export.save_tokenizer(tokenizer, [settings.tokenizer or settings.name], settings, folder)
-        taught = self._notes | self.text.taught()  # the command `export` reads no data
+        taught = self._notes | self.text.taught()  # `export` reads no data, so it relies on the stored notes
         export.save_stops(model, tokenizer, taught.get("stops", []), settings, folder)
         self.text.export(folder, taught.get("formats", {}))
 
@@ -180,7 +180,7 @@ class CausalLM(Task):
         return shapes
 
     def _method_of(self, model: Any) -> Method:
-        """A subclass may have built another model, for which packing and the chunked head must be proven again."""
+        """Returns the model's Method. If a subclass built a different model, its shortcuts are checked first."""
         if not hasattr(model, "loss_method"):
             method = fastest_method(model, self.max_length, may_pack=self.method.packs)
             if method.packs != self.method.packs:
@@ -192,13 +192,13 @@ class CausalLM(Task):
         return model.loss_method
 
     def _base_digest(self) -> str | None:
-        """The digest of the weights that an adapter is trained on, as they were when its run began."""
+        """Returns the digest of the base weights under an adapter, as they were when the run began."""
         if "base" not in self._notes and self.lora and self.settings.init == "pretrained":
             self._notes["base"] = model_folder.digest(self.settings.name, self.settings.revision)
         return self._notes.get("base")
 
     def _find_new_tokens(self, rows: int) -> range:
-        """The ids that model.tokenizer adds. They may fit inside the embedding's `rows`, which many models pad."""
+        """Returns the token ids that model.tokenizer adds. They may be below `rows`, as many embeddings are padded."""
         settings, adapters_own = self.settings, lora.tokenizer_in(self.settings.adapter)
         known = count = token_count(self.text.tokenizer, rows)
         if settings.tokenizer != adapters_own:
@@ -214,9 +214,9 @@ class CausalLM(Task):
 
     @cached_property
     def _markers(self) -> list[int]:
-        """The special tokens that the data teaches and the base never trained. LoRA trains their embeddings.
+        """The special tokens that are targets in the data but untrained in the base. LoRA trains their embeddings.
 
-        A run sets them from its data. A plan alone reads no data and downloads nothing, so it goes by the template.
+        A run finds them in its data. Planning alone reads no data, so this default looks in the chat template instead.
         """
         tokenizer, untrained = self.text.tokenizer, self._untrained_tokens(download=False)
         written = f"{tokenizer.chat_template} {tokenizer.eos_token}" if untrained else ""

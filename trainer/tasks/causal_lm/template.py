@@ -1,8 +1,8 @@
-"""Finds what the model writes in a rendered chat, since few chat templates mark the assistant's part.
+"""Finds the assistant's text in a rendered chat, since few chat templates mark it themselves.
 
-`Template` learns how a template ends a turn and writes a call, by rendering tiny chats with marks for their text.
-A template may rewrite earlier turns, so `RenderedChat` renders a chat whole, and again with marks around all that the
-model does not write. Between two marks lie the generation prompt, the assistant's turn, its stop token and a header.
+`Template` learns how a template ends a turn and writes a tool call, by rendering tiny probe chats with placeholders.
+A template may rewrite earlier turns, so `RenderedChat` renders a whole chat twice: as it is, and with marks around the
+other roles' text. Between two marks lie the generation prompt, the assistant's turn, its stop token and a header.
 """
 
 import inspect
@@ -17,12 +17,12 @@ from typing import Any
 
 from trainer.tasks.causal_lm.rows import BadRow, Chat, Turn, as_text
 
-FIRST, SECOND = "~^first^~", "~^second^~"  # no filter changes or escapes these
+FIRST, SECOND = "~^first^~", "~^second^~"  # placeholder texts that no Jinja filter changes or escapes
 THINK_TAG = re.compile(r"</?think>|\[/?THINK\]")
 _MARK = re.compile(r"~\^(\d+(?:start|end|call\d+))\^~")
-_LINKS = {"tool_call_id", "id", "name"}  # they tie a result to its call, which a template may do by their order
+_LINKS = {"tool_call_id", "id", "name"}  # keys that link a tool result to its call; a template may use order instead
 
-# The pieces of the tiny chats.
+# The pieces of the probe chats that `Template` renders.
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": ["key"]}
 _TOOLS = [{"type": "function", "function": {"name": "look", "description": "Looks.", "parameters": _SCHEMA}}]
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "look", "arguments": {"key": FIRST}}}
@@ -47,7 +47,7 @@ class Template:
         self._unit = re.compile(rf"{markers}|<[^<>\s]+>|\w+|.", re.DOTALL)
         self._reserved = {"messages", "conversations", *inspect.signature(tokenizer.apply_chat_template).parameters}
 
-        # Templates differ in the form of message that they take. The first form whose text comes out is used.
+        # Templates expect different message formats. Try each, and use the first whose placeholder text is rendered.
         self._in_parts = self._flat_calls = self._json_arguments = self._empty_content = False
         self._in_parts = FIRST not in self._attempt(Turn("user", FIRST)) + self._attempt(_ASK, _ANSWER)
         for form in product((False, True), repeat=3):
@@ -59,7 +59,7 @@ class Template:
             self._flat_calls = self._json_arguments = False
 
         self._has_generation_prompt = self._attempt(_ASK, prompt=True) not in ("", self._attempt(_ASK))
-        self._inside_turns = ""  # what it writes after reasoning, and between two calls
+        self._inside_turns = ""  # the template's text in mid-turn: after reasoning, and between two tool calls
         for turn in (Turn("assistant", SECOND, reasoning=FIRST), Turn("assistant", None, calls=[_CALL, _NEXT_CALL])):
             self._inside_turns += self._attempt(_ASK, turn).rpartition(SECOND)[0].partition(FIRST)[2]
 
@@ -76,25 +76,25 @@ class Template:
         return as_text(text, "chat")
 
     def prompt(self, chat: Chat) -> str:
-        """`chat`, up to where the model starts to write."""
+        """Renders `chat` up to where the model starts to write its answer."""
         if self._has_generation_prompt and chat.turns:
             return self.render(chat, prompt=True)
         header = self.render(replace(chat, turns=[*chat.turns, Turn("assistant", SECOND)])).partition(SECOND)[0]
-        with suppress(BadRow):  # a space after the question, as in "[/INST] ", is for the model to write
+        with suppress(BadRow):  # a space after the user's turn, as in "[/INST] ", is for the model to write
             asked = self.render(chat)
             if header.startswith(asked) and header[len(asked) :].isspace():
                 return asked
         return header
 
     def common_length(self, text: str, expected: str) -> int:
-        """The length of the common prefix, in whole special tokens and words: <table> and <think> have none."""
+        """Returns the common prefix's length, in whole words and tags only, so <table> and <think> share nothing."""
         common = len(commonprefix([text[: len(expected)], expected]))
         return max((unit.end() for unit in self._unit.finditer(expected) if unit.end() <= common), default=0)
 
     def prompt_length(self, text: str, prompt: str) -> int:
-        """How much of `text` is `prompt`, or stands in its place."""
+        """Returns how many leading characters of `text` are the generation `prompt`, or a variant of it."""
         length = self.common_length(text, prompt)
-        # Some templates add words to the last question only.
+        # Some templates add text to the last user turn only, so match from the prompt's first special token instead.
         token = self._token.search(prompt)
         if token and length < token.end() and token[0] in text:
             found = text.index(token[0])
@@ -105,10 +105,10 @@ class Template:
         return length
 
     def missing_stop(self, calls: bool) -> str:
-        """The token to add to a last turn, if the template leaves it open."""
+        """Returns the stop token to append if the template leaves the last turn open, or else ""."""
         if self.stops_generation(self.ending(calls, None)[0]):
             return ""
-        with suppress(BadRow):  # a template may take no turn after this one
+        with suppress(BadRow):  # the template may refuse any turn after this one
             stop, _ = self.ending(calls, "tool" if calls else "user")
             if self.stops_generation(stop):
                 return stop
@@ -117,13 +117,13 @@ class Template:
         return self.tokenizer.eos_token
 
     def stops_generation(self, stop: str) -> bool:
-        """A token that ends a turn may stand inside one too, and then generation has to go on after it."""
+        """Whether generation should end at `stop`. It should not if the template also writes that token in mid-turn."""
         return stop in self.tokens and (stop == self.tokenizer.eos_token or stop not in self._inside_turns)
 
     def _ending(self, calls: bool, following: str | None) -> tuple[str, str]:
-        """How an answer, or a turn of calls, ends before a turn of the role `following`, or as the last.
+        """Finds how an answer (or a turn of tool calls) ends, before the role `following` or as the last turn.
 
-        It returns the token that the model stops with ("" if there is none), and what the template writes after that.
+        Returns the token that the model stops with ("" if there is none), and what the template writes after that.
         """
         closing = self._text_after(calls, None)
         if following is None:
@@ -134,27 +134,27 @@ class Template:
         stop, _ = self.ending(calls, None)
         if stop and stop in between[:common]:
             return stop, between[between.rindex(stop, 0, common) + len(stop) :]
-        # The turn ends in another way than a last one does, or only with the next one's header.
+        # In mid-chat, this turn ends differently from a last turn, or has no end but the next turn's header.
         if token := self._token.search(between, common):
             return token[0], between[token.end() :]
         return "", between[common:]
 
     def _last_stop(self, calls: bool, closing: str) -> str:
-        """The stop token in `closing`, which is the text after a chat's last turn."""
-        if calls:  # a template with no stop token for answers has none for calls
+        """Returns the stop token in `closing`, which is the text that the template writes after a chat's last turn."""
+        if calls:  # use the answers' stop token if it is there; if answers have none, tool calls have none either
             stop, _ = self.ending(False, None)
             return stop if stop in closing else next(reversed(self._token.findall(closing)), "")
-        # It is the last token that also follows an answer in mid-chat.
+        # The stop token is the last special token in `closing` that also follows an answer in mid-chat.
         between = self._attempt(_ASK, _ANSWER, Turn("user", SECOND)).rpartition(FIRST)[2]
         common = self.common_length(between, closing)
         tokens = self._token.findall(closing, 0, common)
-        if len(tokens) > 1 and re.match(r"\s*\w", closing[common:]):  # some always end with the assistant's header
+        if len(tokens) > 1 and re.match(r"\s*\w", closing[common:]):  # skip a trailing assistant header's token
             tokens.pop()
         candidates = tokens[::-1] or self._token.findall(closing)
         return self.tokenizer.eos_token if self.tokenizer.eos_token in candidates else next(iter(candidates), "")
 
     def _text_after(self, calls: bool, following: str | None) -> str:
-        """What the template writes after an assistant's text, up to the next turn's text or the end."""
+        """Returns what the template writes after an assistant's text, up to the next turn's text or the end."""
         turns = [_ASK, _CALLING if calls else _ANSWER]
         if following:
             extras = {"name": "look", "tool_call_id": _CALL["id"]} if following == "tool" else {}
@@ -190,14 +190,14 @@ class RenderedChat:
     def __init__(self, template: Template, chat: Chat) -> None:
         self.template, self.chat, self.turns = template, chat, chat.turns
         self.text = template.render(chat)
-        self.spans: list[tuple[int, int]] = []  # of the supervised characters
+        self.spans: list[tuple[int, int]] = []  # the (start, end) character ranges to train on
         self.stops: set[int] = set()  # the tokens at which generation should stop
-        self.losses: set[str] = set()  # what the template left out
+        self.losses: set[str] = set()  # warnings about content that the template dropped
 
         marked = [_marked(turn, number) for number, turn in enumerate(chat.turns)]
         pieces = _MARK.split(template.render(replace(chat, turns=marked)))
         self._unmarked = "".join(pieces[::2])
-        self._marks = dict(zip(pieces[1::2], accumulate(map(len, pieces[::2])), strict=False))  # where each stood
+        self._marks = dict(zip(pieces[1::2], accumulate(map(len, pieces[::2])), strict=False))  # mark -> text offset
         self._is_aligned = self._unmarked == self.text
         self._searched = 0
         self._prompts: dict[str, str] = {}  # the generation prompts, by the role of the turn that they follow
@@ -238,12 +238,12 @@ class RenderedChat:
         return f"{number}start" in self._marks and f"{number}end" in self._marks
 
     def _label_run(self, run: list[int]) -> None:
-        """Labels the assistant's turns that stand between two of other roles. There is seldom more than one."""
+        """Labels a run of consecutive assistant turns, given by their indices. There is seldom more than one."""
         before = next(filter(self._is_shown, reversed(range(run[0]))), None)
         after = next(filter(self._is_shown, range(run[-1], len(self.turns))), None)
         start = 0 if before is None else self._marks[f"{before}end"]
         limit = len(self._unmarked) if after is None else self._marks[f"{after}start"]
-        if not self._is_aligned:  # the template edits the text between marks, as to remove /no_think from a question
+        if not self._is_aligned:  # the marks changed the rendering, as when a template strips /no_think, so search
             gap = self._unmarked[start:limit]
             start = self.text.find(gap, self._searched)
             if start < 0:
@@ -255,7 +255,7 @@ class RenderedChat:
         self._label_last(self.turns[run[-1]], start, limit, None if after is None else self.turns[after].role)
 
     def _prompt_length(self, number: int, before: int | None, gap: str) -> int:
-        """How much of `gap`, which follows the turn `before`, is the generation prompt of the turn `number`."""
+        """Returns the length of turn `number`'s generation prompt in `gap`, the text after the turn `before`."""
         template = self.template
         if before is None:
             return template.common_length(gap, template.prompt(replace(self.chat, turns=self.turns[:number])))
@@ -264,13 +264,13 @@ class RenderedChat:
             turns = self.turns[:number]
             turns[before] = replace(turn, content=f"{turn.content}{FIRST}")
             self._prompts[turn.role] = template.prompt(replace(self.chat, turns=turns)).rpartition(FIRST)[2]
-        # The turn's last characters stand after its mark, and a template may have trimmed or escaped them.
+        # The turn's trailing spaces or tag come after its end mark, and the template may have trimmed or escaped them.
         tail = _split(turn.content or "")[2]
         spellings = {tail, tail.rstrip(), json.dumps(tail, ensure_ascii=False)[1:-1]}
         return max(template.prompt_length(gap, spelling + self._prompts[turn.role]) for spelling in spellings)
 
     def _label_followed(self, turn: Turn, start: int, limit: int) -> int:
-        """Labels an assistant's turn that is followed by another, and returns where that one starts."""
+        """Labels an assistant turn that another assistant turn follows, and returns where the next one starts."""
         stop, header = self.template.ending(bool(turn.calls), "assistant")
         content = (turn.content or "").strip()
         written = self.text.find(content, start, limit)
@@ -282,18 +282,18 @@ class RenderedChat:
         return end + self.template.common_length(self.text[end : end + len(header)], header)
 
     def _label_last(self, turn: Turn, start: int, limit: int, following: str | None) -> None:
-        """Labels the last of adjacent assistant's turns. It searches backwards: an answer may quote a stop token."""
+        """Labels the last of consecutive assistant turns. It searches backwards, as answers may quote a stop token."""
         stop, rest = self.template.ending(bool(turn.calls), following)
         usual, _ = self.template.ending(False, None)
         goes_on = stop and not self.template.stops_generation(stop)
         if goes_on and usual and usual in self.text[start:limit].rpartition(stop)[2]:
-            stop, rest = usual, ""  # some close a turn of several calls, though not a turn of one
+            stop, rest = usual, ""  # some templates add the usual stop token only after several tool calls
         elif following is None and (missing := self.template.missing_stop(bool(turn.calls))):
             stop, rest = missing, ""
             self.text += missing
             limit = len(self.text)
         found = self.text.rfind(stop + rest, start, limit)
-        if found < 0 and stop:  # the next header may name the tool
+        if found < 0 and stop:  # `rest` may not match, since the next header may include the tool's name
             found = self.text.rfind(stop, start, limit)
         self._label(turn, start, found, stop)
 
@@ -312,7 +312,7 @@ class RenderedChat:
 
 
 def _marked(turn: Turn, number: int) -> Turn:
-    """The turn with a mark after the name of each call or, if it is not the assistant's, around its text."""
+    """Returns the turn with marks around its text or, for an assistant's turn, after each tool call's name."""
     if turn.role == "assistant":
         calls = [
             call | {"function": call["function"] | {"name": f"{call['function']['name']}~^{number}call{place}^~"}}
@@ -326,7 +326,7 @@ def _marked(turn: Turn, number: int) -> Turn:
 
 
 def _split(content: str) -> tuple[str, str, str]:
-    """(head, body, tail). Marks go around the body, since templates test the spaces and tags at the ends."""
+    """Splits off outer spaces and <tool_response> tags as (head, body, tail). Templates test for them at the ends."""
     body = content.strip()
     if body.startswith("<tool_response>") and body.endswith("</tool_response>"):
         body = body.removeprefix("<tool_response>").removesuffix("</tool_response>")

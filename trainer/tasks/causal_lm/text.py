@@ -24,9 +24,9 @@ from trainer.tasks.keys import COMPRESSIONS, matches
 from trainer.tasks.sources import files_in, raise_if_connection_failed
 from trainer.utils.files import read_json, reading
 
-FORMAT_FILE = "training_format.json"  # in an export: the format that `predict` lays a prompt out in
+FORMAT_FILE = "training_format.json"  # saved in an export: the prompt format that `predict` should use
 
-# What reading takes in host RAM, each an upper bound of what was measured.
+# The host RAM that reading the data takes. Each figure is an upper bound on what was measured.
 LIBRARY_BYTES = 16 * 2**20
 BYTES_PER_CHARACTER = 40  # for each character of the longest row, with its copies
 BYTES_PER_TOKEN = 8 * 2**10  # for each token of max_length: the tokenizer's work, and rows not yet written
@@ -39,7 +39,7 @@ class TextData:
     def __init__(self, settings: LanguageModel, data: LanguageData, max_length: int, vocabulary: int) -> None:
         self.settings, self.data, self.max_length, self.vocabulary = settings, data, max_length, vocabulary
         self.shows_first_row = True
-        self._readers: dict[str, list[corpus.Reader]] = {}  # of each split that has been opened
+        self._readers: dict[str, list[corpus.Reader]] = {}  # by split, once that split has been opened
 
     def dataset(self, split: str) -> Any:
         read = corpus.streamed if self.data.streaming else corpus.cached
@@ -55,7 +55,7 @@ class TextData:
         return chain(first, rows) if self.data.streaming else rows
 
     def has_tokens(self, dataset: Any) -> bool:
-        """False if a subclass makes rows of its own."""
+        """Whether the rows have input_ids and labels. They may not if a subclass makes its own rows."""
         return corpus.has_tokens(dataset[0])
 
     def row_sizes(self, dataset: Any) -> np.ndarray:
@@ -70,12 +70,12 @@ class TextData:
     def fingerprint(self, dataset: Any) -> str:
         if not self._writes_date:
             return hashlib.sha256(corpus.column(dataset, "crc").tobytes()).hexdigest()
-        # The template writes today's date, so compare only the starts of some answers. `file_digests` does the rest.
+        # The template writes today's date, so hash only the starts of sampled answers. `file_digests` covers the rest.
         labels = [np.asarray(dataset[index]["labels"]) for index in range(0, len(dataset), len(dataset) // 64 + 1)]
         return content.digest([len(dataset), self.tokenizer.chat_template, [row[row != IGNORED][:8] for row in labels]])
 
     def file_digests(self) -> dict[str, str]:
-        """The whole content of local files, where `fingerprint` covers only a part: a stream's, or dated prompts."""
+        """Hashes the local data files if `fingerprint` is partial: when streaming, or if prompts hold the date."""
         if not (self.data.streaming or self._writes_date):
             return {}
         return {
@@ -84,7 +84,7 @@ class TextData:
         }
 
     def warnings(self) -> list[str]:
-        """Warns if a replaced chat template uses special tokens that the tokenizer lacks."""
+        """Returns a warning if model.chat_template uses special tokens that the tokenizer lacks."""
         if not self.settings.chat_template:
             return []
         markers = set(re.findall(r"<\|\w+\|>|<\w+_of_turn>", str(self.tokenizer.chat_template)))
@@ -93,7 +93,7 @@ class TextData:
         return [warning] if unknown else []
 
     def reading_bytes(self) -> int:
-        """Rows are read one at a time, so the longest possible row sets the memory."""
+        """Estimates the host RAM for reading the data. Rows are read one at a time, so the longest one decides it."""
         longest = max(_longest_row(source.path) for source in self.data.sources("train") + self.data.sources("eval"))
         fixed = LIBRARY_BYTES + BYTES_PER_WORD * self.vocabulary
         return fixed + BYTES_PER_CHARACTER * longest + BYTES_PER_TOKEN * self.max_length
@@ -102,7 +102,7 @@ class TextData:
         return str(ids) if self.tokenizer is None else self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
     def marked(self, row: Any, longest: int | None = None) -> Text:
-        """The row's text, with its supervised parts between « and ». A part past `longest` loses its middle."""
+        """Decodes a row, with its supervised parts between « and ». Parts over `longest` characters are shortened."""
         shown = Text()
         tokens = zip(row["input_ids"], row["labels"], strict=True)
         for supervised, run in groupby(tokens, key=lambda token: token[1] != IGNORED):
@@ -113,19 +113,19 @@ class TextData:
         return shown
 
     def say_totals(self) -> None:
-        """For streams that have not reached their end. Every other source has printed its totals."""
+        """Prints the totals so far of unfinished streams. Every other source has already printed its totals."""
         for reader in chain(*self._readers.values()):
             reader.say()
 
     def taught(self) -> dict[str, Any]:
-        """The stop tokens of the training rows that have been read, and the number of rows in each format."""
+        """Returns the stop tokens and the row count of each format, over the training rows read so far."""
         reports = [reader.report for reader in self._readers.get("train", []) if reader.report.rows]
         stops = dict.fromkeys(token for report in reports for token in report.stops)
         formats = sum((Counter(report.formats) for report in reports), Counter[str]())
         return {"stops": list(stops), "formats": dict(formats)} if reports else {}
 
     def export(self, folder: Path, formats: dict[str, int]) -> None:
-        """`formats` counts the training rows of each. The commonest format with an answer is the one to prompt in."""
+        """Saves the prompt format for `predict`: the commonest in `formats`, preferring those that have answers."""
         self.say_totals()
         if formats:
             commonest = max(formats, key=lambda name: (name in ("chat", "instruction", "prompt"), formats[name]))
@@ -135,7 +135,7 @@ class TextData:
     def tokenizer(self) -> Any:
         """The tokenizer, or None if the model has none. Rows of input_ids do not need one."""
         name = self.settings.tokenizer or self.settings.name
-        cause = "it has no vocabulary"  # transformers makes an empty one for a folder with only a config
+        cause = "it has no vocabulary"  # transformers makes an empty tokenizer for a folder with only a config
         try:
             tokenizer = self._load_tokenizer(name)
         except Exception as error:
@@ -184,7 +184,7 @@ class TextData:
 
 
 def prompt_ids(folder: Path, tokenizer: Any, text: str) -> list[int]:
-    """The tokens that training put before an answer to `text`, for the model in `folder`."""
+    """Encodes the prompt `text` in the format that the model in `folder` was trained on."""
     file = Path(folder, FORMAT_FILE)
     row_format = read_json(file)["format"] if file.is_file() else "input_ids"
     if row_format == "input_ids":
@@ -198,7 +198,7 @@ def prompt_ids(folder: Path, tokenizer: Any, text: str) -> list[int]:
 
 
 def _longest_row(source: str) -> int:
-    """An upper bound on a row's characters: its file's size, if that is here and not compressed."""
+    """Returns an upper bound on a row's characters: the largest file's size if local and uncompressed, or the limit."""
     files = files_in(matches(source))
     if not files or any(file.suffix.lower() in (".parquet", *COMPRESSIONS) or not file.exists() for file in files):
         return MAX_ROW_CHARACTERS
