@@ -1,1 +1,1 @@
-"""What a run will need, and the settings that make it fit."""
+"""Predicts a run's memory and time, and chooses the settings that make it fit."""

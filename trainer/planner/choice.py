@@ -1,4 +1,4 @@
-"""Makes a recipe's plan, with its time and its reasons. A run starts only if the plan fits and matches its model."""
+"""Makes a recipe's plan, with its predicted time and reasons, and refuses a run that does not fit or match it."""
 
 import math
 from collections.abc import Iterator
@@ -37,7 +37,7 @@ def make_plan(config: Config, splits: Splits, machine: Machine, to_run: bool = F
     profile = Profile(splits, machine.card.is_gpu)
     planner = Planner(config, profile, machine, failed)
 
-    # Reading a built-in task's data is slow, so it is done only for a run, and only once that is known to fit.
+    # Reading a built-in task's data is slow, so it is read only for a real run, and only if that run will fit.
     dataset = None
     if profile.task.largest_row() is None or (to_run and _will_fit(planner)):
         dataset = splits.training
@@ -84,7 +84,7 @@ def _warnings(plan: Plan, planner: Planner) -> Iterator[str]:
 
 
 def _workload(planner: Planner, dataset: Split) -> Workload:
-    """The typical row and the mean step size of the real data. A stream is judged by its first rows."""
+    """Finds the dataset's typical row and mean step size, for timing. For a stream, only its first rows are used."""
     profile, rows = planner.profile, dataset.known_rows
     sizes = np.asarray(profile.task.row_sizes(rows))
     step_rows = float(planner.config.train.batch_size)
@@ -93,8 +93,8 @@ def _workload(planner: Planner, dataset: Split) -> Workload:
     step_size = step_rows * float(sizes.mean()) / planner.machine.count
     if sizes.min() >= profile.row_size and profile.task.size_unit == "rows":
         return Workload(profile.row, profile.row_size, step_size)
-    # The typical row is nearest to the mean size and to the mean fraction of target tokens. The fraction weighs
-    # more, since it sets the work of the model's output layer.
+    # The typical row is the one nearest to both the mean size and the mean fraction of target tokens. That fraction
+    # has more weight, since it determines the work of the model's output layer.
     targets = np.asarray(profile.task.loss_terms(rows))
     size_error = np.abs(np.log(np.maximum(sizes, 1) / sizes.mean()))
     fraction_error = np.abs(targets / np.maximum(sizes, 1) - targets.sum() / sizes.sum())
@@ -103,7 +103,7 @@ def _workload(planner: Planner, dataset: Split) -> Workload:
 
 
 def _explained(plan: Plan, planner: Planner, dataset: Split | None) -> Plan:
-    """`plan` with its time, and its reasons."""
+    """Returns `plan` with its predicted times, and the reasons for its choices, filled in."""
     machine, train, work = planner.machine, planner.config.train, planner.workload
     speeds = planner.speeds
     if machine.card.timed:
@@ -111,7 +111,7 @@ def _explained(plan: Plan, planner: Planner, dataset: Split | None) -> Plan:
     time = planner.step_time(plan, speeds, exact=True)
     peak = None
     if machine.card.is_gpu:
-        cost, size = planner.work_of(replace(plan, checkpointing=False))  # MFU counts no recomputation
+        cost, size = planner.work_of(replace(plan, checkpointing=False))  # MFU does not count recomputation
         peak = machine.count * speeds.peak / (cost.flops / size) if cost.flops else None
     steps = train.max_steps if dataset is None else dataset.count_steps(train)
     step_size = train.batch_size * work.row_size if dataset is None else work.step_size * machine.count
@@ -143,8 +143,8 @@ def plan_for_run(config: Config, splits: Splits, group: Group) -> Plan:
 def require_planned(task: Task, model: nn.Module, plan: Plan) -> None:
     """Refuses a model whose parameter counts differ from those that the plan was made for."""
     if any(map(nn.parameter.is_lazy, model.parameters())):
-        return  # it has no size before its first batch
-    # Under deepspeed.zero.Init, a parameter is empty.
+        return  # a lazy parameter has no size until the first batch
+    # Under deepspeed.zero.Init, a parameter's numel() is 0, so its unsharded shape is used.
     sizes = [(quantized.element_count(p) or whole_shape(p).numel(), p.requires_grad) for p in model.parameters()]
     parameters = sum(size for size, _ in sizes)
     trainable = sum(size for size, trains in sizes if trains)

@@ -1,7 +1,7 @@
-"""A user's own DeepSpeed JSON: what a run takes from it, and its checks, for the doctor and before a run.
+"""Merges a user's own DeepSpeed JSON into a run's config, and checks it, for `doctor` and before a run.
 
-An error stops DeepSpeed, or a run of this trainer. A warning is for a key that does nothing, or costs more than it
-seems. The installed DeepSpeed is asked what it accepts, so no copy of its schema is kept here.
+An error is for a key that would stop DeepSpeed or this trainer. A warning is for a key that does nothing, or costs more
+than it seems to. The checks ask the installed DeepSpeed what it accepts, so no copy of its schema is kept here.
 """
 
 import copy
@@ -30,7 +30,7 @@ ANY_BATCH = {"train_micro_batch_size_per_gpu": 1}  # DeepSpeed accepts no config
 FLOATS = ("fp32", "float32", "float", "bf16", "bfloat16", "fp16", "float16", "half")
 CHECKPOINTING_FIX = "Remove it, and turn it on in the model or its trainer: here, plan.checkpointing=true."
 
-# The recipe's keys decide these, whatever a JSON says.
+# DeepSpeed keys that are ignored in a user's JSON, each with the recipe key that decides it instead.
 RECIPE_OWNS = {
     "train_batch_size": "train.batch_size",
     "train_micro_batch_size_per_gpu": "plan.micro_batch",
@@ -40,7 +40,7 @@ RECIPE_OWNS = {
     "scheduler": "train.schedule",
     "gradient_clipping": "train.clip",
 }
-# The one value that each of these can have in a run, and why. Any other is ignored, with a warning.
+# For each key, the only value that a run allows, and why. Any other value is ignored, with a warning.
 FIXED = {
     "zero_force_ds_cpu_optimizer": (False, "the optimizer is the recipe's, and needs no compiler"),
     "zero_allow_untested_optimizer": (True, "the optimizer is the recipe's"),
@@ -60,7 +60,7 @@ FIXED_AT_STAGE_1 = {
     f"{ZERO}.overlap_comm": (False, "stage 1 exchanges the gradients once, at the end of a step"),
     "data_types.grad_accum_dtype": (None, "stage 1 sums the gradients in the weights' dtype"),
 }
-# A run refuses these features, since the memory model or the checkpoints could not follow them.
+# A run refuses these features, since neither the memory model nor saved checkpoints account for them.
 MUST_BE_OFF = f"""
     torch_autocast.enabled amp.enabled
     bf16.bf16_master_weights_and_grads bf16.bf16_optimizer_states fp16.fp16_master_weights_and_grads
@@ -73,18 +73,18 @@ MUST_BE_ONE_GPU = f"""
     {ZERO}.zero_hpz_partition_size tensor_parallel.autotp_size tensor_parallel.tp.tp_size sequence_parallel_size
 """.split()
 
-# What a run takes
+# Merging the user's JSON into a run's config
 
 
 def generate(settings: Settings, train: Train, count: int, parameters: int, own: dict[str, Any]) -> dict[str, Any]:
-    """The JSON for `settings`, with the user's `own` laid over it."""
+    """Builds the DeepSpeed config for `settings`, then overrides it with the allowed keys of `own`, the user's JSON."""
     config = normalized(own)
     dropped = {*RECIPE_OWNS, *_ignored(config, settings.zero_stage)}
     return merge(base_config(settings, train, count, parameters), _without(config, dropped))
 
 
 def fix_plan_keys(requested: PlanConfig, own: dict[str, Any], default_precision: Precision) -> PlanConfig:
-    """The recipe's `plan` keys, with what the user's JSON decides."""
+    """Returns the recipe's `plan` keys plus those that the user's JSON implies. Raises BadInput if the two conflict."""
     flat = flatten(normalized(own))
     stage = flat.get(STAGE)
     offloaded = _offloaded(flat, stage or requested.zero_stage)
@@ -109,17 +109,17 @@ def fix_plan_keys(requested: PlanConfig, own: dict[str, Any], default_precision:
 
 
 def normalized(config: dict[str, Any]) -> dict[str, Any]:
-    """`config` without its "auto" values, and with each key and value spelt as a generated config spells it."""
+    """Returns `config` without its "auto" values, and with legacy keys and aliases renamed as in a generated config."""
     config = _typed(_without_auto(config))
     if "bfloat16" in config:
         config.setdefault("bf16", config.pop("bfloat16"))
-    if isinstance(config.get(ZERO), bool):  # the oldest form
+    if isinstance(config.get(ZERO), bool):  # legacy form: true means stage 1
         bucket = config.get("allgather_size")
         config[ZERO] = _without_auto({"stage": int(config[ZERO]), "allgather_bucket_size": bucket})
     if isinstance(config.get(ZERO), dict):
         from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
-        # DeepSpeed takes some keys with or without "stage3_", but not both at once.
+        # DeepSpeed accepts some keys with or without the "stage3_" prefix, but refuses both spellings at once.
         aliases = {name: field.alias for name, field in DeepSpeedZeroConfig.model_fields.items() if field.alias}
         config[ZERO] = zero = {aliases.get(key, key): value for key, value in config[ZERO].items()}
         pin = _without_auto({"pin_memory": zero.pop("cpu_offload_use_pin_memory", None)})
@@ -130,13 +130,13 @@ def normalized(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _without_auto(config: dict[str, Any]) -> dict[str, Any]:
-    """A trainer fills in the "auto" values before DeepSpeed sees them."""
+    """Drops null and "auto" values. DeepSpeed never sees "auto", since the calling trainer fills it in first."""
     kept = {key: value for key, value in config.items() if value not in ("auto", None)}
     return {key: _without_auto(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
 def _typed(value: Any) -> Any:
-    """Converts values to the types that DeepSpeed means. JSON's 1e9, say, is a float, but it counts elements."""
+    """Converts values to the types that DeepSpeed expects: "true" to a bool, and "8" or the float 1e9 to an int."""
     if isinstance(value, dict):
         return {key: item if key.endswith(("_name", "_path")) else _typed(item) for key, item in value.items()}
     if isinstance(value, str):
@@ -145,7 +145,7 @@ def _typed(value: Any) -> Any:
 
 
 def _without(config: dict[str, Any], keys: set[str], prefix: str = "") -> dict[str, Any]:
-    """`config` without `keys`. Empty sections are dropped too, or merging would clear the generated ones."""
+    """Returns `config` without the dotted `keys`. Empty sections go too, or merging would clear the generated ones."""
     kept = {key: value for key, value in config.items() if f"{prefix}{key}" not in keys}
     kept |= {key: _without(value, keys, f"{prefix}{key}.") for key, value in kept.items() if isinstance(value, dict)}
     return {key: value for key, value in kept.items() if value != {}}
@@ -163,7 +163,7 @@ def _offloaded(flat: dict[str, Any], stage: Any) -> list[str]:
 
 
 def _ignored(config: dict[str, Any], stage: Any) -> dict[str, str]:
-    """The keys that a run at `stage` overrules, and why."""
+    """Returns the keys of `config` whose values a run at `stage` overrides, each with the reason."""
     rules = FIXED | FIXED_AT_STAGE_1 if stage == 1 else FIXED
     return {key: reason for key, (fixed, reason) in rules.items() if _value(config, key) not in (None, fixed)}
 
@@ -172,7 +172,7 @@ def _ignored(config: dict[str, Any], stage: Any) -> dict[str, str]:
 
 
 def check_file(path: Path) -> list[Finding]:
-    """For the doctor. The file may be meant for another trainer, so its batch sizes and its optimizer count too."""
+    """Checks a JSON file for `doctor`. It may be for another trainer, so batch sizes and optimizer are checked too."""
     try:
         own = files.read_json(path)
     except BadInput as error:
@@ -192,7 +192,7 @@ def check_file(path: Path) -> list[Finding]:
         found.append(Finding("warning", "bf16.enabled", message, "Enable bf16, or fp16 on a V100."))
     if any(finding.level == "error" for finding in found):
         return found
-    # A run lays the file over a generated config, at any stage that the file leaves open.
+    # A run merges the file into a generated config, so check that result at every ZeRO stage that the file allows.
     fixed, merged_errors = fix_plan_keys(PlanConfig(), own, "fp32"), set[Finding]()
     open_stages = [3] if fixed.offload == "all" else [1, 2, 3]
     for stage in [fixed.zero_stage] if fixed.zero_stage else open_stages:
@@ -202,7 +202,7 @@ def check_file(path: Path) -> list[Finding]:
 
 
 def check_recipe(recipe: Config) -> list[str]:
-    """The warnings about a recipe's `deepspeed`. It raises BadInput for the errors."""
+    """Checks the recipe's `deepspeed` section. Returns the warnings, and raises BadInput if there are errors."""
     require_deepspeed()
     own = recipe.deepspeed
     found = list(_findings({key: own[key] for key in own if key not in RECIPE_OWNS}, recipe.plan.zero_stage))
@@ -216,7 +216,7 @@ def check_recipe(recipe: Config) -> list[str]:
 
 
 def check_merged(settings: Settings, merged: dict[str, Any]) -> None:
-    """Before the model is loaded: the user's JSON turns off nothing that the plan chose, and DeepSpeed accepts it."""
+    """Checks, before the model loads, that `merged` keeps the plan's offload and precision and DeepSpeed accepts it."""
     require_deepspeed()
     offloaded = OFFLOADED[settings.offload]
     needed: dict[str, Any] = {f"{ZERO}.offload_{part}.device": ("cpu", "offload") for part in offloaded}
@@ -274,7 +274,7 @@ def _batch_errors(config: dict[str, Any]) -> Iterator[Finding]:
 
 
 def _idle_keys(flat: dict[str, Any]) -> Iterator[Finding]:
-    """Settings that DeepSpeed accepts and then does nothing with."""
+    """Reports settings that DeepSpeed accepts but that have no effect."""
     if any(key.startswith("activation_checkpointing") for key in flat):
         message = "It does nothing unless the model itself calls DeepSpeed's checkpoint function, which few do."
         yield Finding("warning", "activation_checkpointing", message, CHECKPOINTING_FIX)
@@ -326,11 +326,11 @@ def _costly_keys(flat: dict[str, Any]) -> Iterator[Finding]:
         yield Finding("note", f"{ZERO}.offload_param.pin_memory", message, "Allow for it in host RAM.")
 
 
-# What the installed DeepSpeed makes of a config
+# Asking the installed DeepSpeed
 
 
 def _deepspeed_errors(config: dict[str, Any]) -> list[Finding]:
-    """DeepSpeed stops at its first error, so the sections are added one by one, from ZeRO's, which others need."""
+    """Lists what DeepSpeed rejects. It stops at its first error, so sections are added one at a time, ZeRO's first."""
     from deepspeed.runtime.config import DeepSpeedConfig
 
     accepted: dict[str, Any] = dict(ANY_BATCH)
@@ -346,7 +346,7 @@ def _deepspeed_errors(config: dict[str, Any]) -> list[Finding]:
         except Exception as error:  # DeepSpeed raises assertions and errors of every kind
             faults[name] = first_line(error)
 
-    # Its config classes accept these values, and its engine then rejects them.
+    # DeepSpeed's config classes accept the values below, but its engine rejects them later.
     parsed = DeepSpeedConfig(copy.deepcopy(accepted))
     if parsed.zero_config.stage < 3 and parsed.zero_config.allgather_bucket_size % 2:
         faults[f"{ZERO}.allgather_bucket_size"] = "it must be even"
@@ -361,7 +361,7 @@ def _deepspeed_errors(config: dict[str, Any]) -> list[Finding]:
 
 
 def _unknown_keys(config: dict[str, Any]) -> Iterator[Finding]:
-    """DeepSpeed has no list of its keys, so this watches which it looks up."""
+    """Reports keys that DeepSpeed never reads. It has no list of valid keys, so its lookups are recorded instead."""
     from deepspeed.runtime.config import DeepSpeedConfig
 
     top = _Watched(ANY_BATCH)
@@ -370,7 +370,7 @@ def _unknown_keys(config: dict[str, Any]) -> Iterator[Finding]:
     for name, section in config.items():
         if name in top.asked and isinstance(section, dict):
             watched = _Watched(section | {"no such key": 0})
-            with suppress(Exception):  # this section refuses unknown keys by itself
+            with suppress(Exception):  # a section that raises here already rejects unknown keys
                 DeepSpeedConfig(ANY_BATCH | {name: watched})
                 if watched.asked:
                     unknown += [(f"{name}.{key}", watched.asked) for key in section if key not in watched.asked]
@@ -381,7 +381,7 @@ def _unknown_keys(config: dict[str, Any]) -> Iterator[Finding]:
 
 
 class _Watched(dict[str, Any]):
-    """Remembers the keys that it is asked for."""
+    """A dict that records in `asked` every key that is looked up."""
 
     def __init__(self, values: dict[str, Any]) -> None:
         super().__init__(values)
@@ -400,7 +400,7 @@ class _Watched(dict[str, Any]):
         return super().__getitem__(key)
 
     def keys(self) -> Any:
-        return self  # so that `key in config.keys()` is seen too
+        return self  # so that `key in config.keys()` is recorded too
 
     def __copy__(self) -> "_Watched":
         return self

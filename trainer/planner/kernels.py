@@ -1,4 +1,4 @@
-"""One of torch's operations in a trace: how it is run, the memory that it borrows, and the work that it does."""
+"""Handles a single torch operation in a trace: runs it, and counts its temporary memory, FLOPs and memory traffic."""
 
 import math
 from collections.abc import Iterator
@@ -24,20 +24,20 @@ ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu
 ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward
 FUSED_ENCODER_LAYER, FUSED_MULTI_HEAD = aten._transformer_encoder_layer_fwd, aten._native_multi_head_attention
 
-MOST_REAL_FLOPS = 1e9  # a real operation with more FLOPs than this is not computed
+MOST_REAL_FLOPS = 1e9  # on real tensors, an operation with more FLOPs than this is skipped and returns noise
 HALVES = (torch.float16, torch.bfloat16)
 ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
-# These do not read their first argument, or read only the part that they pick from it.
+# FILLS do not read their first argument. LOOKUPS and SCATTERS touch only the indexed part of it.
 FILLS = {aten.copy_, aten.fill_, aten.zero_, aten.zeros_like, aten.ones_like, aten.full_like, aten.new_zeros}
 LOOKUPS = {aten.embedding, aten.index, aten.index_select, aten.gather}
 SCATTERS = {aten.scatter_, aten.scatter_add_, aten.index_add_, aten.index_put_, aten.index_copy_}
 INDEXED = {aten.index_add, aten.index_add_, aten.index_put, aten.index_put_, aten.index_copy, aten.index_copy_}
-# The place of the left operand among the arguments. The right one follows it.
+# For each matmul, the position of the left operand among its arguments. The right operand comes next.
 PRODUCTS = {aten.mm: 0, aten.bmm: 0, aten.addmm: 1, aten.addmm_: 1, aten.baddbmm: 1, aten.baddbmm_: 1}
 CONVOLUTIONS = {aten.convolution, aten.convolution_backward}
 MULTIPLYING = {*PRODUCTS, *CONVOLUTIONS, aten._grouped_mm}
 COSTLY = {*PRODUCTS, *CONVOLUTIONS, ATTENTION, ATTENTION_BACKWARD}
-# By name, since they exist only once their modules are imported.
+# These operations are matched by name, since they exist only after their modules are imported.
 TO_HOST, FROM_HOST = "lean_trainer::to_host", "lean_trainer::from_host"
 QUANTIZED_PRODUCT = "bitsandbytes::gemm_4bit"
 DEQUANTIZERS = {"bitsandbytes::dequantize_4bit", "bitsandbytes::dequantize_blockwise"}
@@ -47,11 +47,11 @@ CPU = torch.device("cpu")
 IN_PLACE = "in place"
 PLAIN = (int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
 
-# Running
+# Running an operation
 
 
 def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Calls the operation. A large product of real tensors is not computed: its result is noise."""
+    """Runs one operation. To save time, a large matmul, convolution or attention on real tensors returns noise."""
     op, is_fake = func.overloadpacket, bool(args) and isinstance(args[0], FakeTensor)
     _require_one_dtype(op, args)
     if is_fake and op is aten.mkldnn_rnn_layer and args[-1]:
@@ -64,7 +64,7 @@ def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if work_of(func, args, kwargs, shapes).flops > MOST_REAL_FLOPS:
             return args[0] if func._schema.is_mutable else map_tensors(shapes, _noise_like)
     if op in MULTIPLYING and not is_fake and (dtype := args[1].dtype) in HALVES:
-        # A CPU with no 16-bit arithmetic would take a hundred times as long.
+        # Compute in fp32, since a CPU without native 16-bit arithmetic would take a hundred times as long.
         result = func(*map_tensors(args, lambda t: t.float() if t.dtype in HALVES else t), **kwargs)
         return args[0].copy_(result) if func._schema.is_mutable else map_tensors(result, lambda t: t.to(dtype))
     return func(*args, **kwargs)
@@ -87,15 +87,15 @@ def _noise_like(tensor: Tensor) -> Tensor:
 
 
 def _lstm_bytes(inputs: Tensor, hidden: int) -> int:
-    """The gates and states that oneDNN keeps for the backward pass. Fake tensors give them no size."""
+    """Estimates the bytes of LSTM gates and states that oneDNN saves for backward, which fake tensors leave out."""
     steps, rows, width = inputs.shape
     return 4 * (steps + 1) * rows * (9 * hidden + 6 * max(width, hidden))
 
 
 class QuickFakes(FakeTensorMode):
-    """torch's fake tensors with a simpler cache, which halves the time of a plan. torch's allows for symbolic shapes.
+    """A FakeTensorMode that halves planning time with a simpler cache than torch's, which supports symbolic shapes.
 
-    It runs views directly, and answers any other operation with the shapes that torch gave for the same arguments.
+    It runs views directly. For any other operation, it reuses the output shape that torch gave for the same arguments.
     """
 
     def __init__(self) -> None:
@@ -113,7 +113,7 @@ class QuickFakes(FakeTensorMode):
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        # Any result of a fake tensor is fake too, so one that outlived its trace would spread through the run.
+        # Refuse a fake tensor that outlived its trace: its results are fake too, so it would spread through the run.
         if not self._is_tracing and not (func._schema.is_mutable and isinstance(args[0], FakeTensor)):
             raise BadInput(
                 "Your code kept a tensor from planning, which has no values, in a place from which it could not be "
@@ -142,7 +142,7 @@ class QuickFakes(FakeTensorMode):
 
 
 def _to_remember(func: Any, args: Any, result: Any) -> Any:
-    """What to cache: the form of a new tensor, or that the operation works in place. None caches nothing."""
+    """Returns the cache entry: a new tensor's shape, stride and dtype, IN_PLACE, or None if it cannot be cached."""
     if func._schema.is_mutable:
         return IN_PLACE if result is args[0] and torch.Tag.inplace_view not in func.tags else None
     if func.is_view or not _is_ordinary(result) or result.untyped_storage().nbytes() != result.nbytes:
@@ -157,7 +157,7 @@ def _is_ordinary(value: Any) -> bool:
 
 
 def _form(value: Any) -> Any:
-    """An argument as a key of the cache. None for an unusual one, which torch has to handle."""
+    """Converts an argument to a cache key. Returns None for an unusual argument, which is left to torch's dispatch."""
     if isinstance(value, PLAIN):
         return type(value), value
     if isinstance(value, list | tuple):
@@ -167,20 +167,20 @@ def _form(value: Any) -> Any:
 
 
 class AsOnGpu(TorchFunctionMode):
-    """Makes a trace on the CPU keep the tensors that a GPU's kernels and autocast would keep."""
+    """Makes a CPU trace save the same tensors for the backward pass as a GPU's kernels and autocast would."""
 
     IN_FP32 = frozenset({F.layer_norm, F.group_norm, F.softmax, F.log_softmax, torch.softmax, Tensor.softmax})
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is torch.autograd.backward:  # given tensors, activation checkpointing would rerun outside this mode
+        if func is torch.autograd.backward:  # pass edges, or recomputed blocks would run outside this mode
             with self:
                 return func([get_gradient_edge(tensor) for tensor in args[0]], **kwargs)
         # With dropout, the CPU's attention takes quadratic memory and a GPU's does not, so turn dropout off.
         if func is F.scaled_dot_product_attention:
             named = dict(zip(("attn_mask", "dropout_p", "is_causal"), args[3:], strict=False))
             args, kwargs = args[:3], kwargs | named | {"dropout_p": 0.0}
-            if kwargs.get("enable_gqa") and args[0].dtype == torch.float32:  # only flash takes grouped keys
+            if kwargs.get("enable_gqa") and args[0].dtype == torch.float32:  # in fp32, a GPU's kernel lacks GQA
                 args = (args[0], *(part.repeat_interleave(args[0].shape[1] // part.shape[1], 1) for part in args[1:]))
         elif func is F.multi_head_attention_forward and not kwargs["need_weights"]:
             args = (*args[:10], 0.0, *args[11:])
@@ -192,7 +192,7 @@ class AsOnGpu(TorchFunctionMode):
 
 
 class Unfiltered(TorchDispatchMode):
-    """Lets fake tensors be filtered by a mask, whose values they do not know: it keeps every element."""
+    """Lets boolean masks index fake tensors, which have no values, by assuming that x[mask] selects every element."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is aten.nonzero.default:
@@ -202,7 +202,7 @@ class Unfiltered(TorchDispatchMode):
         if func is aten.index.Tensor:
             indices = []
             for index in args[1]:
-                if index is not None and index.dtype == torch.bool:  # a mask stands for an index on each of its axes
+                if index is not None and index.dtype == torch.bool:  # replace a mask by one index tensor per axis
                     indices += [index.new_empty(index.numel(), dtype=torch.long)] * index.ndim
                 else:
                     indices.append(index)
@@ -214,15 +214,15 @@ class Unfiltered(TorchDispatchMode):
 
 
 def workspace(func: Any, args: Any, kwargs: dict[str, Any], made: float, on_gpu: bool) -> float:
-    """The bytes that an operation holds for a moment, beside the `made` bytes of its result."""
+    """Returns the temporary bytes that an operation needs while it runs, on top of the `made` bytes of its result."""
     op = func.overloadpacket
-    if op in CONVOLUTIONS:  # their library works on reordered copies of the operands
+    if op in CONVOLUTIONS:  # the convolution library works on reordered copies of the operands
         return args[0].nbytes + max(made, 0)
-    if func.name() == QUANTIZED_PRODUCT:  # the weight in the input's dtype, and two copies of its scales in fp32
+    if func.name() == QUANTIZED_PRODUCT:  # the dequantized weight, and two fp32 copies of its scales
         return math.prod(args[2]) * (args[0].itemsize + 8 / args[4])
     if func is aten.exp.out and not on_gpu and kwargs["out"].dtype != args[0].dtype:
-        return args[0].nbytes  # a CPU rounds its result to 16 bits from an fp32 copy
-    if op is aten.mkldnn_rnn_layer_backward:  # the gradients of the four gates
+        return args[0].nbytes  # a CPU computes into an fp32 temporary, then rounds it to 16 bits
+    if op is aten.mkldnn_rnn_layer_backward:  # the gradients of the LSTM's four gates
         return 4 * args[7].nbytes
     if op is FUSED_ENCODER_LAYER:
         feed_forward = 2 * args[0].nbytes * (1 + len(args[14]) / args[1])
@@ -233,7 +233,7 @@ def workspace(func: Any, args: Any, kwargs: dict[str, Any], made: float, on_gpu:
 
 
 def _fused_attention(tokens: Tensor, heads: int, masks: list[Tensor | None], on_gpu: bool) -> float:
-    """The fast path that torch's Transformer layers take in eval mode. It holds all the scores at once."""
+    """Returns the temporary bytes of the eval-mode fast path of torch's Transformer layers, with its score matrix."""
     rows, length, _ = tokens.shape
     bytes_per_score = 0 if on_gpu else tokens.itemsize
     if any(mask is not None for mask in masks):  # the softmax and the mask are then separate tensors
@@ -249,27 +249,27 @@ class Work:
     flops: float = 0
     kernels: float = 0
     traffic: float = 0  # bytes that memory-bound operations read and write
-    offloaded: float = 0  # bytes that go to host RAM
+    offloaded: float = 0  # bytes of activations that are copied to host RAM
     offloads: float = 0  # the number of tensors that go to host RAM
     attention_flops: float = 0  # the part of `flops` that attention kernels do
     convolution_flops: float = 0  # the part of `flops` that convolutions do
 
 
 def work_of(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Work:
-    """The work of one operation, which must not be a view."""
+    """Counts the FLOPs, kernel launches and memory traffic of one operation, which must not be a view."""
     op = func.overloadpacket
     if op in ALLOCATIONS or op is aten._unsafe_view or torch.Tag.inplace_view in func.tags:
         return Work()
     if func.name() == TO_HOST:
         return Work(kernels=1, offloaded=args[0].nbytes, offloads=1)
-    if func.name() == FROM_HOST or func.name() in DEQUANTIZERS:  # the time model counts their bytes
+    if func.name() == FROM_HOST or func.name() in DEQUANTIZERS:  # speed.py counts their bytes separately
         return Work(kernels=1)
-    if func.name() == QUANTIZED_PRODUCT:  # it dequantizes the scales, shifts them, and dequantizes the weight first
+    if func.name() == QUANTIZED_PRODUCT:  # 4 kernels: dequantize the scales, shift them, dequantize the weight, matmul
         return Work(2 * args[0].numel() * args[2][0], kernels=4)
     if op is ATTENTION:
         return _attention(args[:3], causal=any(args[4:5]))
     if op is ATTENTION_BACKWARD:
-        return _attention(args[1:4], causal=args[7], passes=2.5)  # it computes the scores again
+        return _attention(args[1:4], causal=args[7], passes=2.5)  # the backward pass recomputes the scores
     if op is aten.convolution:
         return _convolution(args[0], args[1], result, transposed=args[6], groups=args[8])
     if op is aten.convolution_backward:  # one pass for the input's gradient, and one for the weight's
@@ -286,7 +286,7 @@ def work_of(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Work:
 
 
 def storage_id(storage: torch.UntypedStorage) -> int:
-    """Identifies a storage. A fake or meta one has no data pointer to use for that."""
+    """Returns a unique id for a storage. The data pointer would not do, since fake and meta storages have none."""
     return storage._cdata
 
 
@@ -301,7 +301,7 @@ def _flops(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> float:
     if op in PRODUCTS:
         left, right = args[PRODUCTS[op] :][:2]
         return 2 * left.numel() * right.shape[-1]
-    if op is aten._grouped_mm:  # with two matrices, the groups divide the side that is summed over
+    if op is aten._grouped_mm:  # with a 3-D left and a 2-D right operand, each group gets only its own columns
         left, right = args[:2]
         return 2 * left.numel() * right.shape[-1] / (len(left) if left.ndim > right.ndim else 1)
     if op in (aten.mkldnn_rnn_layer, aten.mkldnn_rnn_layer_backward):
@@ -320,12 +320,12 @@ def _attention(operands: list[Tensor], causal: bool, passes: float = 1) -> Work:
 def _convolution(
     inputs: Tensor, weight: Tensor, outputs: Tensor, transposed: bool, groups: int, passes: int = 1
 ) -> Work:
-    """torch's own formula for the weight's gradient ignores the groups."""
+    """Counts a convolution's work. torch's FLOP counter is not used: it ignores `groups` in the weight's gradient."""
     flops = passes * 2 * (inputs if transposed else outputs).numel() * weight.shape[1:].numel()
-    traffic = inputs.nbytes + outputs.nbytes if groups > 1 else 0  # with so little arithmetic, it waits for memory
+    traffic = inputs.nbytes + outputs.nbytes if groups > 1 else 0  # a grouped convolution is memory-bound
     return Work(flops, kernels=passes, traffic=passes * traffic, convolution_flops=flops)
 
 
 def _bytes(value: Any) -> int:
-    """A broadcast tensor is read once."""
+    """Sums the bytes of the tensors in `value`. A broadcast tensor counts only as its storage, which is read once."""
     return sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in tensors_in(value))

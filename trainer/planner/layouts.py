@@ -1,4 +1,4 @@
-"""The table of layouts, and which of them a recipe allows. It imports no torch, so a bad recipe is refused at once."""
+"""The table of layouts, and which of them a recipe allows. No torch import, so that a bad recipe is refused quickly."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +24,7 @@ class Layout:
 
     @property
     def pages(self) -> bool:
-        """Whether `plan.paged_share` can be above 0."""
+        """Whether the optimizer's state can be paged to host RAM, that is, `plan.paged_share` can be above 0."""
         return self.offload == "none"
 
 
@@ -52,7 +52,7 @@ def layout_of(settings: Settings) -> Layout:
 
 
 def allowed_layouts(plan: PlanConfig) -> list[Layout]:
-    """The layouts that the recipe allows, simplest first. It raises BadInput if there is none."""
+    """Returns the layouts that the recipe allows, simplest first. Raises BadInput if there are none."""
     needs_fp32_weights = plan.half_weights is False and plan.precision in ("bf16", "fp16")
     allowed = [
         layout
@@ -69,7 +69,7 @@ def allowed_layouts(plan: PlanConfig) -> list[Layout]:
 
 
 def deepspeed_key(config: Config) -> str | None:
-    """The key with which the recipe itself asks for DeepSpeed, if it does."""
+    """Returns the recipe key that explicitly asks for DeepSpeed, or None if no key does."""
     plan = config.plan
     keys = {
         "plan.engine=deepspeed": plan.engine == "deepspeed",
@@ -90,7 +90,7 @@ def check_recipe(config: Config) -> None:
 
 
 def can_be_leaner(plan: PlanConfig) -> bool:
-    """Whether the planner has a choice left that changes a GPU's memory."""
+    """Whether the recipe leaves on auto any setting that the planner could change to save GPU memory."""
     may_page = plan.paged_share is None and plan.offload is None
     may_offload = plan.offload_activations is None and plan.checkpointing is True
     return may_page or may_offload or len(allowed_layouts(plan)) > 1 or None in (plan.checkpointing, plan.micro_batch)

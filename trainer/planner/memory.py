@@ -35,21 +35,21 @@ PARTS = "weights gradients optimizer activations buffers pinned pinned_rounding 
 
 # Host RAM that does not depend on the model's size. CUDA_RANK_GIB is an estimate; the rest are measured on CPU.
 RANK_GIB = 0.35  # Python, torch, the libraries and their caches, in each rank
-TRANSFORMERS_GIB = 0.1  # more for a model of that library
-DEEPSPEED_GIB = 0.03  # more for importing DeepSpeed
-CUDA_BUILD_GIB = 0.12  # more for a CUDA build of torch with no GPU, in each rank and in the launcher
+TRANSFORMERS_GIB = 0.1  # extra for a transformers model
+DEEPSPEED_GIB = 0.03  # extra for importing DeepSpeed
+CUDA_BUILD_GIB = 0.12  # extra for a CUDA build of torch that runs on the CPU, in each rank and in the launcher
 FIRST_WORKER_GIB, WORKER_GIB = 0.07, 0.01  # for a rank's first loader worker, and for each further one
 MACHINE_GIB = 0.2  # the launcher and wandb's service
 CUDA_RANK_GIB = 1.0  # the CUDA driver and NCCL, in each rank
 
-# Bytes for each element.
+# Bytes per parameter element.
 ADAMW_BYTES = 8
-STEP_BYTES = 16  # for the tensor that another optimizer is updating: its fp32 gradient, and temporaries
+STEP_BYTES = 16  # while an optimizer other than the built-in AdamW updates a tensor: its fp32 gradient and temporaries
 CPU_QUANTIZING_BYTES = 14  # while a CPU quantizes a layer, counted from bitsandbytes' code
 
 
 class PlannedRun:
-    """A model under some settings on a machine, with the sizes that the formulas of memory and of time both use."""
+    """One candidate run (model, settings and machine), with the sizes that the memory and time models both need."""
 
     def __init__(
         self, settings: Settings, config: Config, profile: Profile, machine: Machine, optimizer: Traits
@@ -61,14 +61,14 @@ class PlannedRun:
         self.stage = settings.zero_stage
         self.offloads = settings.offload != "none"
         self.width = DTYPES[settings.precision].itemsize
-        self.trainable = sum(profile.trainable) + profile.complex_elements  # a complex weight is two real ones
+        self.trainable = sum(profile.trainable) + profile.complex_elements  # a complex element counts as two
         self.largest = max(profile.trainable)
         self.frozen = sum(profile.frozen)
         self.frozen_bytes = self.width * self.frozen + (4 - self.width) * profile.frozen_in_fp32
-        # The optimizer's bytes for a parameter, without its master. Beside Muon, AdamW updates all but the matrices.
+        # Optimizer state per parameter, without the master weight. Muon updates only matrices, and AdamW the rest.
         own = profile.matrix_elements / self.trainable if optimizer.matrices_only else 1
         self.state_bytes = own * optimizer.state_bytes + (1 - own) * ADAMW_BYTES
-        # What this rank's optimizer is handed: the weights or, under ZeRO, a shard of the fp32 masters.
+        # The elements that this rank's optimizer updates: all the weights or, under ZeRO, a shard of the fp32 masters.
         self.optimized = math.ceil(self.trainable / self.ranks) if self.stage else sum(profile.trainable)
         self.optimized_dtype = torch.float32 if self.stage else weight_dtype(settings)
         # The bytes of state that can be paged, and of the staging buffers that paging needs on the GPU.
@@ -79,16 +79,16 @@ class PlannedRun:
     @cached_property
     def deepspeed(self) -> dict[str, Any]:
         """The JSON that DeepSpeed will be given."""
-        from trainer.planner.deepspeed_json import generate  # it imports engines/deepspeed/, which a fork may delete
+        from trainer.planner.deepspeed_json import generate  # imported late, as a fork may delete engines/deepspeed/
 
         return generate(self.settings, self.config.train, self.ranks, self.trainable, self.config.deepspeed)
 
 
 @dataclass
 class Footprint:
-    """One rank's bytes in one memory: those held throughout, and those that each phase adds."""
+    """One rank's bytes on a GPU, in host RAM or on disk: those held for the whole run, and those each phase adds."""
 
-    pins: Callable[[float], int] | None = None  # gives the bytes that a pinned block takes
+    pins: Callable[[float], int] | None = None  # rounds a size up as the pinned allocator does; None if not pinned
     held: Counter[str] = field(default_factory=Counter)
     phases: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
 
@@ -106,7 +106,7 @@ class Footprint:
             self.hold(**{part: sum(blocks)})
 
     def adjustable_bytes(self) -> int:
-        """The peak, not counting the runtime and the input data, which no setting changes."""
+        """Returns the peak bytes, not counting the runtime and the input data, which settings cannot reduce."""
         totals = (self.held + phase for phase in self.phases.values())
         return max(parts.total() - parts["runtime"] - parts["data"] for parts in totals)
 
@@ -118,7 +118,7 @@ class Footprint:
 
 
 def predict(run: PlannedRun, cost: Cost, accumulates: bool) -> tuple[Memory, Memory, int]:
-    """The peaks of the fullest GPU and of a machine's RAM, and the GPU's bytes that settings can change."""
+    """Returns the peaks of the fullest GPU and of one machine's host RAM, and the GPU's `adjustable_bytes`."""
     profile, machine = run.profile, run.machine
     host = Footprint(partial(pinned_bytes, settings=run.settings) if run.on_gpu and run.settings.pin_memory else None)
     gpu = Footprint() if run.on_gpu else host
@@ -126,7 +126,7 @@ def predict(run: PlannedRun, cost: Cost, accumulates: bool) -> tuple[Memory, Mem
     gpu.during("backward", activations=cost.late_peak)
     gpu.during("evaluation", activations=cost.evaluation_peak)
     gpu.hold(weights=profile.buffer_bytes + profile.quantized_bytes)
-    if host.pins:  # torch caches pinned blocks for the next micro-batch; a tensor's last block may be nearly empty
+    if host.pins:  # torch caches pinned blocks, so they stay held; each tensor's last block may be nearly empty
         host.hold(pinned=cost.offloaded, pinned_rounding=cost.offloads * PIECE_BYTES)
     else:
         host.during("forward", activations=cost.offloaded)
@@ -149,13 +149,13 @@ def predict(run: PlannedRun, cost: Cost, accumulates: bool) -> tuple[Memory, Mem
 
 
 def predict_disk(run: PlannedRun) -> Memory:
-    """A new checkpoint is written before an old one is deleted, and the export needs a temporary copy."""
+    """Predicts peak disk use. A new checkpoint is written before an old one is deleted, and the export is copied."""
     profile, train = run.profile, run.config.train
     frozen = run.frozen_bytes + profile.quantized_bytes if profile.task.saves_frozen else 0
     one = sum(profile.trainable) * (4 + run.state_bytes) + frozen + profile.buffer_bytes
     kept = train.keep if train.save_every else 0
     intervals: list[float] = [train.save_every] if train.save_every else []
-    if train.export == "best" and train.eval_every:  # any evaluation may then be saved
+    if train.export == "best" and train.eval_every:  # any evaluation may then save a checkpoint
         kept += 1
         intervals.append(train.eval_every)
     steps = train.max_steps
@@ -170,7 +170,7 @@ def predict_disk(run: PlannedRun) -> Memory:
 
 
 def _count_accelerate(run: PlannedRun, gpu: Footprint, host: Footprint) -> None:
-    """Nothing is sharded. DDP needs no buffers, since the gradients are views of its buckets."""
+    """Adds the Accelerate engine's memory, with nothing sharded. Gradients are views of DDP's buckets, not copies."""
     half = run.settings.half_weights
     trained_bytes = weight_dtype(run.settings).itemsize * run.trainable
     gpu.hold(weights=trained_bytes + run.frozen_bytes, gradients=trained_bytes)
@@ -195,7 +195,7 @@ def _count_zero(run: PlannedRun, gpu: Footprint, host: Footprint, accumulates: b
     # The optimizer flattens each group of parameters, and each rank takes a shard of every group.
     groups = split_into_groups(run.profile.trainable, zero["sub_group_size"] * run.ranks)
     shards = [sum(group) / run.ranks for group in groups]
-    home = host if run.offloads else gpu  # of the optimizer
+    home = host if run.offloads else gpu  # where the optimizer's state lives
     if run.offloads or run.width == 2 or run.stage < 3:  # ZeRO-3's fp32 weights are their own masters
         home.hold_pinnable("optimizer", [4 * shard for shard in shards])
     _count_optimizer(run, list(map(math.ceil, shards)), home, host)
@@ -204,32 +204,32 @@ def _count_zero(run: PlannedRun, gpu: Footprint, host: Footprint, accumulates: b
     else:  # a group's gradients are flattened and cast to fp32 for its update
         home.during("optimizer", buffers=(4 if run.width == 4 else 4 + run.width) * max(shards))
     bucket = zero["reduce_bucket_size"]
-    if not run.on_gpu:  # unwritten pages take no RAM
+    if not run.on_gpu:  # on a CPU, the part of the bucket that is never written takes no RAM
         bucket = min(bucket, run.trainable)
     if run.stage == 3:
         _count_sharded_weights(run, gpu, host, shards)
         gpu.hold(buffers=run.width * bucket)
     else:
         _count_whole_weights(run, gpu, host, groups, run.width * bucket, accumulates)
-    # The gradient norm is taken in fp64, one parameter's shard at a time: under ZeRO-2's offload, as they arrive.
+    # The gradient norm copies one parameter's shard at a time to fp64. Offloaded ZeRO-2 does so during backward.
     gpu.during("backward" if run.offloads and run.stage == 2 else "norm", buffers=8 * min(run.largest, max(shards)))
     host.during("loading", weights=run.profile.built_bytes)
     home.during("loading", buffers=4 * max(shards))
     host.hold(runtime=DEEPSPEED_GIB * GIB)
-    gpu.during("saving", buffers=4 * run.largest)  # a whole parameter, gathered
+    gpu.during("saving", buffers=4 * run.largest)  # one parameter, gathered from all ranks
     _count_saving(run, host, 4 if run.on_gpu else 0)
 
 
 def _count_whole_weights(
     run: PlannedRun, gpu: Footprint, host: Footprint, groups: list[list[int]], bucket_bytes: int, accumulates: bool
 ) -> None:
-    """ZeRO's stages 1 and 2, where every rank holds all the weights."""
+    """Adds the weights, gradients and buffers of ZeRO stages 1 and 2, where every rank holds all the weights."""
     width, ranks = run.width, run.ranks
     shard_bytes = [width * sum(group) / ranks for group in groups]
     gpu.hold(weights=width * run.trainable + run.frozen_bytes)
     # A rank keeps the whole gradient of any parameter that overlaps its shard.
     own = sum(min(sum(group), sum(group) / ranks + max(group) * (1 - 1 / ranks)) for group in groups)
-    exchange = 2 * bucket_bytes + (width * run.largest if ranks > 1 else 0)  # with a flat copy of what is sent
+    exchange = 2 * bucket_bytes + (width * run.largest if ranks > 1 else 0)  # two buckets and a flat copy to send
     if run.offloads:
         host.hold_pinnable("buffers", shard_bytes)  # the updated weights, on their way back to the GPU
         gpu.hold(buffers=width * run.largest / (1 if run.on_gpu else ranks))
@@ -246,14 +246,14 @@ def _count_whole_weights(
         gpu.during("forward", "backward", buffers=bucket_bytes)
     gpu.during("backward", buffers=exchange)
     if run.offloads:
-        host.hold_pinnable("gradients", shard_bytes)  # the micro-batches' running sums
-    else:  # each micro-batch's gradients are collected apart, then added to the earlier ones
+        host.hold_pinnable("gradients", shard_bytes)  # the gradients, accumulated over micro-batches
+    else:  # each micro-batch's gradients go into a separate buffer, and are then added to the accumulated ones
         gpu.during("backward", "norm", "optimizer", gradients=width * own)
         gpu.during("forward", "backward", gradients=width * own if accumulates else 0)
 
 
 def _count_sharded_weights(run: PlannedRun, gpu: Footprint, host: Footprint, shards: list[float]) -> None:
-    """ZeRO's stage 3, where the weights are sharded too."""
+    """Adds the weights, gradients and buffers of ZeRO stage 3, where the weights are sharded too."""
     zero, width = run.deepspeed["zero_optimization"], run.width
     offloads_weights = run.settings.offload == "all"
     store = host if offloads_weights else gpu
@@ -261,33 +261,33 @@ def _count_sharded_weights(run: PlannedRun, gpu: Footprint, host: Footprint, sha
     store.hold_pinnable("weights", [width * size / run.ranks for size in run.profile.frozen])
     (host if run.offloads else gpu).hold_pinnable("gradients", [width * sum(shards)])
     _count_fp32_sums(run, host, sum(shards))
-    if run.ranks > 1 or offloads_weights:  # otherwise a shard is the whole weight, in its place
+    if run.ranks > 1 or offloads_weights:  # otherwise the weights are already whole on the GPU, so none are gathered
         kept = min(zero["stage3_max_live_parameters"], zero["stage3_max_reuse_distance"])
         gathered = run.profile.largest_module + zero["stage3_prefetch_bucket_size"] + kept
         gpu.during("forward", "backward", buffers=width * min(gathered, run.trainable + run.frozen))
-        # A gradient is copied as it is reduced. By then a tied weight has freed its partial gradients, which the
-        # trace counts, so its copy adds nothing.
+        # Reducing a gradient copies it. Tied weights are left out: by then they have freed their partial gradients,
+        # which the trace already counts, so their copy does not raise the peak.
         gpu.during("backward", buffers=width * run.profile.largest_untied)
-    if run.on_gpu and not run.offloads:  # the shards are made contiguous by way of the host
+    if run.on_gpu and not run.offloads:  # DeepSpeed makes the shards contiguous by copying them through host RAM
         host.during("loading", buffers=width * sum(shards))
 
 
-# What both engines hold
+# Memory that both engines use
 
 
 def _count_optimizer(run: PlannedRun, sizes: list[int], home: Footprint, host: Footprint) -> None:
-    """Adds the optimizer's state for tensors of `sizes`: to `home`, or to `host` as far as it is paged."""
+    """Adds the optimizer's state for tensors of `sizes` elements: the paged part to `host`, and the rest to `home`."""
     optimizer, elements = run.optimizer, sum(sizes)
     if not optimizer.pages:
         masters = 4 * elements if run.optimized_dtype.itemsize == 2 else 0
         home.hold(optimizer=run.state_bytes * elements + masters)
         home.during("optimizer", buffers=STEP_BYTES * min(run.largest, max(sizes)))
-        if not optimizer.separable:  # it is then given all the fp32 gradients at once
+        if not optimizer.separable:  # such an optimizer needs all the fp32 gradients at once
             home.during("optimizer", buffers=masters)
         return
     fraction, width = run.settings.paged_share, run.paged_width
     paged = list(compress(sizes, paging.choose_paged(sizes, fraction))) if fraction else []
-    # Paging moves whole tensors, so a GPU keeps at most this fraction, however the engine splits them.
+    # Paging rounds up to whole tensors, so a GPU keeps at most 1 - fraction of the state, however it is grouped.
     home.hold(optimizer=width * ((1 - fraction) * elements if run.on_gpu else elements - sum(paged)))
     home.hold(optimizer=(run.state_bytes - 2 * optimizer.moments.itemsize) * elements)  # the scales of 8-bit moments
     if not paged:
@@ -302,20 +302,20 @@ def _count_optimizer(run: PlannedRun, sizes: list[int], home: Footprint, host: F
 
 
 def _count_fp32_sums(run: PlannedRun, host: Footprint, elements: float) -> None:
-    """A step with many micro-batches carries its 16-bit gradients into fp32 sums in host RAM."""
+    """Adds the fp32 buffers in host RAM into which a step of many micro-batches accumulates its 16-bit gradients."""
     rows_at_once = max(1, run.settings.micro_batch // run.profile.row_size)
     if count_carries(run.settings, math.ceil(run.config.train.batch_size / run.ranks / rows_at_once)):
         host.hold(**{"pinned" if host.pins else "gradients": 4 * elements})
 
 
 def _count_saving(run: PlannedRun, host: Footprint, largest_width: int) -> None:
-    """The first rank fills a file's worth of tensors before it writes them, and copies the largest tensor."""
+    """Adds the host RAM for saving: rank 0 buffers one file's worth of tensors, and a copy of the largest tensor."""
     held = min(PART_BYTES, 4 * run.trainable) + largest_width * run.largest
     host.during("saving", buffers=held / run.machine.ranks_per_machine)
 
 
 def _count_quantizing(run: PlannedRun, gpu: Footprint) -> None:
-    """Each layer is quantized on the GPU, and the other weights are cast there, before any optimizer exists."""
+    """Adds the phase that quantizes layers and casts other weights on the GPU, before gradients or optimizer exist."""
     quantizing = max(run.profile.quantized) * (4 if run.on_gpu else CPU_QUANTIZING_BYTES)
     casting = max(run.profile.frozen, default=0) * run.width if run.on_gpu else 0
     gpu.during("quantizing", gradients=-gpu.held["gradients"], optimizer=-gpu.held["optimizer"])
@@ -325,7 +325,7 @@ def _count_quantizing(run: PlannedRun, gpu: Footprint) -> None:
 def _count_runtime(run: PlannedRun, gpu: Footprint, host: Footprint) -> None:
     profile, machine = run.profile, run.machine
     batch = profile.row_bytes * max(1, run.settings.micro_batch // profile.row_size)
-    # A worker holds the batches that are ready, on a GPU their pinned copies too, and the next one with its rows.
+    # Each loader worker holds its ready batches (and on a GPU, pinned copies), plus the next batch and its raw rows.
     batches = 1 + profile.workers * (BATCHES_AHEAD * (2 if run.on_gpu else 1) + 2)
     host.hold(data=profile.data_bytes + batches * batch + max(1, profile.workers) * profile.task.decoding_bytes())
     gib = RANK_GIB + MACHINE_GIB / machine.ranks_per_machine

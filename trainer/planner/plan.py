@@ -1,4 +1,4 @@
-"""A plan: the settings that were chosen, what they will cost, and the table in which a person reads that."""
+"""The Plan: the chosen settings and their predicted memory and time, and the table that shows them to the user."""
 
 import io
 import re
@@ -35,7 +35,7 @@ class Memory:
 
     @property
     def short_gib(self) -> float:
-        """How much larger the limit would have to be."""
+        """How many more GiB the limit would need for the peak and the margin to fit. 0 if they fit."""
         return 0.0 if self.limit_gib is None else max(0.0, self.peak_gib / (1 - self.margin) - self.limit_gib)
 
 
@@ -46,7 +46,7 @@ class Plan(Settings):
     count: int
     parameters: int
     trainable: int
-    size_unit: str  # of `micro_batch`
+    size_unit: str  # the unit of `micro_batch`, such as rows or tokens
     device: Memory
     host: Memory
     disk: Memory
@@ -54,7 +54,7 @@ class Plan(Settings):
     reasons: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     suggestions: list[list[str]] = field(default_factory=list)
-    on_full_rows: bool = True  # the data is not read: the times assume full rows, and only max_steps gives the steps
+    on_full_rows: bool = True  # the data was not read, so times assume full-length rows and `steps` is max_steps
     step_seconds: float | None = None
     tokens_per_second: float | None = None
     steps: int | None = None
@@ -63,14 +63,14 @@ class Plan(Settings):
 
     @property
     def in_memory(self) -> bool:
-        """Whether it fits in GPU memory and host RAM, ignoring the disk."""
+        """Whether the plan fits in GPU memory and host RAM, ignoring the disk."""
         return not (self.device.short_gib or self.host.short_gib)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
     def _repr_html_(self) -> str:
-        """The table, for a notebook. It also says why a plan does not fit, since no error follows there."""
+        """Renders the table for a notebook. If the plan does not fit it also says why, as a notebook gets no error."""
         notes = [f"warning: {warning}" for warning in self.warnings]
         if not self.fits:
             notes.append(refusal(self))

@@ -1,4 +1,4 @@
-"""What the planner knows of a task without loading its model: its weights, its largest row and its costs."""
+"""Profiles a task without loading its weights: its parameter sizes, its largest row and a micro-batch's cost."""
 
 import heapq
 import math
@@ -30,23 +30,23 @@ from trainer.runtime import limits
 from trainer.tasks import quantized
 from trainer.tasks.loading import Splits
 
-IMPORTS_BYTES = GIB // 3  # what a process holds before it has any data
+IMPORTS_BYTES = GIB // 3  # the host RAM that a process takes for its imports, before it loads any data
 REHEARSED_ROWS = 2  # `checks.try_loss` evaluates this many training rows at once, whatever the plan
-# How many rows of a split are read to find the largest, where the task does not give their sizes.
+# How many rows are sampled to find the largest, if the task gives no sizes: from a lazy dataset, and from a list.
 MOST_LAZY_ROWS, MOST_ROWS_IN_A_LIST = 48, 100_000
 KEPT_ROWS = 8
-UNKNOWN = "unknown"  # the method, where no strategy of the tracer works
-BYTES_PER_VALUE = 2 * 4  # in an estimate, each layer keeps its input and its output twice over, in fp32
+UNKNOWN = "unknown"  # the value of `Profile.method` when every tracing strategy fails
+BYTES_PER_VALUE = 2 * 4  # the rough estimate assumes that a layer keeps two fp32 copies of its input and output
 
 
 @dataclass(frozen=True)
 class Largest:
     """The largest rows of a split."""
 
-    rows: list[Any]  # largest first; the others are traced only if its loss is constant
-    size: int  # of the first, in the task's `size_unit`
+    rows: list[Any]  # largest first; the rest are fallbacks, in case the first row's loss has no gradient
+    size: int  # the size of rows[0], in the task's `size_unit`
     collate: Collate
-    count: float = math.inf  # of the split's rows
+    count: float = math.inf  # the number of rows in the split
     certain: bool = True  # false if rows differ in size, and some were not read
 
 
@@ -60,7 +60,7 @@ class Profile:
         self._dry_run = DryRun(self.task, skeleton, splits.seed, on_gpu)
         self._read_model(skeleton.model)
         self._training = Tracer(self._dry_run, self._train.rows, self._train.collate, training=True)
-        self._tracers: dict[tuple[int, bool], Tracer] = {}  # of other rows, and of evaluation
+        self._tracers: dict[tuple[int, bool], Tracer] = {}  # for other rows and for evaluation, by (id(row), training)
         self._costs: dict[Any, Cost] = {}
         self._estimates: dict[Any, Cost] = {}
         self._takes_half_weights: dict[str, bool] = {}  # by precision
@@ -72,7 +72,7 @@ class Profile:
         else:
             self._train = _find_largest(splits.training)
             self._eval = _find_largest(splits.evaluation) if splits.evaluation else replace(self._train, count=1)
-            # A user's own data lies in this process, as may all that a notebook has made.
+            # A user's dataset lives in this process, so count all it holds beyond imports, even a notebook's variables.
             self.data_bytes = max(0, limits.resident() - IMPORTS_BYTES)
         self.row, self.row_size = self._train.rows[0], self._train.size
         self.workers = splits.workers
@@ -81,7 +81,7 @@ class Profile:
         self.row_bytes = batch_bytes(self._one_row)
 
     def _read_model(self, model: nn.Module) -> None:
-        """`trainable`, `frozen` and `quantized` list the elements of each parameter."""
+        """Records the model's sizes. `trainable`, `frozen` and `quantized` list each parameter's element count."""
         trained = [p for p in model.parameters() if p.requires_grad]
         packed = [p for p in model.parameters() if quantized.is_quantized(p)]
         self.trainable = [p.numel() for p in trained]
@@ -90,7 +90,7 @@ class Profile:
         self.frozen_in_fp32 = sum(p.numel() for p in frozen if stays_in_fp32(p, self.task))
         self.quantized = list(map(quantized.element_count, packed))  # frozen too, in 4 bits
         self.quantized_bytes = sum(map(quantized.stored_bytes, packed))
-        self.complex_elements = sum(p.numel() for p in trained if p.is_complex())  # each is two numbers
+        self.complex_elements = sum(p.numel() for p in trained if p.is_complex())  # each holds two real numbers
         self.matrix_elements = sum(p.numel() for p in trained if p.ndim == 2)
         self.buffer_bytes = sum(buffer.nbytes for buffer in model.buffers())
         uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
@@ -107,7 +107,7 @@ class Profile:
 
     @property
     def method(self) -> str:
-        """How the activations are known, so far: "traced", "measured", "bounded" or "unknown"."""
+        """How the activations have been determined so far: "traced", "measured", "bounded" or "unknown"."""
         if self._training.failed:
             return UNKNOWN
         return self._training.strategy.method if self._training.strategy else TRACED
@@ -145,7 +145,7 @@ class Profile:
         return self._dry_run.inner_gradients
 
     def works_with(self, settings: Settings) -> bool:
-        """False if the loss fails with these settings' 16-bit weights, and runs with fp32 ones under autocast."""
+        """Returns False if the loss fails with these settings' 16-bit weights, but runs with fp32 weights."""
         if weight_dtype(settings) == torch.float32:
             return True
         if settings.precision not in self._takes_half_weights:
@@ -165,11 +165,11 @@ class Profile:
         return self._costs[key]
 
     def cost_if_known(self, settings: Settings) -> Cost:
-        """The cost if it has been traced already, and otherwise none, which gives a lower bound."""
+        """Returns the cost if it is already traced, or else a zero Cost, which serves as a lower bound."""
         return self._costs.get(self._key(settings), Cost())
 
     def estimate(self, settings: Settings) -> Cost:
-        """A rough and cautious cost, which takes no trace."""
+        """Returns a rough, deliberately high cost from the layers' shapes, without tracing."""
         rows = self._rows_in(settings)
         key = rows, settings.checkpointing
         if key not in self._estimates:
@@ -178,9 +178,9 @@ class Profile:
         return self._estimates[key]
 
     def work(self, row: Any, size: int, settings: Settings, rows: int) -> Cost:
-        """The cost of `rows` copies of `row`, for timing. If that cannot be traced, the largest row's is scaled."""
+        """Returns the cost of `rows` copies of `row`, for timing. If tracing fails, scales the largest row's cost."""
         if row is not self.row and not self._training.failed:
-            with suppress(TrainerError):  # the run names a bad row when it comes to it
+            with suppress(TrainerError):  # a bad row is reported later, when training reaches it
                 if traced := self._tracer(row, self._train.collate, training=True).cost(settings, rows):
                     return traced
         full = self._training.cost(settings, self._rows_in(settings)) or self.estimate(settings)
@@ -194,7 +194,7 @@ class Profile:
         def peak_of(split: Largest, rows: int) -> float:
             tracer = self._tracer(split.rows[0], split.collate, training=False)
             if one := tracer.cost(settings, 1):
-                # A batch needs no more than its rows do one by one. If that is below training's peak, save a trace.
+                # `rows` times one row's peak is an upper bound. If training's peak covers it, skip the second trace.
                 if rows * one.peak <= training_peak:
                     return rows * one.peak
                 if together := tracer.cost(settings, rows):
@@ -204,7 +204,7 @@ class Profile:
 
         rows = int(min(math.ceil(settings.micro_batch / self._eval.size), self._eval.count))
         peak = peak_of(self._eval, rows)
-        # A run first evaluates some training rows, as a trial. If rows have sizes, it takes the smallest.
+        # `checks.try_loss` also evaluates a few training rows. If rows have sizes it takes the smallest, so skip it.
         is_covered = rows >= REHEARSED_ROWS and elements_of(self._eval.rows[0]) >= elements_of(self.row)
         if self.row_size == 1 and not is_covered:
             peak = max(peak, peak_of(self._train, REHEARSED_ROWS))
@@ -241,7 +241,7 @@ def _find_largest(split: Split) -> Largest:
 
 
 def _sample(dataset: Rows) -> tuple[list[int], list[Any]]:
-    """The sizes of some rows, and the largest of them. They are drawn at random: a dataset may be sorted by length."""
+    """Samples rows at random, as a dataset may be sorted by length. Returns their sizes, and the largest rows."""
     count = min(len(dataset), MOST_ROWS_IN_A_LIST if isinstance(dataset, list | tuple) else MOST_LAZY_ROWS)
     sizes: list[int] = []
 
@@ -249,7 +249,7 @@ def _sample(dataset: Rows) -> tuple[list[int], list[Any]]:
         for index in np.random.default_rng(0).choice(len(dataset), count, replace=False).tolist():
             try:
                 row = dataset[index]
-            except Exception:  # the run names a bad row when it comes to it
+            except Exception:  # a bad row is reported later, when training reaches it
                 continue
             sizes.append(elements_of(row))
             yield sizes[-1], row
@@ -262,7 +262,7 @@ def _sample(dataset: Rows) -> tuple[list[int], list[Any]]:
 
 
 def _estimate(model: nn.Module, recomputed: list[nn.Module], one_row: Any, rows: int) -> Cost:
-    """A cautious cost. Every position of the input, such as a token or a patch, passes through every layer once."""
+    """Estimates a cost on the high side, assuming that each input position (token, patch) passes every layer once."""
     inputs = [leaf for leaf in leaves(one_row) if isinstance(leaf, Tensor)]
     layers = _layers(model)
     positions = rows * _positions(layers[0], max((tensor.numel() for tensor in inputs), default=1))
@@ -277,7 +277,7 @@ def _estimate(model: nn.Module, recomputed: list[nn.Module], one_row: Any, rows:
     kept = sum(widths(model)) - sum(dropped) + max(dropped, default=0)
     weights = [parameter.numel() for parameter in model.parameters()]
     activations = BYTES_PER_VALUE * positions * kept + rows * sum(tensor.nbytes for tensor in inputs)
-    peak = activations + 4 * max(weights)  # and one gradient
+    peak = activations + 4 * max(weights)  # plus the largest fp32 gradient
     flops = 6 * positions * sum(weights)
     kernels = 10 * len(layers)
     return Cost(flops, kernels, traffic=3 * activations, peak=peak, late_peak=peak, evaluation_peak=activations)

@@ -1,4 +1,4 @@
-"""What a plan says in words: why each choice was made and, if it does not fit, overrides with which it would."""
+"""Explains a plan in words: why each choice was made and, if the plan does not fit, which overrides would fix that."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
@@ -25,8 +25,8 @@ from trainer.planner.trace import Cost
 from trainer.planner.tracer import MEASURED
 from trainer.tasks.loading import Splits, load_task
 
-NOTABLE = 0.1  # for a cost above this fraction of a step, the plan says what would shorten it
-HEAVY_PAGING = 0.25  # and for paging above this one, what 8-bit moments would save
+NOTABLE = 0.1  # if an overhead exceeds this fraction of a step, the plan says how to reduce it
+HEAVY_PAGING = 0.25  # if paging exceeds this fraction of a step, the plan says what 8-bit moments would save
 
 Change = dict[str, Any]
 
@@ -68,7 +68,7 @@ def _choices(plan: Plan, planner: Planner) -> Iterator[str]:
     elif len(planner.layouts) > 1:
         tried = {layout_of(each) for each in planner.options if not planner.is_risky(each) and planner.usable(each)}
         safe = "" if len(tried) == len(planner.layouts) else " and is safe for this task"
-        margin = SIMPLER**2 - 1  # it may need half weights too
+        margin = SIMPLER**2 - 1  # two handicaps: one for the layout, and one for the half weights that it may need
         yield f"{layout.name}, because no other layout that fits{safe} is predicted to be over {margin:.0%} faster."
 
     if layout.takes_fp32_weights and plan.precision != "fp32" and requested.half_weights is None:
@@ -133,7 +133,7 @@ def _activations(plan: Plan, planner: Planner) -> Iterator[str]:
 
 
 def _otherwise(plan: Plan, planner: Planner, **changes: Any) -> str:
-    """How `plan` would fare with some settings changed. They are traced only if they could win with no activations."""
+    """Says how `plan` would fare with `changes`. They are traced only if they would win with zero activations."""
     settings = replace(plan, **changes)
     other = planner.fit(settings, planner.profile.cost_if_known(settings))
     if other.fits and planner.score(other.plan) < planner.score(plan):
@@ -143,7 +143,7 @@ def _otherwise(plan: Plan, planner: Planner, **changes: Any) -> str:
 
 
 def _compared(other: Candidate, plan: Plan, planner: Planner, is_bound: bool = False) -> str:
-    """A phrase that compares `other` with `plan`, in memory or in time. A bound does not count the activations."""
+    """Compares `other` with `plan` in memory or time, as a phrase. `is_bound` says `other` omits its activations."""
     at_least, at_most = ("at least ", "at most ") if is_bound else ("", "")
     for short in (other.plan.device, other.plan.host):
         if short.short_gib and short.limit_gib:
@@ -161,7 +161,7 @@ def _compared(other: Candidate, plan: Plan, planner: Planner, is_bound: bool = F
 
 
 def _what_zero_saves(plan: Plan, planner: Planner) -> str:
-    """ZeRO shards the model's states among the GPUs, but not the activations."""
+    """Says how much memory ZeRO could save here, or why it cannot help. It shards model states, not activations."""
     run, optimizer, name = planner.planned_run(plan), planner.optimizer, planner.config.train.optimizer
     if not optimizer.elementwise:
         return f"ZeRO is left out, since {name} does not work element by element."
@@ -174,10 +174,10 @@ def _what_zero_saves(plan: Plan, planner: Planner) -> str:
         )
     if plan.count == 1 and plan.size_unit != "rows":
         return "On one GPU ZeRO has nothing to shard; only paging or offload can move the model's states."
-    if planner.profile.quantized:  # which rules out stage 3
+    if planner.profile.quantized:  # 4-bit weights rule out stage 3
         return "ZeRO can shard only the adapter's gradients and optimizer state, and no 4-bit weight."
     width = weight_dtype(plan).itemsize
-    state_bytes = run.state_bytes + (4 if width == 2 else 0)  # with the masters
+    state_bytes = run.state_bytes + (4 if width == 2 else 0)  # with fp32 master weights
     if optimizer.pages:
         state_bytes = state_width(weight_dtype(plan), optimizer.moments)
     states = (plan.trainable * (2 * width + state_bytes) + run.frozen_bytes) / GIB
@@ -219,7 +219,7 @@ def explain_time(plan: Plan, time: StepTime, planner: Planner) -> Iterator[str]:
         optimizer = with_8_bit_moments(planner.optimizer)
         other = Planner(planner.config, planner.profile, planner.machine, planner.failed, optimizer)
         other.workload = planner.workload
-        with suppress(BadInput):  # the recipe asks for a layout that cannot run it
+        with suppress(BadInput):  # the recipe asks for a layout that cannot run 8-bit AdamW
             if (found := other.best()).fits:
                 saved = 1 - other.step_time(found.plan).total / planner.step_time(plan).total
                 yield (
@@ -238,11 +238,11 @@ def _has_fp32_adamw(planner: Planner) -> bool:
 
 
 def suggest(planner: Planner) -> Iterator[list[str]]:
-    """Overrides that make the run fit. Those that keep the result come first, and none contains an earlier one."""
+    """Yields overrides that make the run fit, those that keep its result first. Skips supersets of earlier ones."""
     found: list[Change] = []
     for change in _changes(planner):
         if change and not any(earlier.items() <= change.items() for earlier in found):
-            with suppress(BadInput):  # it does not go with the rest of the recipe, or needs a library that is absent
+            with suppress(BadInput):  # the change conflicts with the recipe, or needs a missing library
                 if fitting := _fitting(planner, change):
                     found.append(change)
                     yield _overrides(fitting)
@@ -262,7 +262,7 @@ def _changes(planner: Planner) -> list[Change]:
 
 
 def _fitting(planner: Planner, change: Change) -> Change | None:
-    """`change` if it fits, or None. A range in it is replaced by the largest value that fits."""
+    """Returns `change` if the run fits with it, or else None. A range in it becomes the largest value that fits."""
 
     def planner_with(change: Change) -> Planner:
         config, profile = recipe.load(planner.config, _overrides(change)), planner.profile
@@ -278,7 +278,7 @@ def _fitting(planner: Planner, change: Change) -> Change | None:
 
 
 def _largest(planner_at: Callable[[int], Planner], values: range) -> int | None:
-    """The largest of `values` that fits. Tracing is slow, so the next to try is interpolated from two traces."""
+    """Returns the largest of `values` that fits. Tracing is slow, so each guess is interpolated from two traces."""
     low, high = values.start, values.stop
     if not values or not planner_at(low).anything_fits():
         return None

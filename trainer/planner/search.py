@@ -1,4 +1,4 @@
-"""The search: over every layout and setting that the recipe leaves open, the fastest plan that fits."""
+"""Searches every layout and setting that the recipe leaves on auto for the fastest plan that fits."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -22,10 +22,10 @@ from trainer.runtime import cards
 from trainer.runtime.limits import Machine
 from trainer.runtime.reports import OOM_RETRIES
 
-WORTHWHILE = 1.025  # twice the micro-batch must be this much faster to be worth its memory
+WORTHWHILE = 1.025  # doubling the micro-batch must give this speedup to be worth its memory
 SIMPLER = 1.02  # prefer fp32 weights, and the simplest layout, unless the other is at least 2% faster
 LEANER = 0.85  # after running out of memory, the next plan may use this fraction of the failed plan's bytes
-NO_ACTIVATIONS = Cost()  # it gives a lower bound on a plan's memory, and takes no trace
+NO_ACTIVATIONS = Cost()  # gives a lower bound on a plan's memory, without tracing
 UNPROVEN_OPTIMIZER = (
     "ZeRO is right only for an optimizer that works element by element. {} did so in a short trial, but is not known "
     "to, so it is sharded only if you set plan.zero_stage or plan.engine=deepspeed."
@@ -36,7 +36,7 @@ UNPROVEN_OPTIMIZER = (
 class Candidate:
     plan: Plan
     gpu_bytes: float  # at the peak, not counting the CUDA context and the input data
-    excess: float  # the bytes by which the GPU is too full
+    excess: float  # GPU bytes above the limit, or above the stricter cap that follows an out-of-memory error
 
     @property
     def fits(self) -> bool:
@@ -47,9 +47,9 @@ class Candidate:
 class Workload:
     """The rows that plans are timed on. Memory is always planned for the largest row instead."""
 
-    row: Any  # a typical one
+    row: Any  # a typical row
     row_size: int
-    step_size: float  # one GPU's mean rows or tokens in a step
+    step_size: float  # the mean number of rows or tokens that one GPU gets in a step
 
 
 class Planner:
@@ -59,7 +59,7 @@ class Planner:
         profile: Profile,
         machine: Machine,
         failed: Sequence[Settings] = (),  # the settings under which this run's earlier attempts ran out of memory
-        optimizer: Traits | None = None,  # to try another than the recipe's
+        optimizer: Traits | None = None,  # to try a different optimizer from the recipe's
     ) -> None:
         self.config, self.profile, self.machine, self.failed = config, profile, machine, failed
         self.optimizer = optimizer or traits(config.train)
@@ -77,21 +77,21 @@ class Planner:
         self.precision = requested.precision or card.precision
         # The recipe's `plan` keys are checked again, now that the precision is known.
         self.layouts = allowed_layouts(PlanConfig.parse(requested.model_dump() | {"precision": self.precision}, "plan"))
-        # A user who sets plan.offload, even to `none`, has said where the optimizer's state lies.
+        # A user who sets plan.offload, even to `none`, has chosen where the optimizer's state lives, so do not page it.
         state_is_free = requested.paged_share is None and requested.offload is None
         self.may_page = card.is_gpu and self.optimizer.pages and state_is_free
 
-        # The range of micro-batches. The largest holds all of one GPU's rows of a step.
+        # The range of micro-batch sizes. The largest is one GPU's whole part of a step.
         self.largest = math.ceil(config.train.batch_size / machine.count) * profile.row_size
         self.smallest = requested.micro_batch or (self.largest if profile.task.rows_interact else profile.row_size)
         self.workload = Workload(profile.row, profile.row_size, self.largest)  # until the data is read
-        # A CPU's timings vary from run to run, so there the fixed speeds of configs/cpu.yaml rank the plans.
+        # CPU timings vary from run to run, so on a CPU the plans are ranked by the fixed speeds in configs/cpu.yaml.
         dtype = DTYPES[self.precision]
         is_timed = card.is_gpu and card.timed
         self.speeds = cards.timed_speeds(card, dtype, 1) if is_timed else cards.stated_speeds(card, dtype)
 
         self.most_gpu_bytes = math.inf
-        if failed:  # the last retry takes the leanest plan
+        if failed:  # a cap of 0 makes the last retry take the plan with the least GPU memory
             self.most_gpu_bytes = LEANER * self.assess(failed[-1]).gpu_bytes if len(failed) < OOM_RETRIES else 0
 
     # What can run
@@ -105,7 +105,7 @@ class Planner:
         raise BadInput(str(self._obstacle(allowed[0])))
 
     def _allowed(self) -> Iterator[Settings]:
-        """Every combination that the recipe leaves open. `fit` decides the paging."""
+        """Yields every combination of settings that the recipe allows. `fit` chooses the paged fraction later."""
         requested, card = self.requested, self.machine.card
 
         def choices(fixed: bool | None, may_be_true: bool) -> list[bool]:
@@ -164,7 +164,7 @@ class Planner:
         return None
 
     def is_risky(self, settings: Settings) -> bool:
-        """ZeRO-3 stops a task whose ranks run different modules, which no trace can rule out."""
+        """Whether this is ZeRO-3 on a task whose ranks might run different modules, which would stop the run."""
         if settings.zero_stage < 3:
             return False
         from trainer.engines.deepspeed.guards import takes_one_path
@@ -176,13 +176,13 @@ class Planner:
         avoidable = not self.requested.half_weights and self.layouts[0].takes_fp32_weights
         return not avoidable or self.profile.works_with(replace(settings, micro_batch=self.smallest))
 
-    # The memory and the time of some settings
+    # Predicting memory and time for given settings
 
     def planned_run(self, settings: Settings) -> memory.PlannedRun:
         return memory.PlannedRun(settings, self.config, self.profile, self.machine, self.optimizer)
 
     def assess(self, chosen: Settings, cost: Cost | None = None) -> Candidate:
-        """The plan with exactly these settings. Without a `cost`, its micro-batch is traced."""
+        """Predicts the memory of exactly these settings. If no `cost` is given, traces the micro-batch to get one."""
         profile, settings = self.profile, Settings(**chosen.settings())
         run = self.planned_run(settings)
         accumulates = settings.micro_batch < self.largest
@@ -212,20 +212,20 @@ class Planner:
             return resident
         run = self.planned_run(settings)
         fraction = min(1.0, math.ceil(100 * (resident.excess + run.staging_bytes) / run.pageable_bytes) / 100)
-        if fraction * run.pageable_bytes <= run.staging_bytes:  # the staging buffers would take more than it saves
+        if fraction * run.pageable_bytes <= run.staging_bytes:  # the staging buffers would cost more than paging saves
             return resident
         return self.assess(replace(settings, paged_share=fraction), cost)
 
     def step_time(self, settings: Settings, speeds: cards.Speeds | None = None, exact: bool = False) -> speed.StepTime:
-        """One trace of the smallest micro-batch is scaled to all larger ones, unless the time has to be `exact`."""
+        """Predicts a step's time by scaling the smallest micro-batch's trace or, if `exact`, tracing the real size."""
         work = self.workload
         traced = settings if exact else replace(settings, micro_batch=self.smallest)
         cost, traced_size = self.work_of(traced)
-        run = self.planned_run(replace(settings, micro_batch=max(settings.micro_batch, work.row_size)))  # a whole row
+        run = self.planned_run(replace(settings, micro_batch=max(settings.micro_batch, work.row_size)))  # 1 row or more
         return speed.predict(run, speeds or self.speeds, cost, traced_size, work.step_size)
 
     def work_of(self, settings: Settings) -> tuple[Cost, int]:
-        """The cost of a micro-batch of typical rows, and its size."""
+        """Returns the cost of a micro-batch of typical rows, and that micro-batch's size in rows or tokens."""
         work = self.workload
         rows = max(1, int(min(settings.micro_batch, work.step_size) // work.row_size))
         return self.profile.work(work.row, work.row_size, settings, rows), rows * work.row_size
@@ -234,20 +234,20 @@ class Planner:
         return self.step_time(before).total / self.step_time(after).total
 
     def score(self, settings: Settings) -> float:
-        """The time of a step, with a handicap for half weights and another for DeepSpeed. The least wins."""
+        """Returns the step time, with a 2% handicap for half weights and another for DeepSpeed. Lower is better."""
         handicaps = [settings.half_weights, layout_of(settings) != LAYOUTS[0]]
         return self.step_time(settings).total * SIMPLER ** sum(handicaps)
 
-    # The choice
+    # Choosing a plan
 
     def best(self) -> Candidate:
-        """The fastest that fits, or else the nearest miss."""
+        """Returns the fastest plan that fits or, if none does, the one that comes closest to fitting."""
         safe = [option for option in self.options if not self.is_risky(option)]
         risky = [option for option in self.options if self.is_risky(option)]
         return self.fastest(safe) or self.fastest(risky) or self._leanest() or self.nearest(self.options)
 
     def fastest(self, options: list[Settings]) -> Candidate | None:
-        """Tracing is slow, so plans are tried in the order of a lower bound on their time, while they could win."""
+        """Returns the fastest of `options` that fits. Tracing is slow, so a plan is traced only if it could win."""
         best: Candidate | None = None
 
         def could_win(plan: Plan) -> bool:
@@ -263,7 +263,7 @@ class Planner:
                 quicker = replace(empty.plan, checkpointing=option.offload_activations, offload_activations=False)
                 if best and not any(map(could_win, self._grown(quicker))):
                     continue
-                # A larger micro-batch pages at least as much as the smallest, which gives the bound on its time.
+                # A larger micro-batch pages at least as much, so the smallest one's paging gives a lower bound on time.
                 if (smallest := self.roomy(option) or self.fit(option)).fits:
                     bounds += self._grown(smallest.plan)
             for bound in sorted(bounds, key=self.score):
@@ -274,13 +274,13 @@ class Planner:
         return best
 
     def roomy(self, settings: Settings) -> Candidate | None:
-        """The plan, if even a cautious estimate of its activations fits with no paging. A small run saves a trace."""
+        """Returns the plan if it fits with a high estimate of its activations, which saves small runs a trace."""
         found = self.assess(settings, self.profile.estimate(settings))
         return found if found.fits else None
 
     def _grown(self, plan: Plan) -> list[Plan]:
-        """`plan` with its micro-batch doubled for as long as that pays. BatchNorm takes the largest that fits."""
-        self.step_time(plan)  # its trace shows whether the activations can be known
+        """Lists `plan` at each doubled micro-batch that is faster. With BatchNorm, only the largest that fits."""
+        self.step_time(plan)  # forces a trace, so that `doubled` can tell whether the activations are unknown
         grown = [plan]
         while doubled := self.doubled(grown[-1]):
             if not self.profile.has_batch_norm and self.speedup(grown[-1], doubled) < WORTHWHILE:
@@ -291,23 +291,23 @@ class Planner:
         return grown
 
     def doubled(self, plan: Plan) -> Plan | None:
-        """`plan` with twice the micro-batch, or None if that cannot grow."""
+        """Returns `plan` with twice the micro-batch, up to a whole step, or None if the micro-batch cannot grow."""
         if plan.micro_batch >= self.largest or self.requested.micro_batch or self.profile.method == UNKNOWN:
             return None
         return replace(plan, micro_batch=min(2 * plan.micro_batch, self.largest))
 
     def _leanest(self) -> Candidate | None:
-        """After an out-of-memory error, the plan with the least GPU memory. It is used if none saves the usual 15%."""
+        """Returns the plan with the least GPU memory, for when none saves the usual 15% after running out of memory."""
         if not self.failed:
             return None
-        unlimited = Planner(self.config, self.profile, self.machine)  # it pages less, where host RAM is short
+        unlimited = Planner(self.config, self.profile, self.machine)  # no cap: pages less, for when host RAM is short
         found = [planner.fit(option) for option in filter(self.usable, self.options) for planner in (self, unlimited)]
         failed_bytes = self.assess(self.failed[-1]).gpu_bytes
         leaner = [replace(each, excess=0) for each in found if each.plan.in_memory and each.gpu_bytes < failed_bytes]
         return min(leaner, key=lambda each: each.gpu_bytes, default=None)
 
     def nearest(self, options: list[Settings]) -> Candidate:
-        """The plan that comes closest to fitting. It prefers one that the GPUs hold, since RAM is easier to add."""
+        """Returns the plan closest to fitting. A GPU shortfall counts first, since host RAM is easier to add."""
 
         def shortfall(found: Candidate) -> tuple[float, float]:
             return found.plan.device.short_gib, found.plan.host.short_gib
@@ -320,7 +320,7 @@ class Planner:
         return min(map(self.fit, near), key=shortfall)
 
     def anything_fits(self, cost_of: Callable[[Settings], Cost] | None = None) -> bool:
-        """Whether any plan fits the memory and the disk. Only the leanest are traced, which is enough to tell."""
+        """Whether any plan fits in memory and on disk. It traces only those that need least memory, which is enough."""
         cost_of = cost_of or self.profile.cost
         hopeful = [option for option in self.options if self.fit(option, NO_ACTIVATIONS).plan.fits]
         lean = [option for option in hopeful if option.checkpointing] or hopeful

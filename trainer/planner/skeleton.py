@@ -1,4 +1,4 @@
-"""The model with its shapes and no weights, and how planning runs a user's code without leaving anything behind."""
+"""Builds the skeleton (the model with shapes but no weights), and undoes what planning leaves in the user's objects."""
 
 import copy
 import functools
@@ -23,7 +23,7 @@ from trainer.core.torch_utils import random_state_kept, seed_everything
 from trainer.planner.kernels import storage_id
 from trainer.tasks.quantized import is_quantized
 
-LARGE = 256  # a container with more items holds data, and is not looked into
+LARGE = 256  # a container with more items than this is taken to be data, and is not searched
 CACHE = type(functools.cache(len))
 LIBRARIES = tuple(sysconfig.get_paths()[place] for place in ("stdlib", "purelib", "platlib"))
 
@@ -31,13 +31,13 @@ LIBRARIES = tuple(sysconfig.get_paths()[place] for place in ("stdlib", "purelib"
 @dataclass(frozen=True)
 class Skeleton:
     model: nn.Module
-    task: Task  # a copy, with whatever building the model has set on it
-    built_bytes: int  # of the weights that build_model makes in host RAM
+    task: Task  # a copy of the task, with any attributes that building the model set on it
+    built_bytes: int  # the host RAM taken by the weights that build_model creates
 
 
 def build_skeleton(task: Task, seed: int) -> Skeleton:
     is_default = getattr(task.build_skeleton, "__func__", None) is Task.build_skeleton
-    # A `build_skeleton` that was written for a parent's model says nothing of the model that a subclass builds.
+    # Ignore an inherited `build_skeleton` if a subclass overrides `build_model`, since it describes the parent's model.
     nearest = next(vars(cls) for cls in type(task).__mro__ if {"build_model", "build_skeleton"} & vars(cls).keys())
     is_inherited = not is_default and "build_skeleton" not in {*nearest, *vars(task)}
     with leaving_nothing(task):
@@ -48,7 +48,7 @@ def build_skeleton(task: Task, seed: int) -> Skeleton:
         planned = copy.copy(task)
         if not task.maps_weights:
             return Skeleton(model, planned, sum(p.nbytes for p in model.parameters() if not is_quantized(p)))
-        # Of a model that is mapped from files, only the tensors that a subclass adds take RAM, in fp32.
+        # Weights that are memory-mapped from files take no RAM, so count only those that a subclass adds, in fp32.
         mapped = task.build_skeleton() if is_inherited else model
         added = Counter(p.numel() for p in model.parameters()) - Counter(p.numel() for p in mapped.parameters())
         return Skeleton(model, planned, 4 * sum(added.elements()) + task.loading_bytes())
@@ -78,7 +78,7 @@ def _require_trainable(model: nn.Module) -> None:
 
 
 def _refuse_shared_memory(model: nn.Module) -> None:
-    """No engine can train a weight whose elements are another tensor's too. Separate parts of a storage are fine."""
+    """Refuses a trained weight that overlaps another tensor in memory. Disjoint views of one storage are fine."""
     by_storage: dict[int, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if tensor.layout == torch.strided and tensor.numel():
@@ -86,7 +86,7 @@ def _refuse_shared_memory(model: nn.Module) -> None:
     for tensors in (group for group in by_storage.values() if len(group) > 1):
         names = sorted(tensors, key=lambda name: not tensors[name].requires_grad)
         size = max(tensor.untyped_storage().nbytes() // tensor.itemsize for tensor in tensors.values())
-        owners = torch.full([size], -1, dtype=torch.int16)  # for each element, the trained tensor that has it
+        owners = torch.full([size], -1, dtype=torch.int16)  # for each element, the index of its trained owner
         for number, name in enumerate(names):
             tensor = tensors[name]
             place = owners.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
@@ -101,24 +101,24 @@ def _refuse_shared_memory(model: nn.Module) -> None:
 
 
 def copy_model(model: nn.Module, like: Callable[[Tensor], Tensor]) -> Any:
-    """`model` with `like(tensor)` in place of each parameter, buffer and plain tensor. Tied weights stay tied."""
+    """Deep-copies `model`, with `like(tensor)` for each parameter, buffer and tensor attribute. Ties are kept."""
     values = [value for module in model.modules() for value in vars(module).values()]
     plain = [value for value in values if isinstance(value, Tensor)]
     replacements: dict[int, Any] = {id(each): like(each) for each in (*model.parameters(), *model.buffers(), *plain)}
-    # Each module has a dozen empty tables of hooks, over which deepcopy would take most of a trace's time.
+    # Replace each module's dozen empty hook dicts directly, since deep-copying them would take most of a trace's time.
     replacements |= {id(value): type(value)() for value in values if type(value) in (OrderedDict, set) and not value}
     return copy.deepcopy(model, replacements)
 
 
-# Real models cache tensors, such as masks and position tables, and those made while planning have no values.
-# Planning in a forked child would leave nothing, but a child cannot run autograd once its parent has on a GPU.
+# Models cache tensors, such as masks and position tables. Any cached while planning are fake, and must be removed.
+# Planning in a forked child would avoid that, but a child cannot run autograd once its parent has done so on a GPU.
 
 
 @contextmanager
 def leaving_nothing(task: Task, modules: Iterable[str] = ()) -> Iterator[None]:
-    """Restores the random generators, and whatever gains a fake or meta tensor in the block.
+    """On exit, restores the random generators, and any object that gained a fake or meta tensor inside the block.
 
-    It watches the task, its module, `modules`, and what their attributes and containers lead to in the user's code.
+    It watches the task, the task's module, `modules`, and every object in the user's code that is reachable from them.
     """
     homes = {type(task).__module__, *modules}
     imported = set(sys.modules)
@@ -134,7 +134,7 @@ def leaving_nothing(task: Task, modules: Iterable[str] = ()) -> Iterator[None]:
         for holder in holders:
             if type(holder) is CACHE and _lacks_values([holder]):
                 holder.cache_clear()
-        # A module that was first imported in the block may have made its constants there, so it is imported anew.
+        # A module first imported in the block may hold fake tensors as constants. If so, unload it to force a reimport.
         for name in filter(_is_users, set(sys.modules) - imported):
             if _lacks_values(_reachable([sys.modules[name]], enters={name}.__contains__)):
                 parent, _, child = name.rpartition(".")
@@ -149,7 +149,7 @@ def _is_users(module: str) -> bool:
 
 
 def _reachable(roots: Iterable[Any], enters: Callable[[str], bool]) -> Iterator[Any]:
-    """`roots` and all that they hold. It looks into code and objects only if it `enters` their module."""
+    """Yields all objects reachable from `roots`. Code and instances are searched only if `enters(their module)`."""
     seen, waiting = {}, list(roots)
     while waiting:
         value = waiting.pop()
@@ -166,10 +166,10 @@ def _reachable(roots: Iterable[Any], enters: Callable[[str], bool]) -> Iterator[
             if not enters(module):
                 continue
             waiting += [sys.modules.get(module), *vars(value).values(), *getattr(value, "__bases__", ())]
-            if kind is FunctionType:  # a hand-written cache is a default argument, or a variable of a closure
+            if kind is FunctionType:  # a hand-written cache may live in a default argument or a closure variable
                 waiting += [value.__defaults__, value.__kwdefaults__]
                 for cell in value.__closure__ or ():
-                    with suppress(ValueError):  # it has no value yet
+                    with suppress(ValueError):  # raised by a closure cell that is still empty
                         waiting.append(cell.cell_contents)
         elif kind in (staticmethod, classmethod):
             waiting.append(value.__func__)
@@ -179,7 +179,7 @@ def _reachable(roots: Iterable[Any], enters: Callable[[str], bool]) -> Iterator[
 
 
 def _contents(holder: Any) -> dict[Any, Any] | None:
-    """What `holder` holds now, by key, place or attribute. None if nothing can be put into it."""
+    """Returns a shallow snapshot of `holder`, by key, index or attribute name. None for a type that is not restored."""
     kind = type(holder)
     if issubclass(kind, dict):
         return dict(dict.items(holder))
@@ -193,7 +193,7 @@ def _contents(holder: Any) -> dict[Any, Any] | None:
 
 
 def _restore(holder: Any, before: dict[Any, Any]) -> None:
-    """Undoes all changes to `holder` if one is a tensor with no values. The others may say that it is cached."""
+    """Undoes all changes to `holder` if any added a fake or meta tensor, as the others may mark that one as cached."""
     now = _contents(holder) or {}
     changed = [key for key, value in now.items() if key not in before or before[key] is not value]
     if not _lacks_values([now[key] for key in changed]):
@@ -222,5 +222,5 @@ def _lacks_values(values: Iterable[Any]) -> bool:
                 return True
         elif id(value) not in seen and not issubclass(kind, type | ModuleType | FunctionType | FrameType):
             seen[id(value)] = value
-            waiting += gc.get_referents(value)  # a functools cache shows its results in no other way
+            waiting += gc.get_referents(value)  # the only way to see the results inside a functools cache
     return False

@@ -1,4 +1,4 @@
-"""The time model: a step's seconds on one GPU, by what they are spent on. See docs/reference/time.md."""
+"""The time model: predicts a step's seconds on one GPU, broken down by activity. See docs/reference/time.md."""
 
 import math
 from dataclasses import dataclass
@@ -12,43 +12,43 @@ from trainer.planner.trace import Cost
 from trainer.runtime.cards import Speeds
 
 # Fitted to the published runs of benchmarks/published.py.
-LAUNCH_SECONDS = 1.5e-5  # for Python to start a kernel on a GPU
-ATTENTION_RATE, CONVOLUTION_RATE = 0.7, 0.5  # as fractions of a large matrix product's
-# With both directions busy, PCIe 4.0 carries 11 to 19 GB/s to a GPU and 24 back, where it carries 25 one way:
+LAUNCH_SECONDS = 1.5e-5  # Python's time to launch one GPU kernel
+ATTENTION_RATE, CONVOLUTION_RATE = 0.7, 0.5  # their FLOP/s, as fractions of a large matmul's
+# With both directions busy, PCIe 4.0 carries 11 to 19 GB/s to a GPU and 24 back, against 25 in one direction alone:
 # https://github.com/NVIDIA/nvbandwidth/issues/11 and /15.
 BOTH_WAYS = 0.7
 
-# Counted from the code: the bytes that an update reads and writes for each parameter.
+# Counted from the code: the bytes that an optimizer update reads and writes for each parameter.
 UPDATE_BYTES = {torch.float32: 36, torch.float16: 46, torch.bfloat16: 68}  # by the weights' dtype
-EDIT_BYTES = {torch.float32: 0, torch.float16: 22, torch.bfloat16: 8}  # more, to detect a task's edits of the weights
+EDIT_BYTES = {torch.float32: 0, torch.float16: 22, torch.bfloat16: 8}  # extra, to detect in-place weight edits
 SAVED_BY_8_BITS = 16
-ZERO_UPDATE_BYTES = 96  # with its buckets, its test for overflow and its norm in fp64
+ZERO_UPDATE_BYTES = 96  # including ZeRO's buckets, overflow check and fp64 gradient norm
 OFFLOADED_UPDATE_BYTES = 50  # the part that the CPU does, under ZeRO's offload
 
 # Estimates. None has been measured on a GPU.
-CPU_CALL_SECONDS = 1e-5  # for Python to start a kernel on the CPU
+CPU_CALL_SECONDS = 1e-5  # Python's time to launch one CPU kernel
 KERNEL_SECONDS = 3e-6  # a GPU's fixed cost to start and finish a kernel
 TENSOR_SECONDS = 5e-5  # Python's time for each parameter tensor, in a loop over them
-HOST_COPY = 100e9  # a machine's bytes a second, for all its PCIe copies
-HOST_COMPUTE = 40e9  # a machine's bytes a second, for its CPU's AdamW
-NETWORK = 10e9  # bytes a second between machines
+HOST_COPY = 100e9  # bytes per second, for all of a machine's PCIe copies together
+HOST_COMPUTE = 40e9  # bytes per second that a machine's CPUs read and write in AdamW
+NETWORK = 10e9  # bytes per second between machines
 OVERLAP = 0.5  # the fraction of a micro-batch's time that communication can overlap with
 HIDDEN = 0.7  # at most this fraction of the communication is hidden, since its kernels use the GPU too
 ZERO_STEP_SECONDS = 3e-3
 SLOWDOWN = (1, 1, 1.03, 1.15)  # by ZeRO stage, for copies into buckets and, at stage 3, waits for weights
-HOOK_PASSES = (0, 1, 2, 6)  # by ZeRO stage, the Python hooks' passes over the parameters in each micro-batch
+HOOK_PASSES = (0, 1, 2, 6)  # by ZeRO stage: how many Python hooks run per parameter in each micro-batch
 
 
 @dataclass(frozen=True)
 class StepTime:
-    """Seconds. What overlaps with the GPU's own work is not counted."""
+    """A step's seconds, by activity. Transfer time that overlaps with the GPU's compute is not counted."""
 
     compute: float  # forward and backward passes
     update: float
-    paging: float  # the optimizer's state, over PCIe
-    activations: float  # those that are offloaded, over PCIe
+    paging: float  # moving paged optimizer state over PCIe
+    activations: float  # moving offloaded activations over PCIe
     offload: float  # ZeRO's offload: its copies over PCIe, and the update on the CPU
-    exchange: float  # between the ranks
+    exchange: float  # gradient and weight communication between ranks
 
     @property
     def total(self) -> float:
@@ -56,12 +56,12 @@ class StepTime:
 
 
 def predict(run: PlannedRun, speeds: Speeds, cost: Cost, traced_size: float, step_size: float) -> StepTime:
-    """`cost` is that of `traced_size` rows or tokens, and a GPU takes `step_size` of them in a step."""
+    """Predicts a step's time. `cost` was traced on `traced_size` rows or tokens; a GPU does `step_size` per step."""
     count = math.ceil(step_size / run.settings.micro_batch)
     micro_batch = _micro_batch(run, speeds, cost, step_size / count / traced_size)
     update = _update(run, speeds)
     host_link = _host_link(run, speeds)
-    # In a long step, the fp32 sums of 16-bit gradients travel from host RAM to the GPU and back.
+    # In a step of many micro-batches, the fp32 gradient sums are copied from host RAM to the GPU and back.
     summed = run.trainable / (run.ranks if run.stage > 1 else 1)
     return StepTime(
         compute=count * micro_batch + count_carries(run.settings, count) * 8 * summed / host_link,
@@ -81,7 +81,7 @@ def _micro_batch(run: PlannedRun, speeds: Speeds, cost: Cost, scale: float) -> f
     passes = 3 if settings.checkpointing else 2
     is_fused = can_fuse_accumulation(settings, run.ranks, profile.task.static_graph)
 
-    # These bytes move however small the micro-batch is: some inside its matmuls, and some in separate kernels.
+    # These bytes move whatever the micro-batch size: the first two inside matmuls, the rest in separate kernels.
     weights = passes * width * (trainable + run.frozen + sum(profile.quantized))
     gradients = width * trainable * (2 if is_fused else 1)
     casts = min(cost.traffic, passes * (held + width) * trainable) if held != width else 0  # autocast's
@@ -101,7 +101,7 @@ def _micro_batch(run: PlannedRun, speeds: Speeds, cost: Cost, scale: float) -> f
     busy = (products + others) * SLOWDOWN[run.stage] + cost.kernels * KERNEL_SECONDS
     python = cost.kernels * LAUNCH_SECONDS + hooks
     speedup = run.machine.card.compile_speedup if settings.compile else 1
-    return max(busy, python) / speedup  # a GPU works while Python runs ahead
+    return max(busy, python) / speedup  # kernel launches are asynchronous, so the slower side sets the time
 
 
 def _update(run: PlannedRun, speeds: Speeds) -> float:
@@ -119,7 +119,7 @@ def _update(run: PlannedRun, speeds: Speeds) -> float:
 
 
 def _paging(run: PlannedRun, host_link: float, update: float) -> float:
-    """Pinned copies run both ways at once, and pageable ones take turns. On a GPU, both overlap the update."""
+    """Returns the seconds that paging adds. On a GPU it overlaps the update, and pinned copies go both ways at once."""
     one_way = run.settings.paged_share * run.pageable_bytes / host_link
     if not run.on_gpu:
         return 2 * one_way
@@ -129,7 +129,7 @@ def _paging(run: PlannedRun, host_link: float, update: float) -> float:
 def _offload(run: PlannedRun, host_link: float, micro_batches: int) -> float:
     shard = run.trainable / run.ranks
     copied = (4 + run.width) * shard  # fp32 gradients out, and new weights in
-    if run.stage > 1:  # the running sum of the gradients lies on the host
+    if run.stage > 1:  # the gradients accumulate in host RAM, so each micro-batch copies them both ways
         copied += 2 * run.width * shard * micro_batches
     if run.settings.offload == "all":
         copied += 2 * run.width * (shard + run.frozen / run.ranks) * micro_batches
@@ -139,7 +139,7 @@ def _offload(run: PlannedRun, host_link: float, micro_batches: int) -> float:
 
 def _exchange(run: PlannedRun, speeds: Speeds, micro_batches: int, micro_batch: float) -> float:
     card = run.machine.card
-    link = speeds.link if card.peer_to_peer else speeds.link / 2  # each copy then passes through the host
+    link = speeds.link if card.peer_to_peer else speeds.link / 2  # without peer-to-peer, copies go through host RAM
     if card.nvlink_gbs:
         link = 1e9 * card.nvlink_gbs
     if run.machine.machines > 1:
@@ -149,19 +149,19 @@ def _exchange(run: PlannedRun, speeds: Speeds, micro_batches: int, micro_batch: 
     trained, frozen = sum(run.profile.trainable) * per_element, run.frozen * per_element
 
     def exposed(seconds: float) -> float:
-        """The part that the passes beside it do not hide."""
+        """Returns the part of `seconds` of communication that does not overlap with compute."""
         return seconds - min(HIDDEN * seconds, OVERLAP * micro_batch) if run.on_gpu else seconds
 
     return {
         0: exposed(2 * trained),  # an all-reduce, during the last backward pass
         1: 3 * trained,  # an all-reduce after the last backward pass, and an all-gather of the new weights
         2: micro_batches * exposed(2 * trained) + trained,  # an all-reduce in each micro-batch
-        3: micro_batches * exposed(3 * trained + 2 * frozen),  # each does a reduce-scatter and two all-gathers
+        3: micro_batches * exposed(3 * trained + 2 * frozen),  # per micro-batch: a reduce-scatter, two all-gathers
     }[run.stage]
 
 
 def _host_link(run: PlannedRun, speeds: Speeds) -> float:
-    """Bytes a second between a GPU and host RAM."""
+    """Returns the bandwidth between a GPU and host RAM, in bytes per second."""
     if not run.on_gpu:
         return speeds.memory / 2
     link = min(speeds.link, HOST_COPY / 2 / run.machine.ranks_per_machine)

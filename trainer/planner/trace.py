@@ -25,19 +25,19 @@ from trainer.planner.kernels import Work
 class Cost(Work):
     """A micro-batch's work, and the memory that it needs on top of the model's states."""
 
-    peak: float = 0  # inputs, activations and the gradients being made, without what is offloaded
-    late_peak: float = 0  # the same, once half of the gradients are finished
-    evaluation_peak: float = 0  # the same, for a micro-batch that is evaluated
+    peak: float = 0  # bytes of inputs, activations and unfinished gradients, not counting offloaded activations
+    late_peak: float = 0  # the peak after half of the gradients are finished
+    evaluation_peak: float = 0  # the peak of a micro-batch in evaluation
 
 
 @dataclass(frozen=True)
 class Trace:
     """A cost as arrays, which can be extrapolated to a larger micro-batch."""
 
-    peaks: np.ndarray  # one for each Span, since each grows with the micro-batch in its own way
+    peaks: np.ndarray  # one per Span, since each span's peak grows with the micro-batch at its own rate
     late_peaks: np.ndarray
     work: np.ndarray  # the fields of Work
-    forward_traffic: np.ndarray  # one number
+    forward_traffic: np.ndarray  # the forward pass's memory traffic in bytes, as an array of one element
 
     def cost(self) -> Cost:
         return Cost(*self.work.tolist(), float(self.peaks.max()), float(self.late_peaks.max()))  # type: ignore[call-arg]
@@ -47,7 +47,7 @@ class Trace:
 
 
 class TooLong(Exception):
-    """A trace has spent its budget."""
+    """Raised when a trace exceeds its Budget."""
 
 
 class ConstantLoss(Exception):
@@ -60,12 +60,12 @@ class Budget:
 
     recorded: float = math.inf  # operations of the forward pass that autograd records
     operations: float = math.inf
-    live: float = math.inf  # bytes at one time
-    allocated: float = math.inf  # bytes in all
+    live: float = math.inf  # bytes alive at one time
+    allocated: float = math.inf  # bytes allocated over the whole trace
 
 
 def trace(objective: Objective, batch: Any, meter: "Meter", kinds: list[Any]) -> Trace:
-    """In eval mode there is no backward pass. Given the `kinds` of the model's blocks, it skips those that repeat."""
+    """Traces one micro-batch, with a backward pass unless in eval mode. Given block `kinds`, skips repeated blocks."""
     model = objective.model
     repeats = Repeats(objective.task.checkpoint_blocks(model) if kinds else [], kinds, meter)
     meter.ignore([*model.parameters(), *model.buffers()])
@@ -73,7 +73,7 @@ def trace(objective: Objective, batch: Any, meter: "Meter", kinds: list[Any]) ->
         for parameter in model.parameters():
             if parameter.requires_grad:
                 stack.enter_context(parameter.register_post_accumulate_grad_hook(meter.take_gradient))
-        # Any TorchFunctionMode turns off the fast path of torch's Transformer layers. On a GPU, only autocast does.
+        # Skip AsOnGpu in fp32 evaluation: it would turn off the Transformer fast path, which a GPU takes there.
         if meter.on_gpu and (model.training or objective.compute_dtype != torch.float32):
             stack.enter_context(kernels.AsOnGpu())
         loss = objective(map_tensors(batch, Tensor.clone))["loss"]
@@ -93,10 +93,10 @@ def trace(objective: Objective, batch: Any, meter: "Meter", kinds: list[Any]) ->
 
 @dataclass
 class Span:
-    """A part of the trace. It ends when a gradient is finished, or where a block begins or ends."""
+    """An interval of the trace, which ends when a gradient is finished or when a block begins or ends."""
 
     peak: float
-    elements: int = 0  # of the gradients that it finishes
+    elements: int = 0  # the size of the gradients that are finished in this span
 
 
 class Meter(TorchDispatchMode):
@@ -108,10 +108,10 @@ class Meter(TorchDispatchMode):
         self.live = 0.0  # bytes
         self.work = np.array(astuple(Work()), dtype=float)
         self.spans = [Span(0)]
-        self.forward = True  # until the loss is known
-        self.inner_gradients = False  # the loss itself calls autograd
+        self.forward = True  # True until the loss has been computed
+        self.inner_gradients = False  # whether the loss itself calls autograd
         self._operations = self._recorded = self._allocated = 0
-        self._known: set[int] = set()  # storages
+        self._known: set[int] = set()  # ids of the storages that are already counted, or ignored
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -169,13 +169,13 @@ class Meter(TorchDispatchMode):
         self.live -= size
 
 
-# Blocks that repeat: a trace runs one of each kind, and counts what that one did for each of the others.
+# Repeated blocks: a trace runs one block of each kind, and reuses its measurements for the other blocks of that kind.
 
 _HIDDEN = object()  # marks the place of the hidden state in a block's output
 
 
 def kind_of(block: nn.Module) -> Any:
-    """Equal for blocks that do the same work. Numeric attributes are left out, since one may be the layer's index."""
+    """Returns a key that is equal for blocks doing the same work. It omits numeric attributes, like a layer index."""
     settings = [
         (type(module), [(key, value) for key, value in vars(module).items() if isinstance(value, str | bool | None)])
         for module in block.modules()
@@ -184,7 +184,7 @@ def kind_of(block: nn.Module) -> Any:
 
 
 class _Pass:
-    """Counts a block's forward or backward pass, from now until `end`."""
+    """Measures the work and peak memory of a block's forward or backward pass, from construction until `end`."""
 
     def __init__(self, meter: Meter) -> None:
         meter.end_span()
@@ -192,7 +192,7 @@ class _Pass:
         self._first_span = len(meter.spans) - 1
         self._work_before, self.live_before = meter.work.copy(), meter.live
         self.work = np.zeros_like(meter.work)
-        self.rise = 0.0  # its peak, above `live_before`
+        self.rise = 0.0  # the pass's peak bytes above `live_before`
 
     def end(self) -> None:
         self.work = self._meter.work - self._work_before
@@ -206,13 +206,13 @@ class _Sample:
 
     forward: _Pass
     output: Any
-    kept: float = 0  # the bytes that it keeps until its backward pass
+    kept: float = 0  # the bytes that the block saves for its backward pass
     backward: _Pass | None = None
-    skipped: list[Span] = field(default_factory=list)  # the backward passes of the others
+    skipped: list[Span] = field(default_factory=list)  # the backward spans of the skipped blocks of this kind
 
 
 class Repeats:
-    """Skips blocks that repeat. `kinds` has each block's `kind_of`.
+    """Patches the blocks' `forward` to skip repeated blocks. `kinds` has each block's `kind_of`.
 
     The first block always runs, since it may make tensors that the others use.
     """
@@ -231,7 +231,7 @@ class Repeats:
             sample.output = None
 
     def end_backward(self) -> None:
-        """A skipped block's backward pass comes before its sample's, so its cost is known only now."""
+        """Adds the skipped blocks' backward costs. These are known only now, since the sample's backward runs last."""
         for sample in self._samples.values():
             for span in sample.skipped:
                 if not (sample.backward and sample.backward.work.any()):
@@ -240,12 +240,12 @@ class Repeats:
                 self._meter.work += sample.backward.work
 
     def _call(self, forward: Callable[..., Any], kind: Any, elements: int, /, *args: Any, **kwargs: Any) -> Any:
-        if self._just_run:  # by now the caller has let go of whatever the backward pass does not need
+        if self._just_run:  # by now the caller has freed the previous block's tensors that backward does not need
             self._just_run.kept = self._meter.live - self._just_run.forward.live_before
             self._just_run = None
         if not (kind and args and isinstance(args[0], Tensor) and self._meter.forward):
             return forward(*args, **kwargs)
-        if args[0].requires_grad and not torch.is_grad_enabled():  # a reentrant checkpoint, where no hook would fire
+        if args[0].requires_grad and not torch.is_grad_enabled():  # no hooks in reentrant activation checkpointing
             return forward(*args, **kwargs)
         key = kind, *(_form(leaf) for leaf in tree_leaves((args, kwargs)))
         if key in self._samples:
@@ -253,7 +253,7 @@ class Repeats:
         return self._run(key, lambda hidden: forward(hidden, *args[1:], **kwargs), args[0])
 
     def _run(self, key: Any, forward: Callable[[Tensor], Any], hidden: Tensor) -> Any:
-        hidden = hidden.view_as(hidden)  # its gradient is complete as soon as this block's backward pass is
+        hidden = hidden.view_as(hidden)  # a new view, so that its hook fires right when this block's backward pass ends
         whole = _Pass(self._meter)
         output = forward(hidden)
         whole.end()

@@ -1,4 +1,4 @@
-"""The ladder of ways to trace a task: on fake or real tensors, and on all or part of the micro-batch."""
+"""Traces a task by the first strategy that works: on fake or real tensors, and on all or part of the micro-batch."""
 
 import copy
 import math
@@ -28,31 +28,31 @@ from trainer.planner.trace import Budget, ConstantLoss, Cost, Meter, TooLong, Tr
 from trainer.runtime import limits
 from trainer.runtime.fusing import fused_objective
 
-# The methods, best first. The plan uses these names to say how it knows the activations.
+# The tracing methods, best first. The plan reports by these names how its activations were determined.
 TRACED = "traced"  # on fake tensors
-MEASURED = "measured"  # on one and two real rows, for a model that needs values
-BOUNDED = "bounded"  # on fake tensors, where each mask keeps every element
+MEASURED = "measured"  # on one and on two real rows, then extrapolated; for a model that needs tensor values
+BOUNDED = "bounded"  # an upper bound: on fake tensors, assuming that x[mask] selects every element
 
-# A forward pass with more operations than these allow has a loop in it.
+# A trace's budget of operations. A forward pass that exceeds it is assumed to loop over rows or tokens.
 OPERATIONS, OPERATIONS_PER_MODULE, MOST_OPERATIONS = 600, 25, 30_000
-REAL_BYTES = 16 * GIB  # the most that a trace on real tensors allocates in all, which bounds its time
+REAL_BYTES = 16 * GIB  # the total that a trace on real tensors may allocate, which bounds its time
 PATIENCE = 8  # multiplies the budget of operations, when no shorter row is left to try
-CUT_LENGTHS = (65536, 16384, 4096, 1024, 256, 64, 16)  # powers of two, like the chunks in which models work
-LARGE_BATCH_BYTES = 2**26  # a larger batch is not collated: its shapes follow from those of one row and two
+CUT_LENGTHS = (65536, 16384, 4096, 1024, 256, 64, 16)  # shorter row lengths to try; powers of two, like models' chunks
+LARGE_BATCH_BYTES = 2**26  # a larger batch is not collated; its shapes are extrapolated from batches of 1 and 2 rows
 
 Collate = Callable[[list[Any]], Any]
 
 
 @dataclass(frozen=True)
 class Strategy:
-    """One rung of the ladder."""
+    """One way to trace a micro-batch. `Tracer` tries them from the most exact to the least."""
 
     method: str
-    skips_repeats: bool  # of the blocks that are alike, it runs only one
-    fp32_weights: bool  # it overrules the settings' half weights, with which the loss fails
+    skips_repeats: bool  # run only one of each kind of repeated block
+    fp32_weights: bool  # use fp32 weights whatever the settings say, because the loss fails with half weights
     most_rows: float = math.inf  # the cost of more rows is extrapolated
-    cut: tuple[int, int] | None = None  # the length of an axis of the row, and the length that it is cut to
-    patient: bool = False  # it has a larger budget
+    cut: tuple[int, int] | None = None  # (full length, shortened length) of the row's axis that is truncated
+    patient: bool = False  # multiply the budget of operations by PATIENCE
 
 
 class Tracer:
@@ -61,7 +61,7 @@ class Tracer:
     def __init__(self, dry_run: "DryRun", rows: list[Any], collate: Collate, training: bool) -> None:
         self._dry_run, self._rows, self._collate, self._training = dry_run, rows, collate, training
         self._traces: dict[Any, Trace] = {}
-        self.strategy: Strategy | None = None  # the last that worked, which is tried first
+        self.strategy: Strategy | None = None  # the last strategy that worked, which is tried first next time
         self.obstacle = ""  # why the better methods failed
 
     @property
@@ -78,7 +78,7 @@ class Tracer:
         return self._trace(self.strategy, settings, rows).cost() if self.strategy else None
 
     def _descend(self, settings: Settings, rows: int) -> tuple[Strategy | None, list[str]]:
-        """Goes down the ladder. It returns the first strategy that works, and why each method above it failed."""
+        """Tries the strategies, best first. Returns the first that works, and why each earlier method failed."""
         obstacles: list[str] = []
         skipping = (True, False) if self._dry_run.has_repeats else (False,)
         widening = (False,) if weight_dtype(settings) == torch.float32 else (False, True)
@@ -102,7 +102,7 @@ class Tracer:
         return None, obstacles
 
     def _shorter(self, whole: Strategy, rows: int) -> Iterator[Strategy]:
-        """Fewer rows, then shorter ones, since the model may loop over either. The last resort is a larger budget."""
+        """Yields fallbacks for a model that loops over rows or tokens: fewer rows, shorter rows, a larger budget."""
         while min(rows, whole.most_rows) > 2:
             rows = max(2, rows // 8)
             yield replace(whole, most_rows=rows)
@@ -132,20 +132,20 @@ class Tracer:
         return self._traces[key]
 
     def _run_on_cut_rows(self, strategy: Strategy, settings: Settings, rows: int) -> Trace:
-        """A row's cost is a quadratic in its length, so three lengths give it."""
+        """Traces three shortened rows and extrapolates to the full length, since cost is quadratic in the length."""
         assert strategy.cut
         axis, longest = strategy.cut
-        # Fake rows cost nothing, so add rows to keep the token count. Any cost that depends on that alone, such as
-        # that of a head that works in chunks, is then exact.
+        # Fake rows are free, so add rows to keep the total token count the same. Any cost that depends only on that
+        # count, such as that of a chunked output head, is then exact.
         real = strategy.method == MEASURED
         tokens = math.ceil(rows * axis / longest) * longest
         traces = {
             length: self._run(replace(strategy, cut=(axis, length)), settings, rows if real else tokens // length)
-            for length in (longest, longest // 2, longest // 4)  # the longest goes first, since it may be too long
+            for length in (longest, longest // 2, longest // 4)  # longest first, so that TooLong is raised early
         }
         if not real:
             if traces[longest // 4].cost().kernels >= traces[longest // 2].cost().kernels:
-                del traces[longest // 4]  # it was padded to a whole chunk
+                del traces[longest // 4]  # no fewer kernels means that the model padded it up to a whole chunk
             traces = {length: found.times(length / axis) for length, found in traces.items()}
         lengths = sorted(traces)
         return _extrapolated(lengths, [traces[length] for length in lengths], axis)
@@ -172,14 +172,14 @@ def _extrapolated(sizes: Sequence[int], traces: Sequence[Trace], size: int) -> T
         return np.maximum(slopes[-1], 0), np.maximum(slopes[-1] - slopes[0], 0) / (sizes[-1] - sizes[0])
 
     def extend(arrays: Sequence[np.ndarray], most_bend: Any = np.inf) -> np.ndarray:
-        if len(set(map(len, arrays))) > 1:  # the spans do not correspond
+        if len(set(map(len, arrays))) > 1:  # the traces have different spans, so use only their overall peaks
             arrays = [array.max(keepdims=True) for array in arrays]
         slope, bend = slope_and_bend(arrays)
         return arrays[-1] + (size - sizes[-1]) * (slope + np.minimum(bend, most_bend) * (size - sizes[-2]))
 
     peaks, late_peaks, work, traffic = zip(*map(astuple, traces), strict=True)
-    # A peak can also seem to curve, where it moves from one operation to another. The forward pass's memory traffic
-    # has no such kinks, and memory cannot grow faster than it does, so it limits the curvature.
+    # A peak can also look curved just because it moves from one operation to another. Forward memory traffic has no
+    # such kinks, and memory cannot grow faster than traffic, so the traffic's curvature caps that of the peaks.
     _, most_bend = slope_and_bend(traffic)
     return Trace(extend(peaks, most_bend), extend(late_peaks, most_bend), extend(work), extend(traffic))
 
@@ -190,11 +190,11 @@ class DryRun:
     def __init__(self, task: Task, skeleton: Skeleton, seed: int, on_gpu: bool) -> None:
         self._task, self._skeleton, self._seed, self._on_gpu = task, skeleton, seed, on_gpu
         self._layers = list(skeleton.model.modules())
-        self._modules = {type(layer).__module__ for layer in self._layers}  # where the layers may keep tensors
+        self._modules = {type(layer).__module__ for layer in self._layers}  # Python modules that may cache tensors
         self._modules = {name for name in self._modules if not name.startswith("torch.")}
         self._fake = QuickFakes()
-        self._fake_weights: dict[Any, nn.Parameter] = {}  # making them again would be a third of each trace
-        self.inner_gradients = False  # the loss calls autograd
+        self._fake_weights: dict[Any, nn.Parameter] = {}  # cached: remaking them takes a third of each trace
+        self.inner_gradients = False  # whether the loss itself calls autograd
         self.blocks = skeleton.task.checkpoint_blocks(skeleton.model)
         self._kinds = [kind_of(block) for block in self.blocks]
         self._repeats = [block for n, block in enumerate(self.blocks) if self._kinds[n] in self._kinds[1:n]]
@@ -241,13 +241,13 @@ class DryRun:
 
     @cached_property
     def _built(self) -> nn.Module:
-        # It takes 12 bytes a parameter: the fp32 weights, their copy, and the gradients.
+        # A real trace takes 12 bytes per parameter: the fp32 weights, their copy, and the gradients.
         if 12 * sum(p.numel() for p in self._skeleton.model.parameters()) / GIB > limits.free_host_gib():
             raise TooLong("it is too large to try here")
         return self._skeleton.model if self._task.maps_weights else self._task.build_model()
 
     def _copy(self, model: nn.Module, settings: Settings, real: bool) -> Objective:
-        """A copy of `model`, with its tensors as an engine would hold them."""
+        """Returns the objective on a copy of `model`, whose tensors have the dtypes that an engine would give them."""
 
         def values_of(tensor: Tensor, dtype: torch.dtype) -> Tensor:
             if real and not tensor.is_meta:
@@ -268,7 +268,7 @@ class DryRun:
         copied = copy_model(model, like)
         for module in copied.modules():
             if isinstance(module, nn.TransformerEncoder):
-                module.use_nested_tensor = False  # it would save nothing on full rows, and needs values
+                module.use_nested_tensor = False  # nested tensors need real values, and save nothing on full rows
         # The task is copied too, since its loss may keep a tensor, or reach the model through the task.
         task = copy.copy(self._skeleton.task if model is self._skeleton.model else self._task)
         copies = dict(zip(map(id, model.modules()), copied.modules(), strict=True))
@@ -285,7 +285,7 @@ def elements_of(row: Any) -> int:
 
 
 def _shortened(row: Any, axis: int, length: int) -> Any:
-    """`row`, with each axis of `axis` elements cut to `length`."""
+    """Returns `row` with every dimension of size `axis` truncated to `length`."""
 
     def cut(part: Any) -> Any:
         if axis not in _shape(part):

@@ -1,6 +1,6 @@
 """Configures the allocators for a run: torch's GPU and pinned-memory allocators, and malloc.
 
-What the user put in PYTORCH_ALLOC_CONF is kept.
+Any setting that the user put in PYTORCH_ALLOC_CONF is kept.
 """
 
 import ctypes
@@ -18,12 +18,12 @@ from trainer.core.errors import first_line
 from trainer.planner.plan import Memory
 from trainer.runtime.limits import resident
 
-ROUNDED_UP_TO_MIB = 64  # larger pinned blocks are not rounded up to a power of two
+ROUNDED_UP_TO_MIB = 64  # after `stop_rounding_pinned`, larger pinned blocks are not rounded up to a power of two
 CAN_PIN_EXACTLY = torch.__version__ >= "2.13"  # older allocators refuse `pinned_max_round_threshold_mb`
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
-FRACTION_OF_LIMIT = 0.85  # of host RAM, that freed memory may fill; the launcher and wandb need some of the rest
-SLACK = 1.02  # freed memory may raise the process's peak by this factor
+FRACTION_OF_LIMIT = 0.85  # trim above this fraction of the host RAM limit; the launcher and wandb need some of the rest
+SLACK = 1.02  # also trim when resident memory exceeds the peak really in use by this factor
 TRIM_STEP_BYTES = 2**24
 
 
@@ -33,7 +33,7 @@ def users_settings() -> str:
 
 def configure(settings: str) -> None:
     """Applies `settings` along with the user's own, since torch resets some settings that a call leaves out."""
-    # PYTORCH_ALLOC_CONF is read once in a process, so only this private call can take a setting back.
+    # PYTORCH_ALLOC_CONF is read only once per process, so only this private call can change a setting later.
     torch._C._accelerator_setAllocatorSettings(",".join(filter(None, [users_settings(), settings])))
 
 
@@ -44,11 +44,11 @@ def release_pinned() -> None:
 
 @contextmanager
 def expandable_segments(device: torch.device) -> Iterator[None]:
-    """Micro-batches differ in size, so fixed segments would fragment. A vGPU or WSL2 may lack expandable ones."""
+    """Turns on expandable segments, as varying micro-batch sizes fragment fixed ones. A vGPU or WSL2 may lack them."""
     if users_settings():
         yield
         return
-    torch.cuda.empty_cache()  # so that the trial needs a new segment
+    torch.cuda.empty_cache()  # so that the test allocation below needs a new segment
     configure("expandable_segments:True")
     try:
         torch.empty(2**25, dtype=torch.uint8, device=device)
@@ -86,9 +86,9 @@ def pinned_bytes(size: float, settings: Settings) -> int:
 
 
 def stop_rounding_pinned(settings: Settings) -> None:
-    """Stops torch from rounding large pinned blocks up. It is never undone, since some may be freed after the run.
+    """Stops torch from rounding up large pinned blocks. This is never undone, since some may be freed after the run.
 
-    They must not be cached either: torch 2.13 hands a cached block out for any size up to the next power of two.
+    It stops caching them too, since torch 2.13 would reuse a cached block for any size up to the next power of two.
     """
     if _pins_exactly(settings):
         limits = ("pinned_max_round_threshold_mb", "pinned_max_cached_size_mb")
@@ -96,25 +96,25 @@ def stop_rounding_pinned(settings: Settings) -> None:
 
 
 def _pins_exactly(settings: Settings) -> bool:
-    """Only offload pins large blocks of odd sizes. Activations, pinned anew in each step, need the cache."""
+    """Whether to turn rounding off. It only pays for ZeRO's offload, and activation offload needs the block cache."""
     pays = settings.pin_memory and settings.offload != "none" and not settings.offload_activations
     return pays and CAN_PIN_EXACTLY and "pinned_max" not in users_settings()
 
 
 def keep_freed_memory() -> None:
-    """Has malloc reuse freed memory, which saves page faults in each step."""
+    """Makes malloc keep freed memory for reuse, and not return it to the OS, which saves page faults in each step."""
     if "MALLOC_MMAP_THRESHOLD_" not in os.environ:
         libc = ctypes.CDLL(None)
-        libc.mallopt(M_MMAP_THRESHOLD, 2**25)  # the largest that it allows
+        libc.mallopt(M_MMAP_THRESHOLD, 2**25)  # the largest threshold that glibc allows
         libc.mallopt(M_TRIM_THRESHOLD, 2**30)
 
 
 @contextmanager
 def malloc_held_below(limit_bytes: float) -> Iterator[None]:
-    """Has malloc return freed memory to the OS near the limit, and before it would raise the process's peak.
+    """Makes malloc return freed memory to the OS when the process nears `limit_bytes` or would set a new peak.
 
-    Measured on SmolLM2-135M on a CPU, malloc's defaults take 14% more RAM, and returning all memory at once takes 19%
-    more time. It ignores the plan's predicted peak, so that a measurement can still show a wrong prediction.
+    With SmolLM2-135M on a CPU, malloc's defaults took 14% more RAM, and returning all freed memory at once took 19%
+    more time. The plan's predicted peak is not used here, so that a measurement can still expose a wrong prediction.
     """
     libc, stopped = ctypes.CDLL(None), threading.Event()
     libc.malloc_trim(0)  # release what planning and reading the data have freed

@@ -1,4 +1,4 @@
-"""What is known of each kind of GPU (`hardware.card`), how fast it is, and which ones this machine has."""
+"""Describes each kind of GPU (`hardware.card`) and its speeds, and detects which GPUs this machine has."""
 
 import os
 import re
@@ -26,25 +26,25 @@ PRODUCT_FRACTION = 0.8  # the fraction of peak FLOP/s that a large matmul reache
 BANDWIDTH_FRACTION = 0.8  # the fraction of peak bandwidth that a large element-wise kernel reaches
 CPU_FRACTION = 0.8  # the fraction of its best speed that a CPU sustains through a step; measured
 FP32_SLOWER = 8  # how many times slower fp32 is than 16 bits, if the GPU's file does not say
-TIMED_SECONDS = 0.02  # an operation is made larger until it takes this long
+TIMED_SECONDS = 0.02  # the benchmark's matmul grows until it takes this long
 
 
 class Card(Section):
-    """One kind of GPU, or the CPU, as a file of `configs/` describes it. Its defaults follow from these facts."""
+    """One kind of GPU, or the CPU, as described by a file in `configs/`. A run's defaults are derived from it."""
 
     name: str
-    matches: str | None = None  # a pattern for the name that the driver reports
+    matches: str | None = None  # a regex for the GPU name that the driver reports
     capability: Amount  # CUDA's compute capability; 0 for the CPU
     memory_gib: Amount
     peer_to_peer: bool = True
     tflops: Size = 100  # the data sheet's dense 16-bit peak; MFU is a fraction of it
-    product_tflops: Size | None = None  # what a large 16-bit matrix product reaches
+    product_tflops: Size | None = None  # the TFLOP/s that a large 16-bit matmul really reaches
     fp32_tflops: Size | None = None  # the same in fp32
     bandwidth_gbs: Size = 900
-    link_gbs: Size = 12  # PCIe in practice, each way, from pinned memory
+    link_gbs: Size = 12  # achievable PCIe bandwidth, each way, from pinned memory
     nvlink_gbs: Size | None = None  # between the GPUs of a machine, each way
     compile_speedup: Size = 1  # torch.compile's speed-up of a micro-batch, as measured on this GPU
-    timed: bool = False  # its speeds are not known, so a plan times them
+    timed: bool = False  # the speeds are unknown, so the planner measures them
     runtime_gib: Amount = 0.8
 
     @property
@@ -53,7 +53,7 @@ class Card(Section):
 
     @property
     def has_bf16(self) -> bool:
-        """Such a GPU also has TF32 and FlashAttention. torch's own check would count emulated bf16 too."""
+        """Whether the GPU has native bf16, and so TF32 and FlashAttention. torch's check also counts emulated bf16."""
         return self.capability >= 8
 
     @property
@@ -61,7 +61,7 @@ class Card(Section):
         return "bf16" if self.has_bf16 else "fp16" if self.is_gpu else "fp32"
 
     def runtime_among(self, count: int) -> float:
-        """The GiB used outside torch's allocator, on each of `count` GPUs."""
+        """Returns the GiB that each GPU uses outside torch's allocator, in a run on `count` GPUs."""
         return self.runtime_gib + (NCCL_GIB if count > 1 else 0)
 
 
@@ -87,7 +87,7 @@ def count_gpus(hardware: Hardware, card: Card) -> int:
 
 
 def require_gpus(card: Card, count: int) -> None:
-    """Refuses to train on GPUs that are not here."""
+    """Raises BadInput if fewer than `count` GPUs are visible, unless the run is on the CPU."""
     visible = torch.cuda.device_count()
     if card.is_gpu and visible < count:
         raise BadInput(
@@ -106,7 +106,7 @@ def find_compiler() -> str | None:
 
 
 def ask_driver(field: str, *options: str) -> str:
-    """One of nvidia-smi's fields, or nothing where that tool is absent or fails."""
+    """Returns one field of nvidia-smi's output, or an empty string if that tool is missing or fails."""
     query = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader,nounits", *options]
     try:
         return subprocess.run(query, capture_output=True, text=True, check=True, timeout=30).stdout.split("\n")[0]
@@ -140,7 +140,7 @@ class Speeds:
     peak: float  # the FLOP/s that MFU is a fraction of
     products: float
     memory: float
-    link: float  # to host RAM or to another rank, one way, from pinned memory
+    link: float  # bandwidth to host RAM or to another rank, one way, from pinned memory
 
 
 def stated_speeds(card: Card, dtype: torch.dtype) -> Speeds:
@@ -151,7 +151,7 @@ def stated_speeds(card: Card, dtype: torch.dtype) -> Speeds:
 
 
 def timed_speeds(card: Card, dtype: torch.dtype, ranks: int) -> Speeds:
-    """Measures this machine's GPU or CPU. On a CPU, the `ranks` divide its cores among them."""
+    """Measures the matmul and memory speeds of this machine's GPU or CPU. On a CPU, `ranks` ranks split the cores."""
     if card.is_gpu:
         products, memory = _time("cuda", dtype, 0)
         return replace(stated_speeds(card, dtype), peak=products, products=products, memory=memory)
@@ -181,7 +181,7 @@ def _time(device: str, dtype: torch.dtype, threads: int) -> tuple[float, float]:
 
 
 def _seconds(device: str, operation: Callable[..., Any], *arguments: Any) -> float:
-    """The best of a few runs. The first warms up."""
+    """Returns the shortest time of four runs of `operation`. The first run serves as a warm-up."""
     times = []
     for _ in range(4):
         started = time.perf_counter()

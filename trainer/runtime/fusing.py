@@ -20,7 +20,7 @@ _is_plain: dict[Any, bool] = {}  # whether a norm equals F.rms_norm, cached by i
 
 
 def fused_objective(task: Task, model: nn.Module, settings: Settings, device: torch.device) -> Objective:
-    """The objective as `fit` runs it and as the planner traces it: with these faster layers."""
+    """Swaps in the faster RMSNorm and LoRA, and returns the Objective. Both `fit` and the planner's traces use it."""
     for module in model.modules():
         fuse_rms_norm(module)
         if settings.zero_stage < 3:  # ZeRO-3 gathers a weight only when its own module is called
@@ -29,7 +29,7 @@ def fused_objective(task: Task, model: nn.Module, settings: Settings, device: to
 
 
 def fuse_rms_norm(module: Any) -> None:
-    """transformers writes RMSNorm as eight operations in fp32. torch has it as one kernel."""
+    """Replaces an RMSNorm's forward, eight fp32 operations in transformers, by torch's single kernel if they agree."""
     if "RMSNorm" not in type(module).__name__ or "forward" in vars(module):
         return
     eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
@@ -38,17 +38,17 @@ def fuse_rms_norm(module: Any) -> None:
     attributes = {name: value for name, value in vars(module).items() if name not in MODULE_INTERNALS}
     key = type(module), whole_shape(module.weight), repr(attributes)
     if key not in _is_plain:
-        with ThreadPoolExecutor(1) as thread:  # the planner's fake-tensor mode does not reach a new thread
+        with ThreadPoolExecutor(1) as thread:  # a new thread runs outside the planner's fake-tensor mode
             _is_plain[key] = thread.submit(_equals_torchs, module, eps).result()
     if _is_plain[key]:
         wrap_forward(module, partial(_rms_norm, eps))
 
 
 def _equals_torchs(norm: Any, eps: float) -> bool:
-    """Whether `norm` equals F.rms_norm. Some add 1 to the weight, use groups or channels, or detach the variance."""
+    """Tests whether `norm` equals F.rms_norm. Variants add 1 to the weight, use other axes, or detach the variance."""
     shape, generator = whole_shape(norm.weight), torch.Generator().manual_seed(0)
     weight = torch.randn(shape, generator=generator)
-    scales = (eps**0.5, 1, 1000)  # they show where eps is added
+    scales = (eps**0.5, 1, 1000)  # inputs of very different sizes reveal where eps is added
     rows = torch.stack([scale * torch.randn(1, 2, *shape, generator=generator) for scale in scales]).requires_grad_()
     trial = copy.copy(norm)
     vars(trial)["weight"] = weight  # an instance attribute hides the parameter of the same name
@@ -56,19 +56,19 @@ def _equals_torchs(norm: Any, eps: float) -> bool:
         found, wanted = trial.forward(rows), F.rms_norm(rows, shape, weight, eps)
         (d_found,), (d_wanted,) = (torch.autograd.grad(outputs.sum(), rows) for outputs in (found, wanted))
         return torch.allclose(found, wanted, atol=1e-6) and bool((d_found - d_wanted).norm() < 1e-4 * d_wanted.norm())
-    except Exception:  # it takes other arguments, or another layout
+    except Exception:  # this norm takes other arguments, or another input shape
         return False
 
 
 def _rms_norm(eps: float, norm: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
     if len(args) != 1 or kwargs or args[0].dtype != norm.weight.dtype:
         return forward(*args, **kwargs)
-    with torch.autocast(args[0].device.type, enabled=False):  # the kernel sums in fp32 by itself
+    with torch.autocast(args[0].device.type, enabled=False):  # the kernel already accumulates in fp32
         return F.rms_norm(args[0], norm.weight.shape, norm.weight, eps)
 
 
 def fuse_lora(module: nn.Module) -> None:
-    """peft computes the adapter's output, scales it and adds it. Here one addmm_ adds it into the base's output."""
+    """Makes a peft LoRA layer add its adapter into the base output with one addmm_, not a matmul, scale and add."""
     if f"{type(module).__module__}.{type(module).__name__}" in LORA_LAYERS and "forward" not in vars(module):
         wrap_forward(module, _lora)
 
@@ -79,7 +79,7 @@ def _lora(layer: Any, forward: Any, inputs: Tensor, *args: Any, **kwargs: Any) -
     if not is_plain or layer.disable_adapters or layer.merged or args or kwargs:
         return forward(inputs, *args, **kwargs)
     [name] = names
-    rows = inputs.reshape(-1, inputs.shape[-1])  # adding in place to a view would cost a copy in the backward pass
+    rows = inputs.reshape(-1, inputs.shape[-1])  # flatten first: addmm_ on a view would cost a copy in backward
     narrow = layer.lora_A[name](layer.lora_dropout[name](rows)) * layer.scaling[name]
     outputs = layer.base_layer(rows)
     outputs.addmm_(narrow.to(outputs.dtype), layer.lora_B[name].weight.to(outputs.dtype).T)

@@ -1,4 +1,4 @@
-"""The group of ranks that `fit` uses: joined under any launcher, tested as it starts, and watched for a hang."""
+"""Starts the process group for `fit` under any launcher, tests the ranks' communication, and watches for hangs."""
 
 import atexit
 import itertools
@@ -19,7 +19,7 @@ from trainer.core.errors import BadInput, CommunicationError
 from trainer.core.group import Group, disconnect
 from trainer.runtime.watchdog import StallWatchdog
 
-PROBE_SECONDS = 20  # for a test all-reduce
+PROBE_SECONDS = 20  # the time limit for a test all-reduce
 NCCL_ADVICE = (
     "Check, in order: NCCL_P2P_DISABLE=1; the size of /dev/shm (docker --shm-size=8g); NCCL_SOCKET_IFNAME, "
     "GLOO_SOCKET_IFNAME and the firewall; NCCL_IB_DISABLE=1; IOMMU and ACS in a VM. NCCL_DEBUG=INFO shows where it "
@@ -28,7 +28,7 @@ NCCL_ADVICE = (
 GLOO_ADVICE = "Set GLOO_SOCKET_IFNAME to the network interface by which the machines reach each other."
 SLOW_ADVICE = "If it was only slow, raise hardware.timeout_s."
 
-# Process groups outlive a run, so that another can follow in the same process.
+# Process groups outlive a run, so that a later run in the same process can reuse them.
 _own_groups: list[Any] = []  # default groups that were made here, and not by the caller of `fit`
 _cpu_groups: dict[Any, Any] = {}  # the gloo group beside each default group
 _runs = itertools.count()
@@ -37,7 +37,7 @@ _runs = itertools.count()
 def started_as_rank() -> bool:
     """Whether a launcher started this process. It also translates Slurm's variables into torchrun's."""
     env = os.environ
-    # A batch script's own shell has SLURM_NTASKS too, but only srun starts that many.
+    # An sbatch script's own shell has SLURM_NTASKS set too, but it is one process. Only srun starts that many tasks.
     tasks = env.get("SLURM_STEP_NUM_TASKS", "1" if env.get("ENVIRONMENT") == "BATCH" else env.get("SLURM_NTASKS"))
     if "RANK" not in env and "SLURM_PROCID" in env and int(tasks or 1) > 1:
         env.update(RANK=env["SLURM_PROCID"], LOCAL_RANK=env.get("SLURM_LOCALID", "0"), WORLD_SIZE=str(tasks))
@@ -49,7 +49,7 @@ def started_as_rank() -> bool:
 
 
 class WatchedGroup(Group):
-    """A Group that also runs under Slurm, proves within a time limit that its ranks can talk, and has a watchdog."""
+    """A Group that also supports Slurm, tests its communication within a time limit, and has a stall watchdog."""
 
     def __init__(self, device_type: str, timeout_s: float) -> None:
         started_as_rank()
@@ -57,14 +57,14 @@ class WatchedGroup(Group):
         self._divide_threads()
 
     def _connect(self) -> None:
-        # The launcher's store outlives a run, and a restart by torchrun, so each run has keys of its own in it.
+        # The launcher's store outlives both a run and a torchrun restart, so each run uses its own key prefix.
         prefix = f"trainer/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_runs)}"
         store: dist.Store = dist.HashStore()
         if self.size > 1:
             if not dist.is_initialized():
                 self._start_default_group(prefix)
             world: Any = dist.group.WORLD
-            if world in _own_groups:  # it may be an earlier run's
+            if world in _own_groups:  # an earlier run may have made it, with another timeout
                 world.set_timeout(self.collective_timeout)
             store = dist.PrefixStore(prefix, distributed_c10d._get_default_store())
             if world not in _cpu_groups:
@@ -86,7 +86,7 @@ class WatchedGroup(Group):
         def start() -> None:
             backend = dist.get_default_backend_for_device(self.device)
             dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=timeout)
-            # NCCL starts in its first call. That returns before any data moves, which is where a bad link hangs.
+            # NCCL starts lazily in this call, which returns before data moves. A bad link hangs later, in the test.
             dist.broadcast(torch.zeros(1, device=self.device), src=0)
             self._meet(store, "started")
 
@@ -105,14 +105,14 @@ class WatchedGroup(Group):
         return self._within(self._start_seconds, start, "a test of gloo", f"{GLOO_ADVICE} {SLOW_ADVICE}")
 
     def _meet(self, store: dist.Store, name: str, value: str = "") -> list[bytes]:
-        """Every rank's `value`, by way of the store. It waits for them all."""
+        """Gathers every rank's `value` through the store. It waits for all ranks, so it is also a barrier."""
         keys = [f"{name}/{rank}" for rank in range(self.size)]
         store.set(keys[self.rank], value)
         store.wait(keys, self.collective_timeout)
         return [store.get(key) for key in keys]
 
     def _within(self, seconds: float, work: Callable[[], Any], what: str, advice: str) -> Any:
-        """Runs `work` in a thread, since nothing can interrupt a collective that hangs."""
+        """Runs `work` with a time limit. It uses a thread, since nothing can interrupt a collective that hangs."""
         results, fault = [], f"did not end within {seconds:.0f} seconds"
 
         def run() -> None:
@@ -122,7 +122,7 @@ class WatchedGroup(Group):
                 results.append(work())
             except CommunicationError as error:
                 fault = str(error)
-            except Exception as error:  # NCCL names its cause last, before the C++ stack
+            except Exception as error:  # NCCL's message ends with the cause, followed by a C++ stack that is cut
                 fault = f"failed ({' '.join(str(error).partition('Exception raised from')[0].split())})"
 
         thread = threading.Thread(target=run, daemon=True)
@@ -133,7 +133,7 @@ class WatchedGroup(Group):
         return results[0]
 
     def _divide_threads(self) -> None:
-        """Ranks that may run on the same CPUs divide them. Slurm may have bound each rank to its own."""
+        """Sets torch's thread count so that ranks on the same CPUs split them. Slurm may bind each rank to its own."""
         own = os.sched_getaffinity(0)
         allowed = zip(self.hosts, self.gather(own), strict=True)
         rivals = sum(host == self.hosts[self.rank] and bool(cpus & own) for host, cpus in allowed)
@@ -152,7 +152,7 @@ def _disconnect() -> None:
 
 
 def _start_gpu(device: torch.device) -> str:
-    """Starts CUDA, and names the GPU by UUID. An index is ambiguous: Slurm can show each rank its GPU as number 0."""
+    """Starts CUDA, and returns the GPU's UUID and host. An index would not do: under Slurm, every rank's can be 0."""
     if device.type != "cuda":
         return ""
     torch.cuda.synchronize(device)
@@ -170,7 +170,7 @@ def _require_own_gpus(gpus: list[bytes]) -> None:
 
 
 def _check_sum(device: torch.device, group: Any = None) -> None:
-    """Broken peer-to-peer can return wrong values, with no error."""
+    """Checks the result of a test all-reduce, since broken peer-to-peer can return wrong values with no error."""
     values = torch.full([2**18], dist.get_rank() + 1.0, device=device)
     dist.all_reduce(values, dist.ReduceOp.SUM, group)
     if not values.eq(sum(range(dist.get_world_size() + 1))).all():

@@ -1,7 +1,7 @@
-"""What the libraries are told before they are imported: to be quiet, and to run no code from the hub.
+"""Configures third-party libraries before they are imported, so that they are quiet and run no code from the hub.
 
-By default, transformers and bitsandbytes download kernels from the hub. The planner has not seen those, and a machine
-with no network cannot get them, so a run uses torch's own. USE_HUB_KERNELS=1 allows them.
+By default, transformers and bitsandbytes download kernels from the Hugging Face hub. The planner does not model those,
+and an offline machine cannot get them, so a run uses torch's own kernels. USE_HUB_KERNELS=1 allows the hub's.
 """
 
 import logging
@@ -18,14 +18,14 @@ SILENCED_LOGGERS = ("DeepSpeed", "torch._subclasses.fake_tensor", "torch.distrib
 
 NO_HUB_CODE = {
     "USE_HUB_KERNELS": "0",
-    "DISABLE_SAFETENSORS_CONVERSION": "1",  # or loading a .bin checkpoint asks the hub to convert it
-    # bitsandbytes has no switch for its CPU kernel. Told that it is local, it finds none and goes on without.
+    "DISABLE_SAFETENSORS_CONVERSION": "1",  # otherwise loading a .bin checkpoint asks the hub to convert it
+    # bitsandbytes has no switch for its CPU hub kernel. Pointed at an empty local path, it goes on without that kernel.
     "LOCAL_KERNELS": f"kernels-community/quantization-bitsandbytes={os.devnull}",
 }
 
 
 def quiet_libraries() -> None:
-    """Hides what the libraries say about the trainer's own calls, unless TRAINER_VERBOSE is set."""
+    """Silences the libraries' warnings and logs about the trainer's own calls, unless TRAINER_VERBOSE is set."""
     if not os.environ.get("TRAINER_VERBOSE"):
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "error")
         warnings.filterwarnings("ignore", module=r"(deepspeed|accelerate|torch\.distributed|torch\._subclasses)\b")
@@ -34,7 +34,7 @@ def quiet_libraries() -> None:
 
 
 def quiet_model_libraries() -> None:
-    """The CLI calls it before importing them, except for a user's own task, whose mistakes they may report."""
+    """Silences the model libraries. The CLI skips this when training a user's task, whose bugs they may report."""
     if not os.environ.get("TRAINER_VERBOSE"):
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
         os.environ.setdefault("DATASETS_VERBOSITY", "error")
@@ -62,7 +62,7 @@ def without_hub_code() -> Iterator[None]:
 
         def train_without_kernels(model: Any, mode: bool = True) -> Any:
             if model.use_kernels:
-                with environment({"USE_HUB_KERNELS": "1"}):  # transformers refuses even to remove them otherwise
+                with environment({"USE_HUB_KERNELS": "1"}):  # transformers needs this even to turn kernels off
                     model.use_kernels = False
             return train(model, mode)
 

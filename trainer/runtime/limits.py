@@ -1,4 +1,4 @@
-"""The memory and disk that a run may use, and the host RAM that it holds."""
+"""Finds how much GPU memory, host RAM and disk a run may use, and measures the host RAM that it holds."""
 
 import math
 import os
@@ -40,7 +40,7 @@ class Machine:
 
 
 def describe_machine(config: Config) -> Machine:
-    """The machine to plan for: what the recipe sets, and the rest as it is here."""
+    """Returns the machine to plan for: the recipe's `hardware` keys, with the rest detected on this machine."""
     hardware, card = config.hardware, find_card(config.hardware)
     count = count_gpus(hardware, card)
     here = not card.is_gpu or torch.cuda.device_count() > 0
@@ -58,7 +58,7 @@ def describe_machine(config: Config) -> Machine:
 
 
 def running_machine(config: Config, count: int, machines: int) -> Machine:
-    """The machine of a run that has started. The recipe can ask for less than there is, but not for more."""
+    """Returns the machine of a run that has started. The recipe's memory limits are capped at what is really free."""
     if config.hardware.count not in (None, count):
         raise BadInput(
             f"hardware.count is {config.hardware.count}, but {count} processes were started. `fit` starts none "
@@ -72,10 +72,10 @@ def running_machine(config: Config, count: int, machines: int) -> Machine:
 
 
 def free_gpu_gib(card: Card, count: int) -> float:
-    """The free memory of the fullest GPU. It asks nvidia-smi, since torch would create a CUDA context on each."""
+    """Returns the fullest GPU's free GiB. It asks nvidia-smi, since torch would create a CUDA context on each GPU."""
     rooms = []
     for index in range(min(count, torch.cuda.device_count())):
-        # A run's own processes may already hold their contexts, which the plan counts.
+        # Subtract this run's own memory and CUDA context, which may exist already, since the plan counts those.
         others = _used_bytes(index) - torch.cuda.memory_reserved(index) - card.runtime_among(count) * GIB
         rooms.append(torch.cuda.get_device_properties(index).total_memory - max(0, others))
     return min(rooms) / GIB
@@ -85,12 +85,12 @@ def _used_bytes(index: int) -> int:
     uuid = torch.cuda.get_device_properties(index).uuid
     if (mebibytes := ask_driver("memory.used", f"--id=GPU-{uuid}").strip()).isdigit():
         return int(mebibytes) * 2**20
-    free, total = torch.cuda.mem_get_info(index)  # a MIG slice, or a container without the tool
+    free, total = torch.cuda.mem_get_info(index)  # for a MIG slice, or a container without nvidia-smi
     return total - free
 
 
 def free_host_gib() -> float:
-    """The RAM that a run can use, including what its processes already hold."""
+    """Returns the GiB of host RAM that a run can use, including what its processes already hold."""
     return min(host_limits().values())
 
 
@@ -120,7 +120,7 @@ def _cgroup_rooms(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("
         if controllers and "memory" not in controllers:
             continue
         top, limit_name, used = root, "memory.max", ("anon", "shmem")
-        if controllers:  # version 1
+        if controllers:  # cgroup v1
             top, limit_name, used = root / "memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")
         for folder in (top / part for part in (Path(path[1:]), *Path(path[1:]).parents)):
             if (folder / limit_name).exists() and (limit := (folder / limit_name).read_text().strip()).isdigit():
@@ -130,28 +130,28 @@ def _cgroup_rooms(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("
 
 
 def resident() -> int:
-    """This process's resident bytes, without mapped files. It is read many times a second, so the file stays open."""
+    """Returns this process's resident bytes, without mapped files. It is polled often, so /proc's file stays open."""
     return _total(_RESIDENT, os.pread(_status_file(os.getpid()), 2**16, 0))
 
 
 def held_by_helpers(with_launcher: bool) -> int:
-    """The RAM of this process's children, such as wandb's, and of the launcher. Shared pages count once."""
+    """Returns the bytes held by child processes (wandb's, say) and optionally the launcher. Shared pages count once."""
     pids = [child.pid for child in psutil.Process().children(recursive=True)]
     if with_launcher and reports.supervised():
         pids.append(os.getppid())
-    # `resident` counts in full the pages that this process shares with forked workers, so their part is taken off.
+    # `resident` already counts all the pages shared with forked workers, so subtract the workers' part of those.
     shared = max(0, resident() - _proportional(os.getpid())) if pids else 0
     return max(0, sum(map(_proportional, pids)) - shared)
 
 
 def held_by_run() -> int:
-    """The bytes of this process, or under the launcher, of all the run's processes on this machine."""
+    """Returns the host RAM bytes of this process and its children or, under our launcher, of its whole process tree."""
     top = psutil.Process(os.getppid() if reports.supervised() else None)
     return sum(_proportional(process.pid) for process in (top, *top.children(recursive=True)))
 
 
 def _proportional(pid: int) -> int:
-    with suppress(OSError):  # it has just ended
+    with suppress(OSError):  # the process has just exited
         return _total(_PROPORTIONAL, Path(f"/proc/{pid}/smaps_rollup").read_bytes())
     return 0
 

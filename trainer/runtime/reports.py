@@ -1,6 +1,6 @@
-"""How ranks tell the launcher why they ended, so that a failure is shown once however many ranks meet it.
+"""Lets ranks tell the launcher why they ended, so that a failure is shown only once, however many ranks hit it.
 
-They write small files into a folder of the launcher's.
+Each rank writes small report files into a folder that the launcher provides.
 """
 
 import json
@@ -15,8 +15,8 @@ from typing import Any, NoReturn
 from trainer.core import terminal
 from trainer.core.errors import GpuOutOfMemory, TrainerError
 
-FOLDER = "TRAINER_REPORTS"  # the variable in which the launcher names that folder
-FAILED = "TRAINER_FAILED_SETTINGS"  # and the one in which it lists the settings that ran out of memory
+FOLDER = "TRAINER_REPORTS"  # the environment variable that holds the path of that folder
+FAILED = "TRAINER_FAILED_SETTINGS"  # the environment variable that lists the settings that ran out of memory
 OOM_RETRIES = 3
 STOPPED_AT_ONCE = "Stopped at once. Run the same command to go on from the last checkpoint."
 
@@ -32,7 +32,7 @@ def failed_settings() -> list[dict[str, Any]]:
 
 
 def exit_with(error: TrainerError) -> NoReturn:
-    """Ends this rank at once. A clean exit would wait for collectives that will never end."""
+    """Reports `error` and ends this rank at once, since a clean exit would wait on collectives that never finish."""
     settings = error.settings if isinstance(error, GpuOutOfMemory) else None
     report = {"time": time.monotonic(), "message": str(error), "status": error.status, "settings": settings}
     if not _post("failure", report):
@@ -51,7 +51,7 @@ def has_failure(folder: Path, rank: int) -> bool:
 
 
 def first_failure(folder: Path) -> TrainerError:
-    """The failure that was reported first. The later ones are its consequences."""
+    """Returns the failure that was reported first, since the later ones are usually its consequences."""
     reports = [json.loads(path.read_text()) for path in folder.glob("*.failure")]
     first = min(reports, key=lambda report: report["time"])
     if first["settings"]:
@@ -62,7 +62,7 @@ def first_failure(folder: Path) -> TrainerError:
 
 
 def unreported_end(folder: Path, rank: int, exit_code: int) -> TrainerError:
-    """The error for a rank that had no chance to report one."""
+    """Builds the error for a rank that died without reporting one, from its exit code or signal."""
     if exit_code > 0:
         return TrainerError(f"rank {rank} exited with status {exit_code}.")
     message, note = f"rank {rank} was killed by {signal.Signals(-exit_code).name}.", folder / f"{rank}.kill-message"
@@ -72,7 +72,7 @@ def unreported_end(folder: Path, rank: int, exit_code: int) -> TrainerError:
 
 
 def _post(kind: str, value: Any) -> bool:
-    """Writes a report atomically, since the rank may be killed. It fails with no launcher, or on a full disk."""
+    """Writes a report atomically, since the rank may be killed. Returns False with no launcher, or on a full disk."""
     if not supervised():
         return False
     draft = Path(os.environ[FOLDER], f"draft-{threading.get_native_id()}")

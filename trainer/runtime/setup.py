@@ -22,14 +22,14 @@ from trainer.runtime.group import WatchedGroup
 
 @contextmanager
 def planning() -> Iterator[None]:
-    """Surrounds `trainer.plan`."""
+    """The context for `trainer.plan`: turns hub code off, and restores the caller's process state afterwards."""
     with _as_guest(), libraries.without_hub_code():
         yield
 
 
 @contextmanager
 def joined(hardware: Hardware) -> Iterator[WatchedGroup]:
-    """Surrounds `trainer.fit`: this process takes its GPU and joins the other ranks."""
+    """The context for `trainer.fit`: this process selects its GPU and joins the other ranks' process group."""
     with _as_guest(), libraries.without_hub_code(), ExitStack() as undo:
         card = prepare_environment(hardware)
         require_gpus(card, 1)
@@ -43,7 +43,7 @@ def joined(hardware: Hardware) -> Iterator[WatchedGroup]:
 
 @contextmanager
 def as_planned(config: Config, plan: Plan, group: WatchedGroup) -> Iterator[None]:
-    """Sets up the GPU's arithmetic and the allocators as the plan assumes."""
+    """Sets up TF32 and the memory allocators as the plan assumes."""
     with ExitStack() as undo:
         if group.device.type == "cuda":
             undo.enter_context(_tf32(plan.precision == "bf16"))
@@ -56,16 +56,16 @@ def as_planned(config: Config, plan: Plan, group: WatchedGroup) -> Iterator[None
 
 
 def tune_process() -> None:
-    """Only the command calls this, since it cannot be undone. It must run before any arithmetic starts a thread."""
-    torch.set_flush_denormal(True)  # floats under 1e-38 count as zero: Intel's CPUs are slow on them
+    """Tunes denormals and malloc, before torch starts any thread. Only the CLI calls it, since it cannot be undone."""
+    torch.set_flush_denormal(True)  # floats under 1e-38 become zero, since Intel CPUs are slow on them
     allocator.keep_freed_memory()
 
 
 def prepare_environment(hardware: Hardware) -> Card:
-    """Finds the GPU to run on, and sets what the libraries read as they start. A value that the user set is kept."""
+    """Finds the GPU, and sets the environment variables that libraries read at startup, unless the user set them."""
     card = find_card(hardware)
-    defaults = {"DS_ACCELERATOR": "cuda" if card.is_gpu else "cpu"}  # or DeepSpeed takes any GPU that it finds
-    # oneDNN caches a compiled kernel for each shape, and every packed micro-batch has a new one.
+    defaults = {"DS_ACCELERATOR": "cuda" if card.is_gpu else "cpu"}  # or DeepSpeed would use any GPU that it finds
+    # Limit oneDNN's caches: it keeps a compiled kernel per shape, and every packed micro-batch has a new shape.
     defaults |= {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128", "LRU_CACHE_CAPACITY": "32"}
     if not card.peer_to_peer:
         defaults["NCCL_P2P_DISABLE"] = "1"
@@ -76,13 +76,13 @@ def prepare_environment(hardware: Hardware) -> Card:
 
 @contextmanager
 def _as_guest() -> Iterator[None]:
-    """`fit` and `plan` run in their caller's process, and leave it as they found it."""
+    """Restores the environment, loggers, threads and random state, as `fit` and `plan` run in the caller's process."""
     with environment({}), warnings.catch_warnings(), ExitStack() as undo:
         for logger in map(logging.getLogger, libraries.SILENCED_LOGGERS):
             undo.callback(setattr, logger, "disabled", logger.disabled)
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         undo.callback(sys.path.__setitem__, slice(None), list(sys.path))
-        if not torch.cuda.is_initialized():  # the GPUs have no random state yet, only the seed that they will take
+        if not torch.cuda.is_initialized():  # before CUDA starts there is no GPU random state to save, only a seed
             undo.callback(torch.cuda.manual_seed_all, torch.initial_seed())
         undo.enter_context(random_state_kept())
         libraries.quiet_libraries()
@@ -95,7 +95,7 @@ def _tf32(allowed: bool) -> Iterator[None]:
         torch.set_float32_matmul_precision("high" if products else "highest")
         torch.backends.cudnn.allow_tf32 = convolutions
 
-    # torch's older getters raise once anything has used these newer properties.
+    # Read the newer properties, since torch's older getters raise once any code has used the newer ones.
     before = torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
     allow(allowed, allowed)
     try:

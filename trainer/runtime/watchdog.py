@@ -17,12 +17,12 @@ from trainer.core.group import Watchdog
 from trainer.runtime import reports
 
 GRACE_SECONDS = 4  # the stalled rank has this long to report its own stack, before another rank reports it
-# Between two polls, about a second apart, a busy rank's `_effort` or `_received` grows by at least this much.
-BUSY_EFFORT, BUSY_BYTES = 0.1, 10**6  # the ranks' own messages take fewer bytes
+# A rank is busy if `_effort` or `_received` grows by more than this between two polls, about a second apart.
+BUSY_EFFORT, BUSY_BYTES = 0.1, 10**6  # BUSY_BYTES is above the traffic of the ranks' own messages
 
 
 class StallWatchdog(Watchdog):
-    """Ranks do the same things in the same order, so when none moves, the one that has done least is stuck."""
+    """Ends the run if no rank makes progress. All ranks do the same steps, so the one furthest behind is to blame."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout_s: float) -> None:
         self.store, self.rank, self.size, self.timeout_s = store, rank, size, timeout_s
@@ -40,7 +40,7 @@ class StallWatchdog(Watchdog):
 
     @contextmanager
     def long_task(self) -> Iterator[None]:
-        """Downloading, tokenizing and exporting may take any time, as long as the process is busy or data arrives."""
+        """Marks slow work, such as tokenizing or exporting, which never times out while it computes or downloads."""
         before, self._in_long_task = self._in_long_task, True
         try:
             yield
@@ -68,7 +68,7 @@ class StallWatchdog(Watchdog):
                     self._end_run(f"rank {stalled} stalled: nothing moved", place)
 
     def _polls(self) -> Iterator[int]:
-        """About once a second, the number of polls so far at which this rank was busy with a long task."""
+        """Yields, about once a second, how many polls so far found this rank busy with a long task or a download."""
         effort, received, busy_polls = _effort(), _received(), 0
         while not self._stopped.wait(min(1.0, self.timeout_s / 4)):
             works = _effort() - effort > BUSY_EFFORT
@@ -79,10 +79,10 @@ class StallWatchdog(Watchdog):
             yield busy_polls
 
     def _exchange(self, state: str) -> list[bytes]:
-        """Every rank's state. The store is on the first machine, and a call to one that is lost may never return."""
+        """Posts this rank's state and returns every rank's. A timer ends the run if the store's machine is lost."""
         lost = ("the first machine has not answered", f"Rank {self.rank} is at")
         alarm = threading.Timer(self.timeout_s + GRACE_SECONDS, self._end_run, lost)
-        alarm.start()  # it is a daemon thread, since this one is
+        alarm.start()  # the timer is a daemon thread, inherited from this one
         self.store.set(str(self.rank), state)
         keys = [str(rank) for rank in range(self.size)]
         states = [self.store.get(key) if self.store.check([key]) else b"0 0" for key in keys]
@@ -101,16 +101,16 @@ class StallWatchdog(Watchdog):
 
 
 def collectives_started() -> int:
-    """The count over all process groups. It shows progress where no Python runs, as in a backward pass."""
+    """Counts the collectives started in all groups. This shows progress even where no Python runs, as in backward."""
     groups: list[Any] = list(distributed_c10d._world.pg_map)
     return sum(group._get_sequence_number_for_group() for group in groups)
 
 
 def _effort() -> float:
-    """Grows by 1 with each second of CPU time, and with each megabyte written."""
+    """Returns a counter of this process's activity, which grows by 1 per CPU second and per megabyte written."""
     return time.process_time() + psutil.Process().io_counters().write_chars / 1e6
 
 
 def _received() -> int:
-    """The bytes that this machine has taken in from the network."""
+    """Returns the total bytes that this machine has received from the network."""
     return sum(counts.bytes_recv for name, counts in psutil.net_io_counters(pernic=True).items() if name != "lo")
