@@ -38,7 +38,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    # Imported on first use, so that --help and a misspelt key do not wait for torch.
+    # Each name is imported on first use, so that --help and the error for a misspelt key do not wait for torch.
     if name not in _HOMES:
         raise AttributeError(f"module 'trainer' has no attribute {name!r}")
     return getattr(import_module(f"trainer.{_HOMES[name]}"), name)

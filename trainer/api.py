@@ -27,7 +27,7 @@ from trainer.tasks.loading import Splits, load_task
 
 
 def plan(recipe: Recipe, task: Task | None = None, overrides: Overrides = ()) -> Plan:
-    """The settings, the memory and the time that `fit` would take. It loads no weights."""
+    """Returns the settings that `fit` would choose, with the predicted memory and time. It loads no weights."""
     config = load(recipe, overrides)
     with setup.planning():
         machine = limits.describe_machine(config)
@@ -37,8 +37,8 @@ def plan(recipe: Recipe, task: Task | None = None, overrides: Overrides = ()) ->
 def fit(recipe: Recipe, task: Task | None = None, overrides: Overrides = (), on_step: OnStep | None = None) -> Result:
     """Plans, trains, evaluates and exports in this process, which joins the other ranks if a launcher started it.
 
-    Called again with the same `output`, it resumes. `on_step(metrics)` runs on the first rank after each step, and
-    a true result finishes the run there.
+    Called again with the same `output`, it resumes. `on_step(metrics)` runs on the first rank after each step. If it
+    returns True, the run finishes at that step.
     """
     config = load(recipe, overrides)
     with setup.joined(config.hardware) as group, _letting_go_on_error(), ExitStack() as workers:
@@ -56,13 +56,13 @@ def fit(recipe: Recipe, task: Task | None = None, overrides: Overrides = (), on_
 
 
 def _run(config: Config, splits: Splits, folder: RunFolder, group: WatchedGroup, on_step: OnStep | None) -> None:
-    """The cheap checks come first, so that a mistake shows early. `cleanup` undoes each stage, in reverse order."""
+    """Plans, checks, trains and exports. Cheap checks come first, and `cleanup` undoes the stages in reverse order."""
     task, train = splits.task, config.train
     with ExitStack() as cleanup:
         # The plan, before any weight is loaded.
         plan = group.on_first_rank(lambda: plan_for_run(config, splits, group))
 
-        # The data. One rank of each machine goes first, and fills the caches.
+        # The data. One rank on each machine goes first, and fills the dataset caches for the others.
         with group.main_process_first():
             checks.require_usable_data(train, splits)
             model_changed = task.adapt_to_data(splits.training.known_rows)
@@ -74,7 +74,7 @@ def _run(config: Config, splits: Splits, folder: RunFolder, group: WatchedGroup,
         loader = BatchLoader(training, train, group, plan)
         eval_loader = BatchLoader(evaluation, train, group, plan) if evaluation else None
 
-        # The model, in the plan's engine.
+        # The model, wrapped in the engine that the plan chose.
         cleanup.enter_context(setup.as_planned(config, plan, group))
         memory = cleanup.enter_context(closing(MemoryMonitor(plan, group)))
         with memory.phase("loading"):
@@ -87,11 +87,11 @@ def _run(config: Config, splits: Splits, folder: RunFolder, group: WatchedGroup,
             engine = start_engine(fused_objective(task, model, plan, group.device), train, group, plan.deepspeed)
             cleanup.callback(engine.close)
 
-        # The last checkpoint, if there is one, and a trial of the loss.
+        # The last checkpoint, if there is one, and a test of the loss on a few rows.
         run = Training(folder, engine, loader, memory, on_step)
         run.load_checkpoint()
         cleanup.enter_context(run.catching_signals())
-        memory.reset_peaks()  # so that the first step does not report those of loading
+        memory.reset_peaks()  # so that the first step does not report the peaks of loading
         group.watchdog.training = True
         checks.try_loss(config, engine, loader, eval_loader, memory.phase)
         initial = {} if folder.start.done else evaluate(engine, eval_loader, memory.phase, "eval/initial_")
@@ -111,7 +111,7 @@ def _task(config: Config, task: Task | None) -> Task:
 
 @contextmanager
 def _letting_go_on_error() -> Iterator[None]:
-    """Clears an error's local variables. A notebook keeps the last traceback, and so would keep the model too."""
+    """Clears the local variables in an error's traceback, since a notebook keeps it and would keep the model alive."""
     try:
         yield
     except (TrainerError, KeyboardInterrupt) as error:

@@ -22,16 +22,16 @@ from trainer.core.torch_utils import seed_everything
 from trainer.engines.any_optimizer import traits
 from trainer.tasks.loading import Splits
 
-MAX_SKIPPED = 20  # fp16 steps in a row; by then the loss scale is as low as it usefully goes
+MAX_SKIPPED = 20  # stop after this many fp16 steps are skipped in a row; lowering the loss scale further will not help
 PENALTY = "Multiply a penalty on the weights by the batch's number of rows or targets, or use train.weight_decay."
 
-PARTS = 4  # the loss is tried on this many small groups of rows, alone and in pairs
-NOISY_TRIALS = (16, 32, 64, 128, 256)  # a loss with noise in it is judged after each of these counts
+PARTS = 4  # the test for a summed loss uses this many small groups of rows, alone and in pairs
+NOISY_TRIALS = (16, 32, 64, 128, 256)  # a stochastic loss is judged after each of these numbers of trials
 
 Verdict = Literal["sum", "mean", "interacts"]
 LossOf = Callable[[list[Any]], float]
 
-ROWS_IN_MEMORY, LAZY_ROWS = 20_000, 16  # how many rows of each split are compared, to find shared ones
+ROWS_IN_MEMORY, LAZY_ROWS = 20_000, 16  # the most rows of each split to compare when looking for train/eval overlap
 SAMPLED_ROWS = 2**22  # the most rows to draw from a sampler, which may be endless
 
 
@@ -41,7 +41,7 @@ def require_usable_data(train: TrainKeys, splits: Splits) -> None:
     if splits.evaluation is None and (train.patience or train.export == "best"):
         key = "train.patience" if train.patience else "train.export=best"
         raise BadInput(f"{key} needs rows to evaluate on, and there are none. Set data.eval.")
-    learning_rates(splits.task, train, steps)  # and likewise a scheduler
+    learning_rates(splits.task, train, steps)  # called only to refuse a scheduler that cannot be used
     warnings = []
     if splits.training.is_streamed and train.shuffle:
         warnings.append("train.shuffle is not used: a stream is read in its own order. Set it to false.")
@@ -76,7 +76,7 @@ def _loader_warnings(split: Split, train: TrainKeys) -> list[str]:
 
 
 def _unused_options(loader: DataLoader[Any], train: TrainKeys) -> list[str]:
-    """The loader's options that a run does not follow, to warn of."""
+    """Lists the DataLoader's options that are set but that a run ignores."""
     batches: Any = loader.batch_sampler
     own_batches = type(batches) is not BatchSampler
     found = {
@@ -97,9 +97,9 @@ def _unused_options(loader: DataLoader[Any], train: TrainKeys) -> list[str]:
 def try_loss(
     config: Config, engine: Engine, loader: BatchLoader, eval_loader: BatchLoader | None, phase: Phase
 ) -> None:
-    """Takes the loss of a few rows of each split, so that a fault in either shows before the run folder is touched."""
+    """Runs the loss on a few rows of each split, to catch a crash or a mean loss before the run folder is written."""
     task = loader.task
-    width = 2 if task.rows_interact and config.train.batch_size >= 4 else 1  # such a loss may be undefined for one row
+    width = 2 if task.rows_interact and config.train.batch_size >= 4 else 1  # rows per part: a contrastive loss needs 2
 
     def forward(split: Split, rows: list[Any]) -> dict[str, Any]:
         with evaluating(engine.model), phase("evaluation"), torch.compiler.set_stance("force_eager"):
@@ -116,7 +116,7 @@ def try_loss(
 
     rows = _smallest_rows(loader, PARTS * width)
     parts = [rows[start : start + width] for start in range(0, len(rows), width)]
-    # Rounding may explain a relative error and, in a loss near zero, an absolute one for each target.
+    # Allow a relative rounding error and, for a loss near zero, an absolute error per target.
     relative, per_target = (1e-3, 1e-5) if engine.settings.precision == "fp32" else (0.05, 1e-2)
     counts = loader.target_counts
     fewest_targets = float(counts[counts > 0].min(initial=counts.max()))
@@ -132,7 +132,7 @@ def try_loss(
 
 
 def _check_interacting_rows(config: Config, loader: BatchLoader) -> None:
-    """Warns or refuses if a step is split, since rows can interact only within one micro-batch."""
+    """Warns or refuses if a step is split over micro-batches or GPUs, since rows interact only within a micro-batch."""
     ranks, micro_batch = loader.group.size, loader.settings.micro_batch
     step_rows = min(config.train.batch_size, loader.split.epoch_rows or config.train.batch_size)
     rank_rows = math.ceil(step_rows / ranks)
@@ -185,7 +185,7 @@ def require_finite(engine: Engine, metrics: dict[str, Any], first_epoch_steps: i
 
 
 def _require_gradients(engine: Engine, step: int, first_epoch_steps: int) -> None:
-    """A step with no targets has a constant loss, but a whole epoch of them is a fault of the task."""
+    """Refuses the task if no parameter gets a gradient in a whole epoch. After one step it only warns."""
     if not engine.updates or any(engine.missed[name] < engine.updates for name in engine.trainable):
         return
     cause = "Its rows have no targets, or Task.loss cuts the graph, as .item(), .detach() and torch.no_grad() do."
@@ -196,7 +196,7 @@ def _require_gradients(engine: Engine, step: int, first_epoch_steps: int) -> Non
 
 
 def _smallest_rows(loader: BatchLoader, count: int) -> list[Any]:
-    """The `count` smallest rows, preferring those that have targets."""
+    """Returns the `count` smallest rows, preferring those that have targets."""
     order = np.lexsort((loader.sizes, loader.target_counts == 0))
     return [read_row(loader.split.known_rows, int(index)) for index in order[:count]]
 
@@ -204,7 +204,7 @@ def _smallest_rows(loader: BatchLoader, count: int) -> list[Any]:
 def judge_additivity(loss_of: LossOf, parts: Sequence[list[Any]], tolerance: float, floor: float = 0.0) -> Verdict:
     """Tests whether the loss of two parts together is the sum of their losses. Each part is a list of rows.
 
-    Rounding may explain a relative error of `tolerance`, or an absolute error of `floor`.
+    The two may differ by a relative error of `tolerance` or an absolute error of `floor`, to allow for rounding.
     """
 
     def trial(number: int) -> list[float]:
@@ -213,7 +213,7 @@ def judge_additivity(loss_of: LossOf, parts: Sequence[list[Any]], tolerance: flo
 
     seed_everything(0)
     repeats = [loss_of(parts[0] + parts[-1]) for _ in range(3)]
-    is_noisy = max(repeats) - min(repeats) > tolerance / 10 * abs(repeats[0])  # as a diffusion model's loss is
+    is_noisy = max(repeats) - min(repeats) > tolerance / 10 * abs(repeats[0])  # stochastic, like a diffusion loss
     if is_noisy:
         return _judge_noisy(trial)
 
@@ -229,19 +229,19 @@ def judge_additivity(loss_of: LossOf, parts: Sequence[list[Any]], tolerance: flo
             verdicts.append("mean")
         else:
             verdicts.append("sum" if abs(both - one - other) <= floor else "interacts")
-    if 2 * verdicts.count("sum") >= len(verdicts):  # one pair may agree by chance, or differ by rounding
+    if 2 * verdicts.count("sum") >= len(verdicts):  # a majority vote, since one pair of parts may mislead
         return "sum"
     return "interacts" if "interacts" in verdicts else "mean"
 
 
 def _judge_noisy(trial: Callable[[int], list[float]]) -> Verdict:
-    """Compares distributions. The loss of both parts matches the sum of their losses or, for a mean, half of it."""
+    """Judges a stochastic loss: over many trials, is loss(a + b) distributed like loss(a) + loss(b), or half of it?"""
     trials: list[list[float]] = []
     for count in NOISY_TRIALS:
         trials += [trial(number) for number in range(len(trials), count)]
         one, other, both = np.array(trials).T
         from_sum, from_mean = _distance(both, one + other), _distance(both, (one + other) / 2)
-        if from_sum > 4.5:  # by chance, once in 100,000 times
+        if from_sum > 4.5:  # a summed loss exceeds this z-score about once in 100,000 times
             return "mean" if from_mean < 3 else "interacts"
         if from_sum < 1 and from_mean > 2.5:
             break
@@ -249,7 +249,7 @@ def _judge_noisy(trial: Callable[[int], list[float]]) -> Verdict:
 
 
 def _distance(first: np.ndarray, second: np.ndarray) -> float:
-    """The Mann-Whitney test of two samples of one size: how far apart they lie, in standard deviations."""
+    """Returns the absolute z-score of the Mann-Whitney U test on two samples of equal size."""
     count = len(first)
     wins = np.sign(first[:, None] - second[None, :]).sum() / 2
     return abs(wins) / math.sqrt(count * count * (2 * count + 1) / 12)
@@ -278,21 +278,21 @@ def warn_of_shared_rows(train: Split, evaluation: Split) -> None:
 
 
 def _indices(split: Split) -> np.ndarray:
-    """The indices of the rows that the split uses. Both splits may be samplers over one dataset."""
+    """Returns the indices of the rows that the split uses, since both splits may be samplers over one dataset."""
     if split.sampler is None:
         return np.arange(len(split.known_rows))
     return next(split.draws(0, SAMPLED_ROWS, shuffle=False)).indices
 
 
 def _keys(split: Split, indices: np.ndarray) -> tuple[np.ndarray, bool]:
-    """A hash for each row that is compared, and whether that covers all the rows."""
+    """Returns hashes of the rows at `indices`, or of a sample of them, and whether they cover the whole split."""
     rows = split.known_rows
     is_whole = not split.is_streamed or len(rows) < STREAM_BLOCK
     if (keys := split.task.row_keys(rows)) is not None:
         return np.fromiter((hash(keys[index]) for index in indices), np.int64), is_whole
     source, _ = _under_subsets(rows, indices)
     in_memory = content.is_in_memory(source) or type(source) is TensorDataset
-    # Sample rows in memory evenly. A lazy dataset is slow, and its first rows suffice to show one split used twice.
+    # Sample in-memory rows evenly. A lazy dataset is slow, so read only its first rows: enough to spot a reused split.
     taken = indices[:: len(indices) // ROWS_IN_MEMORY + 1] if in_memory else indices[:LAZY_ROWS]
     hashes = []
     for index in taken.tolist():
@@ -303,7 +303,7 @@ def _keys(split: Split, indices: np.ndarray) -> tuple[np.ndarray, bool]:
 
 
 def _under_subsets(rows: Any, indices: np.ndarray) -> tuple[object, np.ndarray]:
-    """The dataset that holds the rows, and their places in it."""
+    """Unwraps any `Subset`s, and returns the underlying dataset with `indices` mapped into it."""
     while isinstance(rows, Subset):
         rows, indices = rows.dataset, np.asarray(rows.indices)[indices]
     return rows, indices

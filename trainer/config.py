@@ -1,4 +1,4 @@
-"""The keys of a recipe. Most of the `train` keys are in core/config.py, and each task has its `model` and `data`."""
+"""A recipe's keys. Most `train` keys are in core/config.py, and each task defines its own `model` and `data` keys."""
 
 from typing import Annotated, Any, Literal
 
@@ -9,11 +9,11 @@ from trainer.utils.schema import Auto, Section, Size
 
 
 class TrainKeys(Train):
-    """The recipe's `train` keys: the loop's own, and those by which `fit` stops early and picks the step to export."""
+    """The recipe's `train` keys: those of the loop, plus those for early stopping and choosing the step to export."""
 
-    monitor: Annotated[str, Field(min_length=1)] = "eval/loss"  # the metric that `patience` and `export: best` go by
+    monitor: Annotated[str, Field(min_length=1)] = "eval/loss"  # the metric for `patience` and `export: best`
     monitor_mode: Word[Literal["min", "max"]] = "min"
-    patience: Positive | None = None  # evaluations without a new best, after which the run finishes
+    patience: Positive | None = None  # stop early after this many evaluations without a new best
     export: Word[Literal["last", "best"]] = "last"
 
     @model_validator(mode="after")
@@ -25,31 +25,31 @@ class TrainKeys(Train):
 
 
 class Hardware(Section):
-    """None stands for `auto`: detected."""
+    """The recipe's `hardware` keys. None stands for `auto`, which means that the value is detected."""
 
     card: Auto[str] = None
-    count: Auto[Positive] = None  # GPUs over all machines; with `card: cpu`, processes
+    count: Auto[Positive] = None  # GPUs over all machines; with `card: cpu`, the number of processes
     machines: Auto[Positive] = None
     device_gib: Auto[Size] = None
-    host_gib: Auto[Size] = None  # of each machine
+    host_gib: Auto[Size] = None  # host RAM in each machine
     disk_gib: Auto[Size] = None
-    workers: Auto[Count] = None  # processes of each rank that make a split's batches; auto is the task's own number
+    workers: Auto[Count] = None  # data-loading processes per rank and split; auto uses the task's own number
     timeout_s: Size = 600
 
 
 class PlanConfig(Section):
-    """The recipe's `plan`. None stands for `auto`: the planner chooses."""
+    """The recipe's `plan` keys. None stands for `auto`, which means that the planner chooses."""
 
-    engine: Auto[Word[str]] = None  # planner/layouts.py checks these three
+    engine: Auto[Word[str]] = None  # planner/layouts.py validates engine, zero_stage and offload together
     zero_stage: Auto[Annotated[Count, Field(le=3)]] = None
     offload: Auto[Word[Offload]] = None
     pin_memory: Auto[bool] = None
     precision: Auto[Word[Precision]] = None
     checkpointing: Auto[bool] = None
     micro_batch: Auto[Positive] = None
-    half_weights: Auto[bool] = None  # 16-bit weights and gradients beside exact fp32 masters
+    half_weights: Auto[bool] = None  # 16-bit weights and gradients, with fp32 master weights
     paged_share: Auto[Annotated[Amount, Field(le=1)]] = None  # the fraction of optimizer state in host RAM
-    offload_activations: Auto[bool] = None  # the inputs of checkpointed blocks wait in host RAM
+    offload_activations: Auto[bool] = None  # activation checkpointing keeps its blocks' inputs in host RAM
     compile: Auto[bool] = None
     force: bool = False  # run even when the plan does not fit
 
@@ -65,14 +65,14 @@ class PlanConfig(Section):
         return self
 
     def fixed(self) -> dict[str, Any]:
-        """The choices that the user took from the planner."""
+        """Returns the keys that the user has set, which the planner must not change."""
         return self.model_dump(exclude={"compile", "force"}, exclude_none=True)
 
 
 class Wandb(Section):
     project: str = "lean-trainer"
     entity: str | None = None
-    name: str | None = None  # default: the run folder's
+    name: str | None = None  # default: the run folder's name
     mode: Word[Literal["auto", "online", "offline", "disabled"]] = "auto"
 
 
@@ -86,5 +86,5 @@ class Config(Section):
     deepspeed: dict[str, Any] = Field(default_factory=dict)
     wandb: Wandb = Wandb()
     output: Annotated[str, Field(min_length=1)]
-    overwrite: bool = False  # start afresh in a run folder of ours
+    overwrite: bool = False  # replace the run that `output` already holds
     resume_from: Annotated[str, Field(min_length=1)] | None = None  # another run's folder, or one of its checkpoints

@@ -1,4 +1,4 @@
-"""A recipe and its overrides -> a checked Config."""
+"""Loads a recipe, applies its overrides, and validates the result as a Config."""
 
 import glob
 import json
@@ -20,7 +20,7 @@ from trainer.utils.schema import flatten, merge
 Recipe = str | os.PathLike[str] | Mapping[str, Any] | Config
 Overrides = Sequence[str] | Mapping[str, Any]
 
-SOURCE_KEYS = {"data.train", "data.eval"}  # a path, a mapping with a path, or a list of those
+SOURCE_KEYS = {"data.train", "data.eval"}  # each holds a path, a mapping with a path, or a list of those
 # The keys that may hold a path. In a recipe it is relative to the recipe's folder.
 PATH_KEYS = {
     "task", "train.optimizer", "hardware.card", "deepspeed", "resume_from",
@@ -35,7 +35,7 @@ TEXT_KEYS = {
 
 
 def load(recipe: Recipe, overrides: Overrides = ()) -> Config:
-    """`recipe` is a YAML file, a shipped recipe's name or a mapping; `overrides`, `key=value` texts or a mapping."""
+    """Loads a YAML file, a shipped recipe or a mapping, and applies `overrides`: `key=value` strings or a mapping."""
     if isinstance(recipe, Config):
         recipe = recipe.model_dump(exclude_unset=True)
     if isinstance(recipe, Mapping):
@@ -54,7 +54,7 @@ def load(recipe: Recipe, overrides: Overrides = ()) -> Config:
 
 
 def resolved(config: Config) -> dict[str, Any]:
-    """Every key with its value, as a recipe that is safe to store and to send."""
+    """Returns the config as a plain recipe, with defaults filled in and secrets masked, to store or send to wandb."""
     values = config.model_dump()
     for section in ("hardware", "plan"):
         values[section] = {key: "auto" if value is None else value for key, value in values[section].items()}
@@ -89,7 +89,7 @@ def _parse_override(override: str) -> dict[str, Any]:
 
 
 def _overridden(values: dict[str, Any], override: Mapping[str, Any]) -> dict[str, Any]:
-    """`data.train={path: b}` replaces the recipe's source, and `data.train.split=test` changes one of its keys."""
+    """Applies an override. `data.train={path: b}` replaces the source, but `data.train.split=test` edits one key."""
     data = values.get("data", {})
     for split in ("train", "eval") if isinstance(data, dict) else ():
         for typed, value in override.items():
@@ -105,7 +105,7 @@ def _overridden(values: dict[str, Any], override: Mapping[str, Any]) -> dict[str
 
 
 def _nested(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """Turns a dotted key into mappings inside each other, and puts our own keys in lower case."""
+    """Expands dotted keys into nested dicts, and lower-cases the trainer's own keys."""
     if re.match(r"(model|data)\..", prefix):  # the value of a task's key stays as it was written
         return dict(values)
     nested: dict[str, Any] = {}
@@ -113,12 +113,12 @@ def _nested(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
         key, *inner = str(typed).strip().split(".")
         for name in reversed(inner):
             value = {name: value}
-        if prefix in ("", "train.", "hardware.", "plan.", "wandb."):  # not those of DeepSpeed, an optimizer or a task
+        if prefix in ("", "train.", "hardware.", "plan.", "wandb."):  # other sections' keys are case-sensitive
             key = key.lower()
         if value is None and not prefix:
             if key != "deepspeed":
                 continue  # a section with every line commented out
-            value = {}  # which clears the recipe's
+            value = {}  # `deepspeed=null` clears the recipe's DeepSpeed config
         if isinstance(value, Mapping):
             value = _nested(value, f"{prefix}{key}.")
         if twice := flatten(nested).keys() & flatten({key: value}).keys():
@@ -128,7 +128,7 @@ def _nested(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _with_paths(value: Any, folder: Path, key: str = "") -> Any:
-    """`value`, with each path in it made absolute from `folder`."""
+    """Returns `value` with each path in it made absolute. A relative path is resolved against `folder`."""
     if isinstance(value, Mapping):
         return {name: _with_paths(inner, folder, f"{key}.{name}".lstrip(".").lower()) for name, inner in value.items()}
     if isinstance(value, str | os.PathLike):
@@ -138,14 +138,14 @@ def _with_paths(value: Any, folder: Path, key: str = "") -> Any:
     sources = []
     for source in value:
         located = _with_paths(source, folder, key)
-        # A user's own task may list other text than paths.
+        # A user's task may list strings that are not paths. Those stay as they are.
         is_other_text = isinstance(source, str) and not (matches(located) or text_suffix(Path(located)))
         sources.append(source if is_other_text else located)
     return sources
 
 
 def _locate(key: str, value: str, folder: Path) -> str:
-    """`value` as an absolute path, if it names an input on this machine."""
+    """Returns `value` as an absolute path if it names a local input, and otherwise unchanged."""
     if key in ("task", "train.optimizer"):
         file, _, name = value.rpartition(":")
         return f"{folder / file}:{name}" if file.endswith(".py") else value
@@ -156,7 +156,7 @@ def _locate(key: str, value: str, folder: Path) -> str:
         return value
     path = folder / Path(value).expanduser()
     if not path.exists():
-        if key == "resume_from" or is_hub_id(value):  # a run may also be relative to the working directory
+        if key == "resume_from" or is_hub_id(value):  # resume_from may be relative to the working directory
             return value
         if glob.has_magic(value):
             return str(Path(glob.escape(str(folder))) / Path(value).expanduser())
@@ -164,7 +164,7 @@ def _locate(key: str, value: str, folder: Path) -> str:
 
 
 def _task_keys(config: Config) -> dict[str, Any]:
-    """For a built-in task, its name and its `model` and `data`, checked and with their defaults."""
+    """Returns a built-in task's name and validated `model` and `data` keys, with defaults; {} for any other task."""
     if config.task is None or ":" in config.task:
         return {}
     name = config.task.lower()

@@ -34,9 +34,9 @@ STYLES = {"error": "bold red", "warning": "yellow", "note": "dim"}
 
 
 def main() -> NoReturn:
-    # Huge pages make fresh memory cheaper to touch. torch reads this at its first allocation.
+    # Huge pages make the first touch of new memory faster. torch reads this variable at its first allocation.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    # torch 2.13 would send some products to Triton, which needs a C compiler.
+    # Otherwise torch 2.13 runs some matrix products through Triton, which needs a C compiler.
     os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # for a locale that lacks a character
     libraries.quiet_libraries()
@@ -61,10 +61,10 @@ def main() -> NoReturn:
 
 
 def _another_rank_prints(error: TrainerError) -> bool:
-    """Under torchrun or srun, every rank finds the same mistake in the recipe. Only one on each machine prints it."""
+    """Whether to stay silent because another rank prints this error. Under torchrun or srun, all ranks may raise it."""
     local_rank = os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0"))
     dist = sys.modules.get("torch.distributed")
-    has_joined = dist is not None and dist.is_initialized()  # from then on, an error may be on one rank only
+    has_joined = dist is not None and dist.is_initialized()  # once ranks have joined, an error may be this rank's alone
     return error.relayed or (isinstance(error, BadInput) and local_rank != "0" and not has_joined)
 
 
@@ -90,7 +90,7 @@ def _train(arguments: list[str]) -> int:
     if built_in := BUILT_IN.get(require_task(config)):
         built_in.data.parse(config.data).check_sources()
         libraries.quiet_model_libraries()
-    gc.disable()  # collections would take a quarter of the time that the imports take
+    gc.disable()  # garbage collection would take a quarter of the import time
     from trainer.cli import launcher
     from trainer.runtime import group, setup
 
@@ -103,7 +103,7 @@ def _train(arguments: list[str]) -> int:
 
     if built_in:
         find_task(config)  # import the task now, so that gc.freeze covers it
-    gc.freeze()  # what has been imported is never garbage
+    gc.freeze()  # imported objects live forever, so later collections can skip them
     gc.enable()
     fit(config)
     return 0
@@ -112,7 +112,7 @@ def _train(arguments: list[str]) -> int:
 def _plan(arguments: list[str]) -> int:
     options = _parse_with_recipe(_parser("plan"), arguments)
     config = recipe.load(options.recipe, options.overrides)
-    gc.disable()  # a plan is short and makes little garbage, but collections would take a quarter of its time
+    gc.disable()  # planning is short and makes little garbage, but collecting it would take a quarter of the time
     with redirect_stdout(sys.stderr):
         from trainer import api
         from trainer.planner.plan import refusal, show_plan
@@ -140,7 +140,7 @@ def _data(arguments: list[str]) -> int:
 
 
 def predict(arguments: list[str]) -> int:
-    # Whatever argparse does not know is an input, so that a prompt may start with a dash. -h would catch "-hello".
+    # Unknown arguments are inputs, so that a prompt may start with a dash. There is no -h, as it would match "-hello".
     parser = _parser("predict", usage="%(prog)s RUN INPUT... [options]", add_help=False)
     parser.add_argument("--help", action="help", help="show this help message and exit")
     parser.add_argument("--max-tokens", type=int, default=Options.max_tokens, metavar="N", help="of an answer")
@@ -216,7 +216,7 @@ def _test(arguments: list[str]) -> NoReturn:
 
 
 def _parser(command: str, **options: Any) -> argparse.ArgumentParser:
-    """Not a subparser, since those take no key=value after an option."""
+    """Makes a command's parser. It is not a subparser, since those cannot take key=value after an option."""
     parser = argparse.ArgumentParser(f"lean-trainer {command}", allow_abbrev=False, **options)
     parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
     return parser
@@ -232,7 +232,7 @@ def _parse_with_recipe(parser: argparse.ArgumentParser, arguments: list[str]) ->
 
 
 def _flag_hint(flag: str) -> str:
-    """The error for another trainer's flag, such as --lr or --learning-rate. It names our key."""
+    """Returns the error for an unknown flag, such as --lr or --learning-rate, naming the recipe key to set instead."""
     name = flag.lstrip("-").replace("-", "_").lower()
     name = {"model": "model.name", "data": "data.train", "num_workers": "hardware.workers"}.get(name, name)
     keys = list(flatten(Config(output="any").model_dump(exclude={"model", "data"})))

@@ -19,7 +19,7 @@ if TYPE_CHECKING:  # so that a mistake in the recipe is reported before torch's 
     from trainer.tasks.loading import Splits
 
 SHOWN_ROWS = 20
-STREAMED_ROWS = 1000  # the rows of a stream that its histogram is made from
+STREAMED_ROWS = 1000  # a stream's length histogram is made from this many of its first rows
 BAR_WIDTH = 40
 
 
@@ -98,7 +98,7 @@ def _show_row(split: "Split", text: Any, rows: Any, index: int) -> Any:
 
 
 def _show_lengths(split: "Split", text: Any, rows: Any) -> None:
-    """A histogram, in bins that double."""
+    """Prints the split's token counts, and a histogram of its row lengths in power-of-two bins."""
     lengths, targets = text.row_sizes(rows), text.loss_terms(rows)
     heading = (
         f"\n{'The start of ' if split.is_streamed else ''}data.{split.name}: {terminal.counted(len(rows), 'rows')} of "

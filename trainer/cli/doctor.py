@@ -24,7 +24,7 @@ def check_machine() -> list[Finding]:
 
 
 def has_kernels(architectures: list[str], capability: tuple[int, int]) -> bool:
-    """A binary runs on later GPUs of its own generation, and PTX on any later GPU."""
+    """Whether torch's build runs on this GPU: sm_XY needs the same major version, but PTX runs on any later GPU."""
     built = [(kind, divmod(int(number.rstrip("af")), 10)) for kind, number in (a.split("_") for a in architectures)]
     return any(level <= capability and (kind == "compute" or level[0] == capability[0]) for kind, level in built)
 
@@ -85,7 +85,7 @@ def _pinning() -> Iterator[Finding]:
         yield Finding("note", "pinning", "With no GPU, nothing is pinned.")
         return
     try:
-        torch.empty(2**24, dtype=torch.uint8, pin_memory=True)  # small: a large probe can itself take the machine down
+        torch.empty(2**24, dtype=torch.uint8, pin_memory=True)  # only 16 MiB: pinning a lot can crash the machine
         yield Finding("note", "pinning", "16 MiB could be pinned. If more cannot, a run goes on unpinned.")
     except RuntimeError as error:
         yield Finding("warning", "pinning", f"It fails: {first_line(error)}.", "Set plan.pin_memory=false.")
@@ -115,7 +115,7 @@ def _all_reduce() -> Iterator[Finding]:
 def _wandb() -> Iterator[Finding]:
     try:
         from trainer.monitor.wandb import logged_in, own_mode
-    except ModuleNotFoundError:  # a fork may delete it
+    except ModuleNotFoundError:  # a fork may have deleted monitor/wandb.py, or wandb itself
         return
     if (mode := own_mode()) in ("offline", "dryrun", "disabled"):
         yield Finding("note", "wandb", f"Its own settings say {mode}.", "To log online, set wandb.mode=online.")

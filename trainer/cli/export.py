@@ -1,4 +1,4 @@
-"""A model from a run folder: the one that the run exported or, by the command `export`, that of any checkpoint."""
+"""The command `export`, which writes a model from any kept checkpoint, and finding a run's model for `predict`."""
 
 import argparse
 import fcntl
@@ -46,7 +46,7 @@ def main(arguments: list[str]) -> int:
 
 
 def model_in(run: Path) -> Path:
-    """The export to predict with. `run` is a run folder, or an export itself."""
+    """Returns the model folder that `predict` loads. `run` is a run folder, or an export itself."""
     if not run.is_dir():
         raise BadInput(f"{run} is not a folder. Name a run's `output`, or a folder that `export` wrote.")
     if not (run / "run.json").exists():
@@ -72,7 +72,7 @@ def _read_record(run: Path) -> dict[str, Any]:
 
 
 def _find_step(run: Path, step: int | None, prefers_checkpoint: bool) -> tuple[int, Path]:
-    """The step to export, and its folder: the run's export or a checkpoint."""
+    """Returns the step to export, and the folder that holds it: the run's own export or a checkpoint."""
     record = _read_record(run)
     from trainer.core import checkpoint
 
@@ -110,7 +110,7 @@ def _from_checkpoint(run: Path, checkpoint: Path, overrides: list[str], folder: 
         seed_everything(config.train.seed)
         splits = Splits(load_task(config), config.train.seed)
         splits.task.recall(record.get("notes", {}))
-        # A built-in task has stored what it learnt from its data. Any other must read the data first, as in the run.
+        # A built-in task's notes hold what it needs from the data, such as class names. Other tasks must reread it.
         if not (config.task in BUILT_IN and record.get("notes")):
             _read_data(splits, record)
         seed_everything(config.train.seed)
@@ -121,19 +121,19 @@ def _read_data(splits: Any, record: dict[str, Any]) -> None:
     learnt = "what the task takes from it, such as class names or stop tokens"
     try:
         rows = splits.fingerprints["data.train"]
-        if "source" in record and rows != record["identity"]["data.train"]:  # older records have other digests
+        if "source" in record and rows != record["identity"]["data.train"]:  # earlier releases hashed differently
             terminal.warn(f"data.train holds other rows than in the run. Check {learnt}.")
     except (BadInput, OSError) as error:
         terminal.warn(f"{first_line(error)}\nThe export may lack {learnt}. If the data moved, add data.train=PATH.")
 
 
 def _started_in(run: Path, output: str) -> Path:
-    """The directory that the run started in, worked out from a relative `output`. A task may read files there."""
+    """Infers the run's working directory from a relative `output`, since a task may open files by relative path."""
     return next((parent for parent in run.parents if run.relative_to(parent) == Path(output)), Path.cwd())
 
 
 def _merged(model: Path, folder: Path, trust_remote_code: bool) -> Path:
-    """Merges an adapter into its base, in `folder`. Any other model is returned as it is."""
+    """Merges a LoRA adapter into its base model in `folder`, and returns that. Without an adapter, returns `model`."""
     if not (model / "adapter_config.json").exists():
         terminal.warn("--merge is not used: the run trained no adapter.")
         return model
@@ -147,8 +147,8 @@ def _merged(model: Path, folder: Path, trust_remote_code: bool) -> Path:
 
 @contextmanager
 def _scratch_in(out: Path) -> Iterator[Path]:
-    """A place to work in, inside `out`, so that the finished files only have to be renamed."""
-    is_new, scratch = not out.exists(), out / ".unfinished"  # an export that was killed leaves it behind
+    """Yields a locked scratch folder inside `out`, so that the finished files only have to be renamed."""
+    is_new, scratch = not out.exists(), out / ".unfinished"  # a killed export may have left this folder behind
     others = [out] if out.is_file() else sorted(set(out.glob("*")) - {scratch})
     if others:
         raise BadInput(f"{others[0]} exists, and an export overwrites nothing. Name a new or empty folder.")

@@ -1,4 +1,4 @@
-"""Starts one process for each GPU, and tries again where a leaner plan or another link can help.
+"""Starts one process per GPU. It retries with a leaner plan after an OOM, or with NCCL peer-to-peer off after a hang.
 
 It does not use torchrun, which cannot tell the rank that failed first from those that only lost contact with it.
 """
@@ -53,7 +53,7 @@ def launch(config: Config, arguments: list[str]) -> int:
 
 
 def start_ranks(count: int, arguments: list[str]) -> None:
-    """Runs Python with `arguments` as `count` ranks, and again with peer-to-peer off if they cannot talk."""
+    """Runs Python with `arguments` as `count` ranks. If they cannot communicate, retries with peer-to-peer off."""
     try:
         _run(count, arguments)
     except TrainerError as error:
@@ -68,15 +68,15 @@ def start_ranks(count: int, arguments: list[str]) -> None:
 
 
 def end_with_launcher() -> None:
-    """In a rank: has the kernel kill this process when the launcher dies, however it dies."""
+    """Called in a rank, it asks the kernel to kill this process when the launcher dies, even by SIGKILL."""
     if reports.supervised():
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-        if str(os.getppid()) != os.environ["TRAINER_LAUNCHER"]:  # it died while this rank was starting
+        if str(os.getppid()) != os.environ["TRAINER_LAUNCHER"]:  # the launcher died before the prctl call
             os._exit(1)
 
 
 def _run(count: int, arguments: list[str]) -> None:
-    # The ranks find each other through this store. It would listen on every interface, unless it is handed a socket.
+    # The ranks rendezvous at this store. It gets a loopback socket, or it would listen on every network interface.
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     store = TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
@@ -92,7 +92,7 @@ def _run(count: int, arguments: list[str]) -> None:
         exit_codes = _wait_for(ranks)
         if not exit_codes:
             return
-        # A killed rank is the cause even if it ended late, since the kernel takes a while to free its memory.
+        # Blame a rank that got SIGKILL even if it exited later than others, since freeing its memory delays its exit.
         killed = [rank for rank, code in exit_codes.items() if code == -signal.SIGKILL]
         cause = (killed or list(exit_codes))[0]
         if reports.has_failure(folder, cause):
@@ -103,7 +103,7 @@ def _run(count: int, arguments: list[str]) -> None:
 
 
 def _environments(count: int, port: int, folder: Path) -> list[dict[str, str]]:
-    """Each rank's variables, as torchrun would set them, and those by which it knows this launcher."""
+    """Returns each rank's environment: the variables that torchrun would set, and those that identify this launcher."""
     shared = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", **os.environ}
     shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
     shared |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
@@ -112,7 +112,7 @@ def _environments(count: int, port: int, folder: Path) -> list[dict[str, str]]:
 
 
 def _forward_signals(ranks: list[Popen[bytes]]) -> list[int]:
-    """The first signal asks the ranks to save and stop, and a second Ctrl-C kills them. The list fills as they come."""
+    """Forwards signals so that the ranks save and stop; a second Ctrl-C kills them. Returns a live list of signals."""
     received: list[int] = []
 
     def forward(number: int, _: FrameType | None) -> None:
@@ -127,7 +127,7 @@ def _forward_signals(ranks: list[Popen[bytes]]) -> list[int]:
 
 
 def _wait_for(ranks: list[Popen[bytes]]) -> dict[int, int]:
-    """The exit code of each rank that failed by itself, the first of them first. The others are then killed."""
+    """Waits, and returns {rank: exit code} for the ranks that failed, the earliest one first. It kills the rest."""
     with ThreadPoolExecutor(len(ranks)) as threads:
         ends = [threads.submit(rank.wait) for rank in ranks]
         first = next((end for end in as_completed(ends) if end.result()), None)

@@ -1,4 +1,4 @@
-"""What a run shows: each step's metrics, in metrics.jsonl, wandb, the terminal and memory.png; and its last lines."""
+"""Reports each step's metrics to metrics.jsonl, wandb, the terminal and memory.png, and prints the final summary."""
 
 import math
 import shlex
@@ -20,21 +20,21 @@ if TYPE_CHECKING:
     from trainer.monitor.wandb import Wandb
 
 PLOT_SECONDS = 600
-LINE_SECONDS = 5  # between plain lines of progress
+LINE_SECONDS = 5  # seconds between progress lines, when the output is not a terminal
 WARNING_RATIO = 1.1  # warn when measured memory is this many times the prediction
-# Warn once the wait for rows exceeds both this fraction of the steps' time and this many seconds in total.
+# Warn once the total wait for data exceeds both this fraction of the step time and this many seconds.
 WAITING_FRACTION, WAITING_SECONDS = 0.2, 3
-MEMORIES = {"device": "GPU memory", "host": "host RAM"}  # by their names in the metrics
+MEMORIES = {"device": "GPU memory", "host": "host RAM"}  # the name in a metric's key -> the name shown to the user
 
 
 class MetricsLogger:
-    """Every rank calls it, but only the first writes. It shows a progress bar on a terminal, and else plain lines."""
+    """Logs metrics on the first rank, though all ranks call it. Progress is a bar on a terminal, else plain lines."""
 
     def __init__(self, folder: RunFolder, plan: Plan) -> None:
         self.folder, self.plan = folder, plan
         self.wandb: Wandb | None = None
         self._warned: set[str] = set()
-        self._waited = self._stepped = 0.0  # seconds
+        self._waited = self._stepped = 0.0  # total seconds spent waiting for data, and in steps
         self._plotted = time.monotonic()
         self._printed = -math.inf
         self._chart: Path | None = None  # memory.png, if it was drawn at the latest step
@@ -70,11 +70,11 @@ class MetricsLogger:
         self._chart = self._plot() if is_due else None
         if self.wandb:
             self.wandb.log(metrics, self._chart)
-        taken = step - self.folder.start.done  # 0 if an earlier process took this step
+        taken = step - self.folder.start.done  # 0 if a resume is only logging the checkpoint's step
         if taken:
             self._show_progress(metrics, taken)
             self._compare_memory(metrics)
-        if taken > 1:  # a first step waits for the workers to get ahead
+        if taken > 1:  # skip the first step, which always waits for the data workers to start
             self._watch_waiting(metrics)
         if scores := [f"{key} {value:.4f}" for key, value in metrics.items() if key.startswith("eval/")]:
             terminal.say(f"step {step}/{steps}  {'  '.join(scores)}")
@@ -116,7 +116,7 @@ class MetricsLogger:
         terminal.warn(f"The steps spend {fraction:.0%} of their time waiting for rows (train/data_seconds). {cure}")
 
     def _plot(self) -> Path | None:
-        """Draws loss and memory by step."""
+        """Plots loss and memory by step to memory.png. Returns its path, or None if nothing was written."""
         from matplotlib.figure import Figure  # slow to import
 
         self._plotted = time.monotonic()
@@ -161,7 +161,7 @@ def _start_wandb(folder: RunFolder, plan: Plan) -> "Wandb | None":
 
 
 def summarise(folder: RunFolder) -> None:
-    """Prints a finished run's last lines."""
+    """Prints a finished run's summary: where the model is, its scores, and a command to try it."""
     last, model = folder.record["finished"], folder.path / "model"
     exported, history = folder.record.get("exported", last), folder.history()
     if folder.start.finished:
@@ -184,7 +184,7 @@ def summarise(folder: RunFolder) -> None:
 
 
 def _program() -> str:
-    """The command that starts the trainer from this working directory."""
+    """Returns the command that starts the trainer from this working directory."""
     launcher = Path(__file__).resolve().parents[2] / "launch.sh"
     if not launcher.exists():
         return "lean-trainer"

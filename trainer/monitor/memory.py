@@ -17,13 +17,13 @@ from trainer.core.group import Group
 from trainer.planner.plan import Plan
 from trainer.runtime import limits, reports
 
-SAMPLE_SECONDS = 0.02  # on a busy CPU, each sample holds up a thread of the step for about 0.2 ms
+SAMPLE_SECONDS = 0.02  # on a busy CPU, each sample delays one of the training threads by about 0.2 ms
 SLOW_SAMPLE_SECONDS = 1.0
 CUDA_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
 
 class MemoryMonitor:
-    """The GPU's peaks come from torch's allocator. The host's are sampled, since nothing records them."""
+    """Tracks peak memory by phase. GPU peaks come from torch's allocator, and a thread samples host RAM."""
 
     def __init__(self, plan: Plan, group: Group) -> None:
         self.plan, self.group = plan, group
@@ -32,13 +32,13 @@ class MemoryMonitor:
         self.reset_peaks()
         self._other_processes = 0  # host bytes of the launcher, the data workers and wandb's service
         self._highest = 0  # this rank's host bytes, at their peak over the whole run
-        self._cures: list[str] = []  # overrides under which a pass takes less memory
+        self._cures: list[str] = []  # overrides to suggest after an OOM in a forward or backward pass
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._sample_often, daemon=True)
         self._thread.start()
 
     def find_cures(self, loader: BatchLoader, model: nn.Module) -> None:
-        """A micro-batch cannot be smaller than the largest row, and splitting rows that interact changes the result."""
+        """Picks the overrides to suggest after an OOM: a smaller micro-batch, and activation checkpointing."""
         largest_row = int(loader.sizes.max())
         used = min(self.plan.micro_batch, largest_row * math.ceil(loader.train_config.batch_size / self.group.size))
         if used > largest_row and not loader.task.rows_interact:
@@ -66,11 +66,11 @@ class MemoryMonitor:
             self._allocated[name] = max(self._allocated[name], torch.cuda.max_memory_allocated())
 
     def reset_peaks(self) -> None:
-        self._allocated: Counter[str] = Counter()  # by phase, GPU bytes in tensors; torch's free blocks do not count
-        self._host: Counter[str] = Counter()  # by phase, this process's resident bytes
+        self._allocated: Counter[str] = Counter()  # peak GPU bytes in tensors by phase, without cached free blocks
+        self._host: Counter[str] = Counter()  # this process's peak resident bytes, by phase
 
     def metrics(self) -> dict[str, float]:
-        """The peaks since the last call, over all ranks: the fullest GPU, and the fullest machine's sum."""
+        """Returns the peaks since the last call: of the fullest GPU, and of the fullest machine's host RAM."""
         outside = _outside_allocator(self.plan) if self._on_gpu else 0
         ranks = self.group.gather((self._allocated, outside, dict(self._host), self._other_processes))
         self.reset_peaks()
@@ -100,7 +100,7 @@ class MemoryMonitor:
         self._highest = max(self._highest, now)
 
     def _sample_often(self) -> None:
-        """Linux kills a process that runs out of RAM with no warning, so the explanation is written as RAM fills."""
+        """Samples host RAM, and keeps an OOM message ready for the launcher, as Linux's OOM killer gives no warning."""
         due, explained = 0.0, 0
         while not self._stopped.wait(SAMPLE_SECONDS):
             self._sample()
@@ -130,11 +130,11 @@ class MemoryMonitor:
 def _is_out_of_gpu_memory(error: Exception) -> bool:
     if isinstance(error, torch.AcceleratorError):  # from CUDA itself, as when it pins memory or loads a kernel
         return getattr(error, "error_code", None) == CUDA_OUT_OF_MEMORY
-    # cuBLAS and cuDNN allocate outside torch, which passes their status on only as text.
+    # cuBLAS and cuDNN allocate outside torch's allocator, and torch reports their failures only in the message.
     return isinstance(error, torch.OutOfMemoryError) or "_ALLOC_FAILED" in str(error)
 
 
 def _outside_allocator(plan: Plan) -> int:
-    """The CUDA context and NCCL's buffers. It is capped, since the driver also counts other programs' memory."""
+    """Returns the GPU bytes of the CUDA context and NCCL, capped since the driver's figure includes other programs."""
     free, total = torch.cuda.mem_get_info()
     return int(min(total - free - torch.cuda.memory_reserved(), 2 * plan.device.parts.get("runtime", 0) * GIB))

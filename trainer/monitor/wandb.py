@@ -21,7 +21,7 @@ VARIABLES = {"WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true"}  # wandb 
 
 class Wandb:
     def __init__(self, config: Config, plan: Plan, run_id: str, logged: int) -> None:
-        """`logged` is the last step that wandb already has: a step that is taken again is not sent again."""
+        """Starts a wandb run. Steps up to `logged` were sent before a resume, and are not sent again."""
         self.config, self.plan, self.logged = config, plan, logged
         self.run: Any = None
         self._cleanup = ExitStack()
@@ -29,7 +29,7 @@ class Wandb:
         mode = "disabled"  # if wandb cannot even read its settings
         with self._warning_on_error():
             self._cleanup.enter_context(_session())
-            own = wandb.setup().settings  # from its variables, and the files of `wandb offline` and `login --host`
+            own = wandb.setup().settings  # from WANDB_* variables, `wandb offline` and `wandb login --host`
             mode = own.mode if config.wandb.mode == "auto" else config.wandb.mode
             if mode in ("online", "run") and _has_login(own.base_url):
                 offline_id += "-offline"  # wandb refuses to reuse a failed attempt's id
@@ -56,7 +56,7 @@ class Wandb:
             console="off",
             init_timeout=30,
             finish_timeout=60,
-            # The command line and the working tree's diff can hold keys.
+            # Do not upload the command line or the git diff, since they can hold API keys.
             x_disable_meta=True,
             disable_git=True,
             save_code=False,
@@ -66,7 +66,7 @@ class Wandb:
             entity=names.entity,
             name=names.name or own.run_name or output.name,
             id=run_id,
-            resume="allow",  # offline too, or syncing would write over the earlier steps
+            resume="allow",  # also offline, or `wandb sync` would overwrite the earlier steps
             dir=output,
             mode=mode,
             config=recipe.resolved(self.config) | {"planned": secrets.mask(self.plan.to_dict())},
@@ -86,21 +86,21 @@ class Wandb:
 
 
 def logged_in() -> bool:
-    """Whether wandb finds a login for its server. It asks neither that server nor the user."""
-    with suppress(Exception), _session():  # a malformed key is no login
+    """Whether wandb has credentials for its server. It neither contacts the server nor prompts the user."""
+    with suppress(Exception), _session():  # a malformed API key counts as not logged in
         return _has_login(wandb.setup().settings.base_url)
     return False
 
 
 def own_mode() -> str:
-    """The mode in wandb's own settings, which `wandb.mode: auto` follows."""
+    """Returns the mode in wandb's own settings, which `wandb.mode: auto` follows."""
     with suppress(Exception), _session():
         return wandb.setup().settings.mode
     return "disabled"
 
 
 def _has_login(server: str) -> bool:
-    """`wandb.login(prompt=False)` would rewrite the user's settings, and says no while the caller has a run open."""
+    """Looks for credentials. `wandb.login` would rewrite the user's settings, and returns False if a run is open."""
     from wandb.sdk.lib import wbauth  # not public: tests/monitor/test_wandb.py fails if it changes
 
     found = wbauth.authenticate_session(host=server, source="lean-trainer", prompt=False, update_session=False)
@@ -109,7 +109,7 @@ def _has_login(server: str) -> bool:
 
 @contextmanager
 def _session() -> Iterator[None]:
-    """Leaves no variable behind, and ends wandb's service unless the caller of `fit` is using it."""
+    """Sets VARIABLES for the block. On exit it stops wandb's service, unless the caller of `fit` is using it."""
     was_running = "WANDB_SERVICE" in os.environ
     added = VARIABLES.keys() - os.environ.keys()
     os.environ |= {name: VARIABLES[name] for name in added}
@@ -117,12 +117,12 @@ def _session() -> Iterator[None]:
         yield
     finally:
         if "WANDB_SERVICE" in os.environ and not was_running and wandb.run is None:
-            with suppress(Exception, SystemExit):  # it exits if the service has died
+            with suppress(Exception, SystemExit):  # teardown calls sys.exit if the service has died
                 wandb.teardown()
         for name in added:
             os.environ.pop(name, None)
 
 
 def _image(chart: Path | None) -> dict[str, Any]:
-    """An image is stored in the run folder. A wandb chart is an artifact, which an offline run stores elsewhere."""
+    """Wraps the plot as an Image. A native wandb chart is an artifact, which is stored outside the run folder."""
     return {CHART: wandb.Image(str(chart))} if chart else {}

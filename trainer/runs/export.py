@@ -20,7 +20,7 @@ from trainer.core.task import Task
 from trainer.core.utils import deepspeed_hidden
 from trainer.planner.skeleton import build_on_meta
 
-# Earlier releases kept no list of an export's files. These are the ones that they wrote.
+# The files that an export usually has. They stand in for the list of exported files, which earlier releases lack.
 USUAL_FILES = (
     "model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json", "adapter_model.safetensors",
     "config.json", "adapter_config.json", "generation_config.json", "preprocessor_config.json", "base_model.json",
@@ -29,7 +29,7 @@ USUAL_FILES = (
 
 
 def export(engine: Engine, folder: Path) -> None:
-    """All ranks call it; the first one writes."""
+    """Writes the engine's model to `folder`. All ranks must call it, but only the first one writes."""
     engine.broadcast_buffers()
     if engine.group.rank > 0:
         for _ in _weights(engine):
@@ -42,7 +42,7 @@ def export(engine: Engine, folder: Path) -> None:
 
 
 def remove(folder: Path) -> None:
-    """Deletes the files that a run's export wrote in `folder`. The user's own stay."""
+    """Deletes the files that a run's export wrote in `folder`, and leaves any that the user has added."""
     if (listing := _listing(folder)).exists():
         written = set(json.loads(listing.read_text()))
         paths = [folder / name for name in _files_in(folder) if name in written]
@@ -81,9 +81,9 @@ def _files_in(folder: Path) -> list[str]:
 
 
 def export_checkpoint(task: Task, checkpoint: Path, dtype: torch.dtype, folder: Path) -> None:
-    """What `export` would have written at that step, with no engine."""
+    """Writes the model that `export` would have written at the checkpoint's step, without starting an engine."""
     weights, buffers = _map_checkpoint(checkpoint)
-    # The built-in exports read only `state`, so the model is built on the meta device if its weights would use RAM.
+    # A built-in `export_model` reads only `state`, so use the meta device unless the weights are memory-mapped anyway.
     is_ours = type(task).export_model.__module__.startswith("trainer.")
     is_mapped = task.maps_weights and task.saves_frozen  # an adapter's base may be quantized as it loads
     model = build_on_meta(task) if is_ours and not is_mapped else task.build_model()
@@ -98,7 +98,7 @@ def export_checkpoint(task: Task, checkpoint: Path, dtype: torch.dtype, folder: 
 
 
 def export_tensors(checkpoint: Path, dtype: torch.dtype, folder: Path) -> None:
-    """Writes the weights and buffers by name, for a run whose task cannot be loaded."""
+    """Writes the weights and buffers to a plain model.safetensors, for a run whose task cannot be loaded."""
     with atomic_folder(folder) as draft, TemporaryDirectory(dir=draft, ignore_cleanup_errors=True) as scratch:
         tensors = spill(_tensors(*_map_checkpoint(checkpoint), dtype), scratch)
         save_file(tensors, draft / "model.safetensors")
@@ -111,7 +111,7 @@ def _write(task: Task, model: nn.Module, tensors: Iterable[tuple[str, Tensor]], 
         state = {}
         for key, tensor in model.state_dict(keep_vars=True).items():
             if names.get(id(tensor)) in given:
-                state[key] = given[names[id(tensor)]]  # tied weights are one tensor under each name
+                state[key] = given[names[id(tensor)]]  # tied weights stay one tensor, under several keys
             elif isinstance(tensor, Tensor) and not isinstance(tensor, nn.Parameter):
                 state[key] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
         with deepspeed_hidden():
@@ -125,7 +125,7 @@ def _weights(engine: Engine) -> Iterator[tuple[str, Tensor]]:
 
 
 def _map_checkpoint(checkpoint: Path) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """A checkpoint's weights and buffers. Once mapped, they stay readable even if the run deletes the files."""
+    """Memory-maps a checkpoint's weights and buffers. They stay readable even if the run then deletes the files."""
     try:
         tensors = read_checkpoint(checkpoint)[1]
     except FileNotFoundError:

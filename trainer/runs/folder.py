@@ -1,4 +1,4 @@
-"""The run folder: who may write in it, where its run starts, and what it records."""
+"""The run folder: locking it, deciding whether its run starts afresh or resumes, and recording the run."""
 
 import fcntl
 import json
@@ -35,7 +35,7 @@ WRITTEN += [f"model/{name}" for name in export.USUAL_FILES]
 @dataclass(frozen=True)
 class Result:
     steps: int
-    metrics: dict[str, Any]  # the last value of each key
+    metrics: dict[str, Any]  # the last logged value of each metric
     output: Path
     plan: Plan
 
@@ -44,20 +44,20 @@ class Result:
 class Start:
     """Where a run stands when it starts."""
 
-    done: int = 0  # steps
+    done: int = 0  # the number of steps already taken
     finished: bool = False  # nothing is left to do
     checkpoint: Path | None = None
-    resumes: bool = False  # the checkpoint is this run's own, and not that of `resume_from`
-    unlogged: bool = False  # its step was saved, but not yet evaluated and logged
-    ends_here: bool = False  # no step is left to take, but the evaluation or the export may be
-    extends: bool = False  # the run had finished, and now has further steps
+    resumes: bool = False  # the checkpoint is this run's own, and not the one that `resume_from` names
+    unlogged: bool = False  # the checkpoint's step was saved, but the run died before logging it
+    ends_here: bool = False  # no steps are left, though the last evaluation or the export may still be due
+    extends: bool = False  # the run had finished, and the recipe now asks for more steps
     scores: dict[int, float] = field(default_factory=dict)  # `train.monitor` at each step that was evaluated
     replaces: str = ""  # why `overwrite` replaces the run that the folder holds
-    notes: dict[str, Any] | None = None  # for `Task.recall`
+    notes: dict[str, Any] | None = None  # the stored `Task.notes`, to pass to `Task.recall`
 
 
 class RunFolder:
-    """All ranks enter `opened`, which gives each the `start`. Only the first rank reads and writes the folder."""
+    """All ranks enter `opened`, which sets `start` on each. Only the first rank reads and writes the folder."""
 
     start: Start
 
@@ -65,7 +65,7 @@ class RunFolder:
         self.config, self.splits, self.group = config, splits, group
         self.path, self.checkpoints = Path(config.output), Path(config.output, "checkpoints")
         self._has_begun = False
-        self._expected: Record = {}  # what `Identity.facts_of` must say of the model, once it is built
+        self._expected: Record = {}  # the digests that `Identity.facts_of` must return for the built model
 
     @cached_property
     def steps(self) -> int:
@@ -73,12 +73,12 @@ class RunFolder:
 
     @property
     def goal(self) -> list[Any]:
-        """A run that stopped early continues only if this changes."""
+        """Returns [steps, patience]. A run that stopped early continues only if one of the two has changed."""
         return [self.steps, self.config.train.patience]
 
     @contextmanager
     def opened(self) -> Iterator["RunFolder"]:
-        """Locks the folder. Nothing in it is written or deleted before `begin`."""
+        """Locks the folder, and works out `start`. Nothing in the folder is changed until `begin` is called."""
         with ExitStack() as cleanup:
             self.start = self.group.on_first_rank(lambda: self._open(cleanup))
             if self.splits.task.recall(self.start.notes):
@@ -114,7 +114,7 @@ class RunFolder:
         return self.identity.compare(self.record)
 
     def _new_run(self) -> Start:
-        """It starts from nothing, or from the checkpoint that `resume_from` names."""
+        """Returns the Start of a new run: from scratch, or from the checkpoint that `resume_from` names."""
         self._expected = {}
         if not self.config.resume_from:
             return Start()
@@ -130,7 +130,7 @@ class RunFolder:
         return Start(done, checkpoint=path, notes=record.get("notes", {}))
 
     def _reason_to_replace(self) -> str | None:
-        """Why `overwrite` replaces the stored run. An unfinished run of the same settings resumes instead."""
+        """Returns why `overwrite` replaces the stored run, or None to resume it, if it is unfinished and unchanged."""
         if self.record["finished"]:
             return "it is finished"
         if checkpoint.step_of(checkpoint.stored(self.checkpoints)[0]) > self.steps:
@@ -138,10 +138,10 @@ class RunFolder:
         changes, error = self._changes, self.record.get("error")
         if changes.settings or (changes.rows and error != "input"):
             return changes.settings or changes.rows
-        if changes.source and not error:  # after an error, an edit is the repair
+        if changes.source and not error:  # after an error, assume that the edit fixes it, and resume
             return f"its task's code has changed ({', '.join(changes.source):.300})"
 
-        # These can change under the same command: the user fixed a row, or the task writes a file or holds the time.
+        # Ask the user, as these may not mean a new run: a row was fixed, or the task wrote a file or a timestamp.
         unclear = ["its data"] if changes.rows else changes.files + ([] if error else changes.values)
         if unclear:
             raise BadInput(
@@ -153,7 +153,7 @@ class RunFolder:
     def _resume(self) -> Start:
         record, train = self.record, self.config.train
         finished = record["finished"] or 0
-        # If it stopped early, the same goal would stop it there again.
+        # A run that stopped early stays finished at that step, unless its steps or patience have changed.
         steps = finished if finished and record.get("goal") == self.goal else self.steps
         if change := self._obstacle(record, self._changes, is_finished=finished >= steps):
             self._refuse(change)
@@ -186,18 +186,18 @@ class RunFolder:
         )
 
     def _obstacle(self, record: Record, changes: Changes, is_finished: bool = False) -> str | None:
-        """The change that stops this run from continuing that of `record`. It warns of those that do not."""
+        """Returns the change that forbids continuing the run in `record`, or None. Lesser changes get a warning."""
         data = changes.rows or (f"{changes.files[0]} is not what it was" if changes.files else None)
         edits = ", ".join(changes.source + changes.values)[:300]
         if changes.settings or (data and record.get("error") != "input"):
             return changes.settings or data
-        if edits and is_finished:  # its result would be stale
+        if edits and is_finished:  # the finished model would not match the edited code
             return f"task: its code has changed ({edits})"
         if data:
             terminal.warn(f"{data}. Bad input ended the run, so it goes on at the same position in the new data.")
         if edits:
             terminal.warn(f"The task's code has changed ({edits}). The run goes on with the new code.")
-        # The layers count only after an edit, since a new version of a library may rename its classes.
+        # Compare the layers only if the task's code was edited, since a library upgrade may rename their classes.
         self._expected = {key: record[key] for key in (["frozen", "layers"] if edits else ["frozen"]) if key in record}
         return None
 
@@ -217,7 +217,7 @@ class RunFolder:
     # What it records
 
     def begin(self, plan: Plan) -> None:
-        """Once the run is sure to start: records it, and drops the metrics of steps that will be taken again."""
+        """Records the run, and drops the metrics of steps that will be repeated. Call it after all checks pass."""
         start, old, history = self.start, self.record, self.history(warn=True)
         facts = self.identity.facts | self._model_facts
         deepspeed = self.path / "deepspeed.json"
@@ -232,13 +232,13 @@ class RunFolder:
         if start.resumes or (facts["identity"] == old.get("identity") and not self.config.overwrite):
             logged = max([old["logged"], *series(history, "step")])  # wandb already has the steps up to this one
             self.record |= {"wandb_id": old["wandb_id"], "logged": logged}
-        if start.resumes and "contents" in old:  # if a file was absent at the first start, the task wrote it
+        if start.resumes and "contents" in old:  # a file that was absent at the first start is the task's output
             inputs = {name: digest for name, digest in facts["contents"].items() if name in old["contents"]}
             self.record |= {"contents": inputs, "state": old.get("state", [])}
         self.note(notes=self.splits.task.notes(), ends=old.get("ends") if start.ends_here else None)
         self._has_begun = True
         if "identity" not in old:
-            export.remove(self.path / "model")  # deletes nothing, and records that no file there is ours
+            export.remove(self.path / "model")  # deletes nothing, but writes an empty list of exported files
 
         kept = (line for line in history if start.resumes and line["step"] <= start.done)
         self._write("metrics.jsonl", "".join(json.dumps(line) + "\n" for line in kept))
@@ -247,7 +247,7 @@ class RunFolder:
             self._write(deepspeed.name, json.dumps(secrets.mask(plan.deepspeed), indent=1))
         elif wrote_deepspeed:
             deepspeed.unlink(missing_ok=True)
-        stored = recipe.resolved(self.config) | {"overwrite": False}  # or a rerun of it would replace a finished run
+        stored = recipe.resolved(self.config) | {"overwrite": False}  # or rerunning this file would replace the run
         YAML().dump(stored, text := StringIO())
         self._write("recipe.yaml", text.getvalue())
 
@@ -266,7 +266,7 @@ class RunFolder:
         self._write("run.json", json.dumps(self.record, indent=1))
 
     def note_state(self) -> None:
-        """Records what the task itself changes as it runs, so that a resume does not take that for an edit."""
+        """Records which values and files the task changes as it runs, so that a resume does not take them for edits."""
         self.note(state=sorted({*self.record.get("state", ()), *self.identity.changed_by_run()}))
 
     def _note_end(self, _: object, error: BaseException | None, __: object) -> None:
@@ -278,13 +278,13 @@ class RunFolder:
                     self.note(error="input" if in_data else "other")
 
     def log(self, metrics: dict[str, Any]) -> None:
-        # JSON has no infinity, which is the gradient norm of a skipped step.
+        # JSON has no infinity or NaN, so write null. A skipped fp16 step has such a gradient norm.
         line = {key: value if math.isfinite(value) else None for key, value in metrics.items()}
         with _writing(self.path / "metrics.jsonl") as path, path.open("a") as file:
             file.write(json.dumps(line) + "\n")
 
     def history(self, warn: bool = False) -> list[dict[str, Any]]:
-        """The lines of metrics.jsonl. Garbled ones are left out, as is a last one that a kill cut short."""
+        """Returns the parsed lines of metrics.jsonl, without garbled ones or a last one that a kill cut short."""
         path = self.path / "metrics.jsonl"
         lines = [_parse(line) for line in path.read_bytes().split(b"\n")[:-1] if line] if path.exists() else []
         if warn and (garbled := lines.count(None)):
@@ -317,7 +317,7 @@ def read_record(run: Path, key: str) -> Record:
 
 
 def series(history: list[dict[str, Any]], key: str) -> dict[int, float]:
-    """A metric by step. JSON has null for one that is not finite."""
+    """Returns {step: value} for one metric. A non-finite value, which is stored as null, comes back as infinity."""
     return {line["step"]: math.inf if line[key] is None else line[key] for line in history if key in line}
 
 
@@ -353,7 +353,7 @@ def _writing(path: Path) -> Iterator[Path]:
 
 
 def _find_origin(named: Path, output: Path) -> tuple[Path, Path]:
-    """The run folder and the checkpoint that `resume_from` names. That folder is only read."""
+    """Returns the run folder and the checkpoint that `resume_from` names, after checking that it is usable."""
     run = named.parents[1] if named.parent.name == "checkpoints" and named.name.startswith("step-") else named
     if run.resolve() == output.resolve():
         raise BadInput(f"resume_from starts a new run, so output must be another folder than {run}.")

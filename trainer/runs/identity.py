@@ -1,4 +1,4 @@
-"""Everything that decides a run's result, and how it differs from what a run folder has recorded."""
+"""A run's identity: the settings, model, data and code that decide its result. A resume compares it with run.json."""
 
 import hashlib
 import inspect
@@ -33,9 +33,10 @@ from trainer.utils.schema import Section, flatten
 
 EXPORT_KEYS = {"export", "monitor", "monitor_mode"}  # the `train` keys that choose the step to export
 MAY_CHANGE = {"epochs", "max_steps", "eval_every", "patience", "save_every", "keep", *EXPORT_KEYS}  # on a resume
-MAY_BRANCH = {"train.lr", "train.min_lr", "train.schedule", "train.warmup_steps", "train.clip"}  # with `resume_from`
+# These keys may also change when `resume_from` starts a new run from a stored checkpoint.
+MAY_BRANCH = {"train.lr", "train.min_lr", "train.schedule", "train.warmup_steps", "train.clip"}
 SPLITS = {"data.train": "train", "data.eval": "eval"}
-FEW = 16  # in a dataset, a longer list or dict is treated as data, and a shorter one is searched for arrays
+FEW = 16  # a list or dict in a dataset is hashed whole if it is longer than this, and else searched for arrays
 
 Record = dict[str, Any]  # a run folder's run.json
 
@@ -44,19 +45,19 @@ Record = dict[str, Any]  # a run folder's run.json
 class Changes:
     """How a run differs from a stored one. If its settings differ, nothing else is compared."""
 
-    settings: str | None = None  # a sentence on a key of the recipe, or on the base model
-    rows: str | None = None  # a sentence on the data
-    files: list[str] = field(default_factory=list)  # the keys and the task's values that name a file which differs
-    source: list[str] = field(default_factory=list)  # the task's functions and classes
-    values: list[str] = field(default_factory=list)  # the task's constants and attributes
+    settings: str | None = None  # a message that says which recipe key, or what in the base model, differs
+    rows: str | None = None  # a message that says which data differs
+    files: list[str] = field(default_factory=list)  # the recipe keys and task attributes whose file has changed
+    source: list[str] = field(default_factory=list)  # the task's functions and classes that were edited
+    values: list[str] = field(default_factory=list)  # the task's constants and attributes that have changed
 
 
 class Identity:
-    """Models, data and files are compared by content, not by path. Secrets are ignored."""
+    """Describes this run and compares it with a stored one. Files count by content, not path; secrets are ignored."""
 
     def __init__(self, config: Config, splits: Splits) -> None:
         self.config, self.splits, self.task = config, splits, splits.task
-        # A built-in task holds its own `model` and `data` keys. If it was handed to `fit`, the recipe has none.
+        # Read a built-in task's `model` and `data` keys from the task: if it was handed to `fit`, the recipe has none.
         held = {"model": getattr(self.task, "settings", None), "data": getattr(self.task, "data", None)}
         self._sections: dict[str, Section] = {k: v for k, v in held.items() if isinstance(v, Pretrained | Data)}
         self._in_recipe = {"model": config.model, "data": config.data}
@@ -65,14 +66,14 @@ class Identity:
         file, _, name = config.train.optimizer.rpartition(":")
         self._optimizer = getattr(import_place(file, "train.optimizer"), name, None) if file.endswith(".py") else None
 
-        # These are taken now, before the run has touched the task or its data.
+        # Hash the code and the files now, before the run can change the task or its data.
         self._code = TaskCode(self.task, self._optimizer)
         self._files = self._code.files | self._files_in_recipe()
         self._contents = self._read_contents()
 
     @cached_property
     def facts(self) -> Record:
-        """The identity, as run.json stores it. It reads the data and the base model, so it waits until needed."""
+        """Returns the identity as run.json stores it. It is lazy, because it reads the data and the base model."""
         return {
             "identity": self._keys(self._in_recipe | self._in_task) | self.splits.fingerprints,
             "model": self._describe_model(),
@@ -82,28 +83,28 @@ class Identity:
         }
 
     def facts_of(self, model: nn.Module) -> Record:
-        """Digests of what loading a checkpoint does not check: layers without weights, and weights that it lacks."""
+        """Hashes what loading a checkpoint does not check: the layers' types, and any unsaved frozen weights."""
         layers = [(name, type(module).__name__) for name, module in model.named_modules()]
         facts = {"layers": hashlib.sha256(repr(layers).encode()).hexdigest()}
-        if not (self.task.saves_frozen or self._sections):  # a built-in task's frozen weights are `model.name`
+        if not (self.task.saves_frozen or self._sections):  # built-in tasks hash them in `describe_model`
             facts["frozen"] = digest([p.data for p in model.parameters() if not p.requires_grad])
         return facts
 
     def changed_by_run(self) -> set[str]:
-        """The values and files that have changed since the start, such as a counter or a log: the task's state."""
+        """Names the task's values and files that have changed since the run started, such as a counter or a log."""
         values = self._code.values.items() ^ TaskCode(self.task, self._optimizer).values.items()
         return {name for name, _ in values} | set(_differing(self._contents, self._read_contents()))
 
     def inputs(self) -> list[tuple[str, Path]]:
-        """Each local file that the recipe or the task names, with the key or the value that names it."""
+        """Lists each local file that the recipe or the task names, as (the key or attribute, the file's path)."""
         named = (flatten(self._in_recipe | self._in_task) | self._files).items()
         return [(name, file) for name, value in named for leaf in leaves(value) for file in files.files_named(leaf)]
 
     def compare(self, record: Record, free: Collection[str] = ()) -> Changes:
-        """It ignores the keys in `free`, and warns of whatever cannot be compared."""
+        """Returns how this run differs from `record`, ignoring the keys in `free`. Warns of what it cannot compare."""
         state, stored = set(record.get("state", ())), record.get("contents", {})
         contents = _differing(stored, self.facts["contents"], state)
-        # A key that names a file may change if the file is the same, or if a bad row in it had to be mended.
+        # A key may name a new path if the file's content is the same, or if the run failed on bad input.
         movable = stored.keys() & self.facts["contents"].keys()
         if record.get("error") != "input":
             movable -= set(contents)
@@ -112,7 +113,7 @@ class Identity:
 
         for name in sorted(state & self._files.keys()):
             terminal.warn(f"The file of {name} changed while the run ran, as a log does, so it is not compared.")
-        code = record if "constants" in record else {}  # earlier releases digested code in other ways
+        code = record if "constants" in record else {}  # earlier releases hashed code differently, so skip theirs
         if self._code.source and (self._code.unread or not code):
             cause = f"{self._code.unread[0]} has no source file" if code else "An earlier release started the run"
             terminal.warn(f"{cause}, so an edit to the task's code cannot be seen.")
@@ -129,7 +130,7 @@ class Identity:
         ignored = {*free, *SPLITS, "model.tokenizer", *(f"train.{key}" for key in MAY_CHANGE)}
         if has_models:
             ignored |= {"model.name", "model.adapter"}
-        # The first release stored no "model", and no keys of a built-in task that was handed to `fit`.
+        # A record from the first release has no "model", and lacks the keys of a built-in task handed to `fit`.
         now = self._defaults() | (self.facts["identity"] if "model" in record else self._keys(self._in_recipe))
         before = self._defaults() | _comparable(record["identity"])
         for key in sorted((before.keys() | now.keys()) - ignored):
@@ -139,7 +140,7 @@ class Identity:
         return _other_model(record["model"], self.facts["model"]) if has_models else None
 
     def _other_rows(self, record: Record) -> str | None:
-        """A changed tokenizer shows up here, as changed rows."""
+        """Says which split's rows differ from the stored run's, or returns None. A new tokenizer changes rows too."""
         is_new = record["identity"].get("model.tokenizer") != self.facts["identity"].get("model.tokenizer")
         for key in SPLITS:
             if not self._has_same_rows(record, key):
@@ -151,7 +152,7 @@ class Identity:
         if before == now or not (before and now):
             return before == now
         if self._has_default_fingerprint and any(self.splits.read_fingerprints()[key] != now for _ in range(3)):
-            # As when a dataset augments its rows with a random generator of its own.
+            # This happens when a dataset augments its rows with a random generator of its own.
             terminal.warn(f"{key}: its rows vary from one read to the next, so only their number is compared.")
             return True
         if "source" in record:  # earlier releases stored no "source"
@@ -170,7 +171,7 @@ class Identity:
         return _comparable(sections | {"train": self.config.train.model_dump()} | others)
 
     def _defaults(self) -> dict[str, Any]:
-        """The value of each key that a stored run may lack: our default, or that of the task's constructor."""
+        """Returns defaults for the keys that a stored run may lack: the trainer's, or the task constructor's."""
         parameters = inspect.signature(type(self.task)).parameters
         own = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
         sections = {name: own[name] if isinstance(own.get(name), dict) else own for name in ("model", "data")}
@@ -179,7 +180,7 @@ class Identity:
         return _comparable(sections)
 
     def _files_in_recipe(self) -> dict[str, list[Any]]:
-        """The keys that name files or folders. A built-in task's model and splits are compared in other ways."""
+        """Returns the recipe keys that name files or folders, except a built-in task's model and splits."""
         skipped = {"model.name", "model.adapter", "model.tokenizer", *SPLITS} if self._sections else ()
         found = {}
         for key, value in flatten(self._in_recipe).items():
@@ -189,7 +190,7 @@ class Identity:
         return found
 
     def _read_contents(self) -> dict[str, str]:
-        """Digests of the files and of the data in memory. A folder without weights is compared by name only."""
+        """Hashes the named files and the datasets' in-memory data. A folder with no weights counts by its name only."""
         contents = {}
         for name, values in self._files.items():
             with suppress(OSError):  # if the task needs the file, it will say so
@@ -202,7 +203,7 @@ class Identity:
             contents |= _held_in_memory(rows, key)
             if isinstance(rows, Sized):
                 contents[f"{key}'s length"] = str(len(rows))
-        if self.splits.training.is_streamed:  # its fingerprint covers only its first rows
+        if self.splits.training.is_streamed:  # a stream's fingerprint covers only its first rows, so hash its files
             for key, value in flatten(self.config.data, "data.").items():
                 if files.is_folder(value) and (found := files.files_named(value, files.DATA_SUFFIXES)):
                     contents[f"the folder of {key}"] = digest(list(map(files.digest_of, found)))
@@ -212,18 +213,18 @@ class Identity:
         if isinstance(settings := self._sections.get("model"), Pretrained):
             name, revision, adapter = (getattr(settings, key, None) for key in ("name", "revision", "adapter"))
             return describe_model(name, settings.init == "pretrained", revision, adapter) if name else None
-        name = self.config.model.get("name")  # a user's own task may mean anything by it
+        name = self.config.model.get("name")  # in a user's task, this may not be a Hugging Face model
         is_model = isinstance(name, str) and Path(name, "config.json").is_file()
         return describe_model(str(name), weights=True) if is_model else None
 
 
 def _differing(before: dict[str, Any], now: dict[str, Any], ignored: Collection[str] = ()) -> list[str]:
-    """The keys that both dicts have, but with different values."""
+    """Returns the keys that both dicts have, but with different values."""
     return sorted(name for name in before.keys() & now.keys() if before[name] != now[name] and name not in ignored)
 
 
 def _comparable(keys: dict[str, Any]) -> dict[str, Any]:
-    """Flat JSON, with secrets masked. The two keys that hold a path are shortened, so that the project can move."""
+    """Flattens `keys` to JSON values and masks secrets. Paths are shortened, so that a moved project still resumes."""
     keys = {key: value for key, value in flatten(keys).items() if value != {}}
     keys = secrets.mask(json.loads(json.dumps(keys, default=repr)))
     if optimizer := keys.get("train.optimizer"):
@@ -235,12 +236,12 @@ def _comparable(keys: dict[str, Any]) -> dict[str, Any]:
 
 
 def _held_in_memory(dataset: Any, name: str, depth: int = 0) -> dict[str, str]:
-    """Digests of the arrays, tables and long lists that a dataset object keeps in memory, by attribute."""
+    """Hashes the arrays, tables and long lists that a dataset object keeps in memory, keyed by attribute path."""
     if type(dataset).__module__ == "datasets.arrow_dataset":
         batches = () if dataset.cache_files else dataset.with_format("arrow").iter(1000)
         return {name: digest([digest(batch.to_pydict()) for batch in batches])}
     if is_array(dataset) or (isinstance(dataset, Mapping | list | tuple) and len(dataset) > FEW):
-        return {name: digest(dataset)} if depth else {}  # if it is the dataset itself, the fingerprint covers it
+        return {name: digest(dataset)} if depth else {}  # at depth 0 it is the dataset, which has a fingerprint
     parts: Iterable[tuple[Any, Any]] = ()
     if isinstance(dataset, Dataset) or not depth:
         parts = getattr(dataset, "__dict__", {}).items()
@@ -253,7 +254,7 @@ def _held_in_memory(dataset: Any, name: str, depth: int = 0) -> dict[str, str]:
 
 
 def describe_model(name: str, weights: bool, revision: str | None = None, adapter: str | None = None) -> dict[str, Any]:
-    """The keys of the model's config, and digests of its weights, however they are split into files."""
+    """Returns the model's config, plus hashes of its weights that do not depend on how they are sharded into files."""
     from transformers.utils import cached_file
 
     try:
@@ -271,7 +272,7 @@ def describe_model(name: str, weights: bool, revision: str | None = None, adapte
 
 
 def _other_model(before: dict[str, Any], now: dict[str, Any]) -> str | None:
-    """How two results of `describe_model` differ. Earlier releases stored no "whole_weights"."""
+    """Says how two results of `describe_model` differ, or returns None. `before` may lack "whole_weights"."""
     for key in sorted((before.keys() | now.keys()) - {"weights", "whole_weights"}):
         if before.get(key) != now.get(key):
             change = f"{key} was {before.get(key)!s:.80} and is now {now.get(key)!s:.80}"
@@ -279,11 +280,11 @@ def _other_model(before: dict[str, Any], now: dict[str, Any]) -> str | None:
     return "model.name holds other weights than before" if _differing(before, now) else None
 
 
-# The digests of earlier releases. They must stay as they are, so that stored runs resume.
+# The hashes that earlier releases stored. Do not change them, or those releases' runs will not resume.
 
 
 def _released_digest(tensors: dict[str, Tensor]) -> str:
-    """A digest of 16 pieces of each tensor."""
+    """Hashes 16 evenly spaced pieces of each tensor, of 16 KiB each."""
     digests, piece = [], 2**14
     for key, tensor in sorted(tensors.items()):
         hasher = hashlib.sha256(f"{tensor.dtype} {list(tensor.shape)}".encode())
@@ -295,7 +296,6 @@ def _released_digest(tensors: dict[str, Tensor]) -> str:
 
 
 def _released_fingerprint(rows: Any) -> str:
-    """A digest of 1,000 evenly spaced rows."""
     hasher = hashlib.sha256(str(len(rows)).encode())
     for index in np.unique(np.linspace(0, len(rows) - 1, 1000, dtype=int)):
         for leaf in leaves(rows[int(index)]):

@@ -1,4 +1,4 @@
-"""Digests of a task's own source, and of the values that it names, so that a run can tell what was edited."""
+"""Hashes a task's source code and the values that it uses, so that a resume can tell what the user has edited."""
 
 import ast
 import importlib.util
@@ -30,20 +30,20 @@ WRAPPED_IN = {MethodType: "__func__", classmethod: "__func__", property: "fget",
 
 
 class TaskCode:
-    """Starts at the task's class, and follows the names in its source through the user's own modules.
+    """Hashes the user's functions, classes and values that are reachable, by name, from the task's class.
 
-    A library's source is not read. Nor is the rest of the user's file, which may hold the call of `fit` and its keys.
+    Library code is skipped. So is the rest of the user's file, where the call of `fit` may change between resumes.
     """
 
     def __init__(self, task: Task, optimizer: Any = None) -> None:
-        self.source: dict[str, str] = {}  # a digest of each function and class, without comments and layout
+        self.source: dict[str, str] = {}  # a digest of each function and class, ignoring comments and formatting
         self.values: dict[str, str] = {}  # a digest of each constant and attribute
-        self.files: dict[str, list[Path]] = {}  # the files, and folders of weights, that those values name
+        self.files: dict[str, list[Path]] = {}  # the files that those constants and attributes name
         self.unread: list[str] = []  # functions with no source, such as those typed at Python's prompt
-        self._package = type(task).__module__.partition(".")[0]  # the user's own, even if it is installed
-        self._seen: dict[Any, Any] = {id(task): task}  # values are kept alive, or another could take the same id
+        self._package = type(task).__module__.partition(".")[0]  # counts as the user's code, even in site-packages
+        self._seen: dict[Any, Any] = {id(task): task}  # holds the values too, so that Python cannot reuse their ids
 
-        # Of an object's attributes, only those that the source mentions count. Each can bring in more source.
+        # Hash only the attributes that the source mentions. Each may reach more source, so repeat until none is new.
         self._objects: list[tuple[str, Any]] = [("task", task)]
         self._mentioned = {name for name, member in vars(Task).items() if inspect.isfunction(member)}
         self._describe("task", [type(task), optimizer])
@@ -60,7 +60,7 @@ class TaskCode:
                 self.values[name] = content.digest([self.values.get(name), self._describe(name, value)])
 
     def _describe(self, name: str, value: Any) -> Any:
-        """Plain data that stands for `value` in a digest. A path is left out, so that the project can move."""
+        """Converts `value` to plain data for hashing. Paths are left out, so that a moved project still resumes."""
         if isinstance(value, str | os.PathLike):
             if files.files_named(value):
                 self.files.setdefault(name, []).append(Path(value).absolute())
@@ -73,14 +73,14 @@ class TaskCode:
         if isinstance(value, partial):
             return self._describe(name, (value.func, value.args, value.keywords))
         if isinstance(value, nn.Module):
-            self._add(f"{name} (weights)", list(value.parameters()))  # on their own, since training changes them
+            self._add(f"{name} (weights)", list(value.parameters()))  # hashed apart, since training changes them
             for path, layer in value.named_modules(prefix=name):
                 self._follow(path, layer)
             return repr(value)
         return value if content.is_data(value) else self._follow(name, value)
 
     def _follow(self, name: str, value: Any) -> str:
-        """Returns the name of a function, a class, a module or an object's class, and reads it if it is the user's."""
+        """Returns the name of `value` or of its class. If it is the user's own code, this also hashes its source."""
         if type(value) in WRAPPED_IN:
             value = getattr(value, WRAPPED_IN[type(value)])
         if callable(value):
@@ -88,7 +88,7 @@ class TaskCode:
         kind = value if isinstance(value, FunctionType | type | ModuleType) else type(value)
         module = kind.__name__ if isinstance(kind, ModuleType) else kind.__module__ or ""
         if module.partition(".")[0] == "trainer":
-            return "trainer"  # our own names may change between releases
+            return "trainer"  # the trainer's class names may change between releases, so leave them out
         is_own = self._is_own(module, getattr(sys.modules.get(module), "__file__", None))
         if self._is_new(id(value), value):
             if is_own and isinstance(value, FunctionType):
@@ -116,7 +116,7 @@ class TaskCode:
             text = inspect.getsource(function)
             module = ast.parse(f"if True:\n{text}" if text[0].isspace() else text)  # a method is indented
         except (OSError, SyntaxError):
-            if not function.__name__.startswith("__"):  # a dataclass generates such methods
+            if not function.__name__.startswith("__"):  # a dataclass's generated methods have no source either
                 self.unread.append(label)
             return
         tree = next(node for node in ast.walk(module) if isinstance(node, ast.FunctionDef | ast.Lambda))
@@ -140,7 +140,7 @@ class TaskCode:
                     self._read_import(name)
 
     def _read_import(self, name: str) -> None:
-        with suppress(ImportError, ValueError):  # the function will raise this itself when it runs
+        with suppress(ImportError, ValueError):  # a bad import fails later, when the task's function runs
             spec = importlib.util.find_spec(name.partition(".")[0])
             if spec and self._is_own(name, spec.origin if spec.has_location else None):
                 self._add(name, importlib.import_module(name))

@@ -30,18 +30,18 @@ SMALL_BUFFER_BYTES = 2**20
 
 
 class Training:
-    """All ranks call each method together, and get the same answers."""
+    """Runs the loop with its callbacks. All ranks must call each method together, and they get the same results."""
 
     def __init__(
         self, folder: RunFolder, engine: Engine, loader: BatchLoader, memory: MemoryMonitor, on_step: OnStep | None
     ) -> None:
         self.folder, self.engine, self.loader, self.memory, self.on_step = folder, engine, loader, memory, on_step
         self.start, self.train, self.group = folder.start, folder.config.train, engine.group
-        self._scores = dict(self.start.scores)  # train.monitor at each evaluated step, those before a resume too
+        self._scores = dict(self.start.scores)  # train.monitor by evaluated step, including steps before a resume
         self._saved = self.start.done  # the step of the newest checkpoint
-        self._asked_to_finish = False  # by on_step
+        self._asked_to_finish = False  # set when on_step returns True
         self._signal = 0
-        self._whole_step: tuple[Metrics, bool] | None = None  # the latest step's metrics, and whether it is the last
+        self._whole_step: tuple[Metrics, bool] | None = None  # (metrics, is_last) of the last completed step
         self._buffers = _BufferSnapshot(engine)
 
     def load_checkpoint(self) -> None:
@@ -54,7 +54,7 @@ class Training:
             terminal.say(f"The schedule now spans {self.folder.steps:,} steps, so the rate restarts at {rate:.3g}.")
 
     def train_and_export(self, eval_loader: BatchLoader | None, log: Log, initial: Metrics) -> None:
-        """Takes the steps that are left, and exports the model. `initial` is logged with the first step."""
+        """Takes the remaining steps, and exports the model. The `initial` eval metrics are logged with step 1."""
         last, steps = self.start.done, self.folder.steps
         self._complete_saved_step(eval_loader, log)
         if not (self.start.ends_here or self._is_out_of_patience()):
@@ -81,14 +81,14 @@ class Training:
         self.group.on_first_rank(lambda: self.folder.note(finished=last, exported=exported, goal=self.folder.goal))
 
     def _complete_saved_step(self, eval_loader: BatchLoader | None, log: Log) -> None:
-        """The last run may have saved a step, and died before that step's evaluation, `after_step` or log line."""
+        """Finishes the checkpoint's step, if the last run died before its evaluation, `after_step` or log line."""
         start = self.start
         if not (start.checkpoint and (metrics := checkpoint.metrics_of(start.checkpoint))):
             return
         is_due = start.ends_here or loop.is_due(start.done, self.train.eval_every, self.folder.steps)
         if start.unlogged and is_due and "eval/loss" not in metrics:
             metrics |= evaluate(self.engine, eval_loader, self.memory.phase)
-        # Even if an earlier resume has logged the step, the checkpoint still lacks what after_step changes.
+        # The checkpoint predates after_step, so run that again even if an earlier resume has logged the step.
         if self.loader.task.has_after_step and "train/after_step_seconds" not in metrics:
             metrics |= loop.after_step(self.engine, metrics, self.memory.phase)
         if start.unlogged:
@@ -97,7 +97,7 @@ class Training:
 
     @contextmanager
     def _phase(self, name: str) -> Iterator[None]:
-        if name == "optimizer":  # if the update fails halfway, no whole step is left to save
+        if name == "optimizer":  # an update that fails halfway leaves weights that must not be saved
             self._whole_step = None
         with self.memory.phase(name):
             yield
@@ -109,7 +109,7 @@ class Training:
         checks.require_finite(self.engine, metrics, first_epoch_steps=min(steps, self.loader.steps_per_epoch))
         self._whole_step = metrics, is_last
         self._buffers.remember()
-        # A step that will be evaluated and then saved is saved first, in case the run is killed in the evaluation.
+        # If both an evaluation and a save are due, save first, in case the run is killed during the evaluation.
         both_are_due = is_last or all(loop.is_due(step, every, steps) for every in (train.eval_every, train.save_every))
         if train.save_every and both_are_due and not self.loader.task.has_after_step:
             self._save(metrics, is_last)
@@ -133,7 +133,7 @@ class Training:
 
     @contextmanager
     def _saving_on_error(self) -> Iterator[None]:
-        """Saves the last whole step before an error ends the run. All ranks must have it, since they save together."""
+        """Saves the last completed step if an error ends the run. All ranks must raise it, as they save together."""
         try:
             yield
         except Stopped:
@@ -148,13 +148,13 @@ class Training:
             with failing_together(self.group):
                 self._buffers.restore()
             self._save(metrics, is_last)
-        except Exception as error:  # it must not hide the error that ends the run
+        except Exception as error:  # a failed save must not hide the error that ended the run
             terminal.warn(f"Step {metrics['step']:,} could not be saved: {first_line(error)}")
         else:
             terminal.say(f"Step {metrics['step']:,} is saved, so the run can go on from there.")
 
     def _end_step(self, metrics: Metrics, is_last: bool) -> None:
-        """Saves a step that is the best so far. If a signal has reached any rank, it saves and interrupts the run."""
+        """Saves the step if it is the best one to export. If any rank got a signal, saves and raises Stopped."""
         self._note_score(metrics)
         received = 0 if is_last else max(self.group.gather(self._signal))
         if metrics["step"] == self._step_to_keep() or (received and self.train.save_every):
@@ -166,7 +166,7 @@ class Training:
     @contextmanager
     def catching_signals(self) -> Iterator[None]:
         def note(number: int, _: FrameType | None) -> None:
-            # A second Ctrl-C stops at once. Under the launcher, it is the launcher that counts them.
+            # A second Ctrl-C stops at once. Under the launcher, the launcher handles that by killing the ranks.
             if self._signal == number == signal.SIGINT and not reports.supervised():
                 raise KeyboardInterrupt
             self._signal = number
@@ -199,7 +199,7 @@ class Training:
         return self._best_of(self._scores) if self.train.export == "best" else None
 
     def _best_kept_step(self, last: int) -> int:
-        """The best step may be gone, if the run began with `train.export: last` or another `train.monitor`."""
+        """Returns the best step that has a checkpoint. A better one may be gone if a resume changed the criteria."""
         step = self._best_of(map(checkpoint.step_of, checkpoint.stored(self.folder.checkpoints))) or last
         if step != (best := self._step_to_keep()):
             terminal.warn(f"train.export is best, but that step, {best}, was not kept. Of those kept, {step} is best.")
@@ -215,7 +215,7 @@ class Training:
         return sum(step > best for step in self._scores) >= (self.train.patience or math.inf)
 
     def _should_finish(self, metrics: Metrics) -> bool:
-        if self.loader.task.has_after_step:  # it has just run, and its changes belong to this step
+        if self.loader.task.has_after_step:  # after_step has just run, and its buffer updates belong to this step
             self._buffers.remember()
         metrics |= self.memory.metrics()
         if peak := self.memory.plan.peak_tokens_per_second:
@@ -236,9 +236,9 @@ class Training:
 
 
 class _BufferSnapshot:
-    """The model's buffers after a whole step. The step that fails changes some, such as BatchNorm's statistics.
+    """Keeps the buffers of the last completed step, since a failed step may change some, such as BatchNorm's.
 
-    Small ones are copied. Of a large one, it is only known whether it has changed.
+    Small buffers are copied. A large one is not, so `restore` raises if it has been edited in place since.
     """
 
     def __init__(self, engine: Engine) -> None:
@@ -252,7 +252,7 @@ class _BufferSnapshot:
         for name, place in self._places.items():
             buffer = getattr(*place)
             kept = buffer.clone() if buffer.nbytes <= SMALL_BUFFER_BYTES else buffer
-            self._kept[name] = kept, kept._version  # torch counts a tensor's changes in place
+            self._kept[name] = kept, kept._version  # `_version` goes up at every in-place edit
 
     def restore(self) -> None:
         for name, (kept, version) in self._kept.items():

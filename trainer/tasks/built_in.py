@@ -14,10 +14,10 @@ from trainer.utils.schema import Section
 
 @dataclass(frozen=True)
 class BuiltIn:
-    model: type[Section]  # its `model` keys
-    data: type[Data]  # its `data` keys
-    place: str  # its class, as module:Class
-    predictor: str  # the module that runs its exports: it has `handles`, `predict` and an `EXAMPLE` input
+    model: type[Section]  # the schema of the task's `model` keys
+    data: type[Data]  # the schema of the task's `data` keys
+    place: str  # the task's class, as module:Class
+    predictor: str  # the module that runs the task's exports; it defines `handles`, `predict` and `EXAMPLE`
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,8 @@ def require_task(config: Config) -> str:
 
 
 def predictor_for(folder: Path) -> ModuleType | None:
-    """The module that can run the export in `folder`, if any."""
-    if not any(folder.glob("*config.json")):  # a task's own export, for which transformers need not be imported
+    """Returns the built-in task's module that can run the export in `folder`, or None."""
+    if not any(folder.glob("*config.json")):  # a custom task's export: return before importing transformers
         return None
     modules = (import_module(built_in.predictor) for built_in in BUILT_IN.values())
     return next((module for module in modules if module.handles(folder)), None)

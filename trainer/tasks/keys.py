@@ -1,4 +1,4 @@
-"""The recipe keys that the built-in tasks share. Free of torch, so that a mistake is reported at once."""
+"""The recipe keys that the built-in tasks share. It imports no torch, so that a recipe error is reported at once."""
 
 import glob
 import re
@@ -18,7 +18,7 @@ _HUB_ID = re.compile(rf"\w[\w.-]*(/[\w.-]+)?(:{_SPLIT}( *\+ *{_SPLIT})*)?")
 
 
 def text_suffix(path: Path) -> str | None:
-    """The kind of a file of rows, as .jsonl for a.jsonl.gz; None for any other file."""
+    """Returns a data file's format, such as .jsonl for a.jsonl.gz, or None if the format is not supported."""
     compressed = path.suffix.lower() in COMPRESSIONS
     suffix = (Path(path.stem) if compressed else path).suffix.lower()
     return suffix if suffix in TEXT_SUFFIXES and not (compressed and suffix == ".parquet") else None
@@ -31,7 +31,7 @@ def is_hub_id(name: str) -> bool:
 
 
 def matches(source: str) -> list[Path]:
-    """The files and folders that a path or a glob names."""
+    """Returns the files and folders that a path or a glob names."""
     found = [source] if Path(source).exists() else sorted(glob.glob(source, recursive=True))  # noqa: PTH207
     return [Path(path) for path in found]
 
@@ -59,18 +59,18 @@ ModelName = Annotated[str, AfterValidator(_folder_or_hub_id)]
 
 class Source(Section):
     path: Annotated[str, Field(min_length=1)]  # a file, a glob, a folder or a hub id
-    name: str | None = None  # a data set's config
+    name: str | None = None  # the name of a dataset's config
     split: str | None = None  # as `datasets` spells it: test, train[:1000], train[:10%], train+test
     revision: Annotated[str, Field(coerce_numbers_to_str=True)] | None = None  # a branch, tag or commit on the hub
     weight: Annotated[Size, Field(le=10_000)] = 1  # how many times its rows appear in an epoch
-    columns: dict[str, str] = Field(default_factory=dict)  # maps our name for a column to the data's
+    columns: dict[str, str] = Field(default_factory=dict)  # maps the task's name for a column to the dataset's
 
     def __str__(self) -> str:
         return " ".join(filter(None, (self.path, self.name, self.split)))
 
     @classmethod
     def of(cls, key: str, named: Any) -> Self:
-        """From a path, a hub id, `owner/name:split` or a mapping."""
+        """Parses a source from a path, a hub id, `owner/name:split` or a mapping. `key` is its name in errors."""
         if not isinstance(named, str | dict):
             raise BadInput(f"{key} lists {named!r:.80}, but a source is a path, a hub id, or a mapping with a path.")
         keys = {"path": named} if isinstance(named, str) else {str(k).lower(): value for k, value in named.items()}
@@ -88,7 +88,7 @@ class Source(Section):
 
 
 def _listed(value: Any) -> Any:
-    """A mapping becomes a list of one, so that a resume compares the source by its rows and not key by key."""
+    """Wraps a mapping in a list, so that `flatten` keeps it whole and a resume compares its rows, not its keys."""
     return [value] if isinstance(value, dict) else value
 
 
@@ -108,7 +108,7 @@ class Data(Section):
     @model_validator(mode="after")
     def _has_sources(self) -> Self:
         for split in ("train", "eval"):
-            self.sources(split)  # which checks each
+            self.sources(split)  # raises if a source is malformed
         return self
 
     @property

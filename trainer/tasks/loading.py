@@ -1,4 +1,4 @@
-"""The recipe's `task` -> a Task, and its two splits of data."""
+"""Builds the Task that a recipe names, and opens its train and eval splits."""
 
 import inspect
 from collections.abc import Callable
@@ -34,7 +34,7 @@ def find_task(config: Config) -> type[Task]:
 
 
 def _arguments(task: type[Task], config: Config) -> dict[str, Any]:
-    """The constructor's arguments, `model=` and `data=`. If it lacks one, it gets that section's keys instead."""
+    """Returns the constructor's `model=` and `data=`. If it lacks one, that section's keys are passed as keywords."""
     signature = inspect.signature(task)
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
     arguments: dict[str, Any] = {}
@@ -63,7 +63,7 @@ class _Numbered:
 
 
 class Splits:
-    """A task's two splits, each opened when it is first needed. `on_open` sees it before any row has been read."""
+    """A task's train and eval splits, opened lazily. `on_open(split)` is called before any of its rows is read."""
 
     def __init__(
         self, task: Task, seed: int, workers: int | None = None, on_open: Callable[[Split], Any] | None = None
@@ -91,12 +91,12 @@ class Splits:
 
     @property
     def collate(self) -> Callable[[list[Any]], Any]:
-        """For the plan: what makes a batch of training rows. A task with a `largest_row` is planned without data."""
+        """Returns the collate function to plan with. If the task has a `largest_row`, no dataset is opened."""
         return self.task.collate if self.task.largest_row() else self.training.collate
 
     @property
     def workers(self) -> int:
-        """For the plan: the worker processes of each rank, over both splits."""
+        """Returns the number of data workers per rank, over both splits, for the planner."""
         if self.task.largest_row():
             return 2 * (default_workers(self.task) if self._workers is None else self._workers)
         return sum(split.workers for split in (self.training, self.evaluation) if split)
@@ -106,17 +106,17 @@ class Splits:
         return self.read_fingerprints()
 
     def reopen(self) -> None:
-        """Has the task make its splits again when they are next needed."""
+        """Forgets both splits, so that `Task.dataset` is called again when they are next needed."""
         for name in ("training", "evaluation"):
             vars(self).pop(name, None)
 
     def read_fingerprints(self) -> dict[str, str | None]:
-        seed_everything(self.seed)  # a row may be drawn at random as it is read
+        seed_everything(self.seed)  # reading a row may use random numbers, as augmentation does
         splits = {"data.train": self.training, "data.eval": self.evaluation}
         return {key: None if split is None else self._fingerprint(split) for key, split in splits.items()}
 
     def _fingerprint(self, split: Split) -> str:
-        # A task's own method is handed its own dataset, of which it may use more than the rows.
+        # An overridden data_fingerprint gets the dataset unwrapped, since it may read the dataset's attributes.
         rows = split.known_rows
         is_default = getattr(self.task.data_fingerprint, "__func__", None) is Task.data_fingerprint
         fingerprint = self.task.data_fingerprint(_Numbered(rows) if is_default and not is_in_memory(rows) else rows)

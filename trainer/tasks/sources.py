@@ -1,4 +1,4 @@
-"""Where the built-in tasks' data comes from: folders, the hub, `datasets`' cache, held-out rows and weights."""
+"""Reads the built-in tasks' data from folders and the hub, caches it, holds out eval rows and weights the sources."""
 
 import io
 import json
@@ -19,12 +19,12 @@ from trainer.core import terminal
 from trainer.core.errors import BadInput, first_line
 from trainer.tasks.keys import Data, Source, matches, text_suffix
 
-BLOCK_BYTES = 2**20  # fetched at once from a file that is not downloaded
+BLOCK_BYTES = 2**20  # the read size when streaming a file from the hub
 _FILE_URL = re.compile(r"hf://datasets/(?P<repo_id>[^@]+)@(?P<revision>\w+)/(?P<filename>.+)")
 
 
 def files_below(folder: Path) -> Iterator[Path]:
-    """The files under `folder`, by name. It follows links, reads each folder once, and skips hidden files."""
+    """Yields the files under `folder`, sorted. It follows symlinks, visits each folder once, and skips hidden files."""
     seen = set()
     for root, inner, names in os.walk(folder, followlinks=True):
         if (real := Path(root).resolve()) in seen:
@@ -40,7 +40,7 @@ def files_in(paths: list[Path]) -> list[Path]:
 
 
 def stamps(files: Iterable[Path]) -> list[Any]:
-    """Each file's size and time, which show a change without reading it."""
+    """Returns each file's path, size and modification time, to detect a change without reading the file."""
     return [(str(file), file.exists() and (file.stat().st_size, file.stat().st_mtime_ns)) for file in files]
 
 
@@ -51,7 +51,7 @@ def warn_of_strays(key: str, strays: list[Path], kind: str) -> None:
 
 
 def without_eval(files: list[Path], data: Data) -> list[Path]:
-    """A training source's files, except those that data.eval names. If it names them all, they stay."""
+    """Removes the files that data.eval names from a training source's files, unless that would leave none."""
     named = {path.resolve() for source in data.sources("eval") for path in matches(source.path)}
     if not named:
         return files
@@ -63,7 +63,7 @@ def without_eval(files: list[Path], data: Data) -> list[Path]:
 
 
 def cached_table(generate: Callable[[], Iterator[dict[str, Any]]], inputs: Any, types: dict[str, str]) -> Any:
-    """The rows of `generate`, mapped from `datasets`' cache. They are made again only if `inputs` change."""
+    """Returns the rows of `generate` as a table in `datasets`' cache, which is rebuilt only if `inputs` change."""
     import datasets
 
     features = datasets.Features({column: datasets.Value(kind) for column, kind in types.items()})
@@ -75,7 +75,7 @@ def cached_table(generate: Callable[[], Iterator[dict[str, Any]]], inputs: Any, 
 
 
 def hold_out(rows: np.ndarray, count: float | str | None, split: str) -> np.ndarray:
-    """The part of `rows` for `split`, in their order. `count` may be a fraction. The seed plays no part."""
+    """Returns the train or eval part of `rows`, holding out `count` (a number or a fraction) with a fixed seed."""
     count = count if isinstance(count, int | float) else 0
     count = max(1, round(count * len(rows))) if 0 < count < 1 else int(count)
     if count >= len(rows):
@@ -85,9 +85,9 @@ def hold_out(rows: np.ndarray, count: float | str | None, split: str) -> np.ndar
 
 
 def weighted(key: str, sources: list[Source], rows: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    """`rows`, each as often as its source's weight says: 2.5 is all of them twice, and then a seeded half.
+    """Repeats each source's rows by its weight: 2.5 gives every row twice, plus a fixed random half of them.
 
-    A source's rows lie below its entry in `ends`. Hold rows out first, so that no copy of one is trained on.
+    `ends` holds the index at which each source ends. Call `hold_out` first, so that no eval row is also trained on.
     """
     parts = []
     for source, own in zip(sources, np.split(rows, np.searchsorted(rows, ends[:-1])), strict=True):
@@ -101,16 +101,16 @@ def weighted(key: str, sources: list[Source], rows: np.ndarray, ends: np.ndarray
 
 
 class Part:
-    """One of the parts of a split such as train[:10%]+test."""
+    """One term of a split expression: train[:10%]+test has the parts train[:10%] and test."""
 
     def __init__(self, spec: str) -> None:
         self.spec, self.split = spec, spec.partition("[")[0]
         by_rows = re.fullmatch(r"[\w.-]+(\[[\d_]*:(?P<stop>[\d_]*)\])?", spec)
-        self.needs_length = not by_rows  # it is in percent, or counts from the end
+        self.needs_length = not by_rows  # the slice is in percent, or counts from the end
         self.ends_early = bool(by_rows and by_rows["stop"])  # like train[:1000], it needs only the start of its split
 
     def bounds(self, count_rows: Callable[[], int]) -> tuple[int, int]:
-        """Its first row, and the one after its last. `count_rows` is called only if the split's length is needed."""
+        """Returns the slice's (start, stop) rows. `count_rows` is called only if the split's length is needed."""
         import datasets
 
         instruction = datasets.ReadInstruction.from_spec(self.spec)
@@ -120,7 +120,7 @@ class Part:
 
 @dataclass(frozen=True)
 class HubFile:
-    """A file on the hub that opens like a Path. If it is not downloaded, it is fetched in blocks as it is read."""
+    """A file on the hub that opens like a Path. Unless `downloads` is set or it is cached, it is streamed."""
 
     url: str
     downloads: bool
@@ -129,7 +129,7 @@ class HubFile:
         return _FILE_URL.sub(r"\g<repo_id>/\g<filename>", self.url)
 
     def copy(self) -> Path | None:
-        """The file in the hub's cache. None if it is not there, and is not to be downloaded."""
+        """Returns the file's path in the hub's cache, downloading it if `downloads` is set. None if it is not there."""
         from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
         place: Any = _FILE_URL.fullmatch(self.url).groupdict() | {"repo_type": "dataset"}  # type: ignore[union-attr]
@@ -142,22 +142,22 @@ class HubFile:
         if copy := self.copy():
             return copy.open(mode)
         remote = HfFileSystem().open(self.url, mode, cache_type="none")
-        return remote if self.url.endswith(".parquet") else io.BufferedReader(remote, BLOCK_BYTES)  # Arrow buffers
+        return remote if self.url.endswith(".parquet") else io.BufferedReader(remote, BLOCK_BYTES)  # Arrow has a buffer
 
 
 @dataclass(frozen=True)
 class Listing:
-    """What `datasets` knows of one config of a dataset."""
+    """The splits and files of one config of a dataset, as `datasets` resolves them."""
 
     config: str
     files: dict[str, list[str]]  # each split's paths or URLs
-    has_options: bool = False  # the dataset's README says how to read them, as with a CSV's column names
+    has_options: bool = False  # the dataset's README sets options for reading the files, such as CSV column names
     features: dict[str, Any] | None = None  # the columns' types, if the README gives them
-    is_reachable: bool = False  # False if it comes from the cache, because the hub does not answer
+    is_reachable: bool = False  # whether the hub answered; False if this listing comes from the cache
 
 
 class DataSet:
-    """A dataset on the hub, or a folder that is laid out like one. Only what its source names is fetched."""
+    """A dataset on the hub, or a local folder with the same layout. Only the splits that `source` names are fetched."""
 
     def __init__(self, key: str, source: Source) -> None:
         self.key, self.source = key, source
@@ -176,7 +176,7 @@ class DataSet:
         raise BadInput(f"{self.key}: {path} has the splits {', '.join(splits)}. Name one, as in {how}.")
 
     def files(self, split: str, downloads: bool = False) -> list[Path | HubFile]:
-        """The split's files. Empty if only `datasets` can read them, for their format or the options in the README."""
+        """Returns the split's files, or [] if their format or the README's options need `datasets` to read them."""
         names = self.listing.files[split]
         if self.listing.has_options or not all(text_suffix(Path(name)) for name in names):
             return []
@@ -190,7 +190,7 @@ class DataSet:
         return "[" in part.spec and not self.is_local and {Path(str(file)).suffix for file in files} == {".parquet"}
 
     def pieces(self, part: Part) -> Iterator[tuple[str, range]]:
-        """The Parquet files that hold a slice, each with the rows to take from it. Only their footers are fetched."""
+        """Yields (Parquet URL, range of rows in it) for each file that the slice covers. Only footers are fetched."""
         names = self.listing.files[part.split]
         start, stop = part.bounds(lambda: sum(map(self.row_count, names)))
         for name in names:
@@ -202,7 +202,7 @@ class DataSet:
             start, stop = start - count, stop - count
 
     def row_count(self, url: str) -> int:
-        """The row count of a Parquet file on the hub. It is cached, so that a slice is found again offline."""
+        """Returns the row count of a Parquet file on the hub. It is cached on disk, so that slices work offline."""
         import pyarrow.parquet
 
         if not (stored := self._cache(url).with_suffix(".rows")).exists():
@@ -211,26 +211,26 @@ class DataSet:
         return int(stored.read_text())
 
     def version(self, split: str) -> Any:
-        """Changes when the split's rows do. A file's URL holds its commit."""
+        """Returns a cache key that changes when the split's rows do. A hub file's URL includes its commit hash."""
         edits = stamps(files_below(Path(self.source.path)))
         return self.listing.config, self.listing.files[split] or self.table(split).cache_files, edits
 
     def table(self, split: str) -> Any:
-        """The whole split, downloaded to the cache of `datasets` and mapped from there."""
+        """Returns the whole split, downloaded to `datasets`' cache and memory-mapped from there."""
         import datasets
 
         with self.explained():
-            # `load_dataset` would fetch every split. One split gets its own cache, or it would be taken for them all.
+            # `load_dataset` would fetch every split. Cache this one separately, or it would look like the full dataset.
             own = self._cache(split, self.listing.files[split] and self.version(split))
             cache = str(own) if own.exists() or self.listing.is_reachable else None
             builder = self._builder(cache, self.listing.config)
-            if files := builder.config.data_files:  # offline it has none, and is prepared
+            if files := builder.config.data_files:  # offline there are none, as the cached data is used
                 builder.config.data_files = datasets.data_files.DataFilesDict({split: files[split]})
-            builder.download_and_prepare(verification_mode="no_checks")  # or it would miss the other splits
+            builder.download_and_prepare(verification_mode="no_checks")  # the checks fail if a split is absent
             return builder.as_dataset(split)
 
     def rows(self) -> Any:
-        """The parts end to end, as one table."""
+        """Returns the source's rows as one table, with its parts concatenated."""
         import datasets
 
         tables = []
@@ -249,7 +249,7 @@ class DataSet:
             return datasets.concatenate_datasets(tables)
 
     def stream(self, split: str) -> Any:
-        """For files that only `datasets` can read. Its Parquet stream aborts Python at exit if it is left half read."""
+        """Streams a split with `datasets`. Parquet is downloaded, as a half-read stream of it aborts Python at exit."""
         if not self.listing.is_reachable or self.listing.files[split][0].endswith(".parquet"):
             return self.table(split)
         return self._builder().as_streaming_dataset(split)
@@ -274,7 +274,7 @@ class DataSet:
 
     @cached_property
     def listing(self) -> Listing:
-        """The dataset's splits and files. It is cached, so that downloads are found offline, by any config name."""
+        """Returns the dataset's splits and files. They are cached on disk by config name, to find downloads offline."""
         stored = self._cache(self.source.name).with_suffix(".json")
         with self.explained():
             try:
@@ -284,7 +284,7 @@ class DataSet:
                     raise
                 return Listing(**json.loads(stored.read_text()))
         config = builder.config
-        if not config.data_files:  # offline, with a whole copy in the usual cache of `datasets`
+        if not config.data_files:  # offline: `datasets` found a full copy in its default cache
             whole = Listing(config.name, {str(split): [] for split in builder.info.splits})
             return Listing(**json.loads(stored.read_text())) if stored.exists() else whole
         files = {str(split): list(names) for split, names in config.data_files.items()}
@@ -300,7 +300,7 @@ class DataSet:
 
         path, name, revision = self.source.path, config or self.source.name, self.source.revision
         builder = datasets.load_dataset_builder(path, name, revision=revision, cache_dir=cache)
-        if revision and not (cache or builder.config.data_files):  # offline, the usual cache gives any revision
+        if revision and not (cache or builder.config.data_files):  # offline, `datasets` ignores the revision
             raise ConnectionError(f"its revision {revision} is not cached")
         return builder
 
@@ -327,9 +327,9 @@ def _write_atomically(path: Path, text: str) -> None:
 
 
 def connection_failure(error: BaseException | None) -> BaseException | None:
-    """The failed connection that led to `error`, if any. The libraries wrap it in advice on spelling and access."""
+    """Returns the connection error that caused `error`, if any. Hugging Face's libraries hide it in other errors."""
     while error is not None:
-        kinds = {kind.__name__ for kind in type(error).__mro__}  # the hub's client has changed its HTTP library twice
+        kinds = {kind.__name__ for kind in type(error).__mro__}  # by name, as the hub's HTTP library varies by version
         status = getattr(getattr(error, "response", None), "status_code", 0)
         broken = kinds & {"ConnectionError", "TimeoutError", "TransportError", "Timeout", "ChunkedEncodingError"}
         if broken or status == 429 or status >= 500:

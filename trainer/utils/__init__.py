@@ -1,1 +1,1 @@
-"""Reading what users write: files of settings, and typed keys."""
+"""Helpers that read and validate the user's settings files and recipe keys."""

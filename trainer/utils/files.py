@@ -1,4 +1,4 @@
-"""Users' files: YAML and JSON read within limits, digests of files, and those that ship with the package."""
+"""Reads users' YAML and JSON within size limits, hashes files, and finds the YAML files shipped with the package."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -22,11 +22,11 @@ MAX_VALUES = 10_000  # counted with YAML's aliases expanded
 
 WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt"}
 DATA_SUFFIXES = {".txt", ".json", ".jsonl", ".csv", ".tsv", ".parquet", ".arrow", ".npy", ".npz", ".bin", ".tar", ".gz"}
-MAX_FOLDER_FILES = 100  # a folder with more would take too long to read at every start
+MAX_FOLDER_FILES = 100  # a folder with more files is not hashed, since that would slow every start
 
 
 def shipped(folder: str) -> dict[str, Path]:
-    """The YAML files of `recipes` or `configs` by name: inside an installed package, or beside a checkout's."""
+    """Returns the shipped YAML files in "recipes" or "configs" by name, from an installed package or a checkout."""
     package = Path(__file__).parents[1]
     home = package / folder if (package / folder).is_dir() else package.parent / folder
     return {path.stem: path for path in sorted(home.glob("*.yaml"))}
@@ -52,11 +52,11 @@ def parse_yaml(text: str, origin: str) -> Any:
         return reader.load(text)
     except (RecursionError, MaxDepthExceededError):
         raise BadInput(f"{origin} is nested more than {MAX_DEPTH} levels deep.") from None
-    except (YAMLError, ValueError, TypeError) as error:  # the last two for a date or a key that cannot be built
+    except (YAMLError, ValueError, TypeError) as error:  # the last two come from a bad date or an unhashable key
         mark = getattr(error, "problem_mark", None)
         place = f"{origin}, line {mark.line + 1}" if mark else origin
         problem = str(getattr(error, "problem", error)).replace("'\\t'", "'\\t' (a tab; indent with spaces)")
-        problem = problem.partition(" with value ")[0]  # that of a repeated key, which may be a password
+        problem = problem.partition(" with value ")[0]  # ruamel quotes a repeated key's value, maybe a password
         raise BadInput(f"{place} is not valid YAML: {problem}.") from None
 
 
@@ -75,7 +75,7 @@ def unique_keys(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Explains why a user's file could not be read."""
+    """Turns an OSError or a decoding error into a BadInput that names the file."""
     try:
         yield
     except OSError as error:
@@ -99,7 +99,7 @@ def _mapping(value: Any, path: Path) -> dict[str, Any]:
 
 
 def _count(node: Node, origin: str, depth: int = 0) -> int:
-    """The values under `node`, counted before any is built, so that an alias bomb costs nothing."""
+    """Counts the values under `node` before any is built, so that a YAML alias bomb is refused cheaply."""
     if depth > MAX_DEPTH:
         raise RecursionError
     children = node.value if isinstance(node, SequenceNode) else []
@@ -114,13 +114,13 @@ def _count(node: Node, origin: str, depth: int = 0) -> int:
 
 
 def is_folder(text: Any) -> bool:
-    """A plain word, such as "train", is not taken for the folder of that name."""
+    """Whether `text` is the path of a folder. A string needs a slash, so that a plain word like "train" never is."""
     is_path = isinstance(text, os.PathLike) or (isinstance(text, str) and "/" in text[1:])
     return is_path and os.path.isdir(text)  # noqa: PTH112  (Path.is_dir raises on a long text)
 
 
 def files_named(text: Any, suffixes: set[str] = WEIGHT_SUFFIXES) -> list[Path]:
-    """The file that `text` names, or those with `suffixes` in the folder that it names. Mostly it names neither."""
+    """Returns the file that `text` names, or its files with `suffixes` if it names a folder. Other values give []."""
     with suppress(OSError, ValueError, TypeError):
         path = Path(text)
         if path.is_file():
@@ -132,7 +132,7 @@ def files_named(text: Any, suffixes: set[str] = WEIGHT_SUFFIXES) -> list[Path]:
 
 
 def digest_of(path: Path) -> str:
-    """A file is read once in a process, unless it changes."""
+    """Hashes a file's content. The hash is cached until the file's size or timestamps change."""
     status = path.stat()
     return _digest_of(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 

@@ -1,4 +1,4 @@
-"""Typed recipe keys on pydantic, with messages that name the key and the cure."""
+"""Validates recipe keys with pydantic, and turns its errors into messages that name the key and the fix."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -50,7 +50,7 @@ Auto = Annotated[V | None, BeforeValidator(lambda value: None if lowered(value) 
 
 
 def should_be(expected: str) -> WrapValidator:
-    """One message for a key of several types, where pydantic would give one for each type."""
+    """Makes a validator that gives one error for a union type, where pydantic would give one for each member."""
 
     def validate(value: Any, check: Callable[[Any], Any]) -> Any:
         try:
@@ -66,7 +66,7 @@ class Section(BaseModel):
 
     @classmethod
     def parse(cls, values: Any, prefix: str = "") -> Self:
-        """Checks `values`, and names each faulty key, as `prefix.key`."""
+        """Validates `values`. It raises a BadInput with a line for each bad key, which it calls `prefix.key`."""
         try:
             return cls.model_validate(values)
         except ValidationError as error:
@@ -75,7 +75,7 @@ class Section(BaseModel):
 
 
 def _describe(root: type[BaseModel], fault: Mapping[str, Any], prefix: str) -> str:
-    # Only a whole recipe has sections inside it. What `loc` names below a key, such as a list's index, is left out.
+    # Find the error's section and key. Deeper parts of `loc`, such as a list index, are left out of the message.
     sections = {name: type(f.default) for name, f in root.model_fields.items() if isinstance(f.default, BaseModel)}
     location = [str(part) for part in fault["loc"]]
     section = root
@@ -95,7 +95,7 @@ def _describe(root: type[BaseModel], fault: Mapping[str, Any], prefix: str) -> s
         hint = f" Did you mean {home}.{name}?" if home else nearest(name, section.model_fields)
         return f"{key} is not a key.{hint} The keys here are {', '.join(start + own for own in section.model_fields)}."
     reason = fault["msg"].removeprefix("Value error, ").removesuffix(".").replace("Input should", "it should")
-    if fault["type"] == "value_error" and isinstance(fault["input"], dict):  # a section's own check names its keys
+    if fault["type"] == "value_error" and isinstance(fault["input"], dict):  # a section validator names the keys itself
         return f"{reason}."
     if fault["type"] == "model_type":
         reason = "it should hold keys, indented below it"
@@ -103,7 +103,7 @@ def _describe(root: type[BaseModel], fault: Mapping[str, Any], prefix: str) -> s
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """{"a": {"b": 1}} as {"a.b": 1}."""
+    """Flattens nested dicts into dotted keys: {"a": {"b": 1}} becomes {"a.b": 1}."""
     flat = {}
     for key, value in tree.items():
         is_section = isinstance(value, dict) and value
@@ -112,7 +112,7 @@ def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def merge(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
-    """`over` laid over `base`, section by section. An empty section clears the one below it."""
+    """Merges `over` into a copy of `base`, recursively. An empty dict in `over` clears that section of `base`."""
     merged = dict(base)
     for key, value in over.items():
         both = value and isinstance(value, dict) and isinstance(base.get(key), dict)
@@ -122,7 +122,7 @@ def merge(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Finding:
-    """What a check of a machine or of a DeepSpeed config has found."""
+    """One result of checking a machine or a DeepSpeed config."""
 
     level: Literal["error", "warning", "note"]
     key: str

@@ -1,4 +1,4 @@
-"""Labelled images from class folders, a data set or a generator. They are decoded only when a row is read."""
+"""Reads labelled images from class folders or a dataset, or generates them. Each is decoded when its row is read."""
 
 import csv
 import hashlib
@@ -27,19 +27,19 @@ from trainer.tasks.sources import DataSet, cached_table, files_below, stamps, wa
 PHOTO_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif", ".tif", ".tiff", ".ppm", ".pgm"}
 LABEL_COLUMNS = ("label", "labels", "class", "category")
 LAYOUT = "one subfolder of images per class, for two classes or more, or a metadata.csv of file_name and label"
-UNSEEN_BYTES = 50 * 2**20  # assumed for decoding an image that the plan cannot see: 4 megapixels
+UNSEEN_BYTES = 50 * 2**20  # the decoding RAM assumed for images that the planner cannot inspect: 4 megapixels
 
 
 @dataclass(frozen=True)
 class Images:
-    """Rows of (an RGB image of the model's size, a label)."""
+    """A dataset whose rows are (an RGB image of the model's input size, a label)."""
 
-    table: Any  # a `datasets` table of undecoded images, with the sources end to end; None generates them
-    ends: np.ndarray  # where each source ends in the table
-    digests: np.ndarray  # of each image's file
+    table: Any  # a `datasets` table of all sources' undecoded images; None for synthetic data
+    ends: np.ndarray  # the table row at which each source ends
+    digests: np.ndarray  # a hash of each image's file
     labels: np.ndarray
     classes: list[str]
-    kept: np.ndarray  # the table's rows that this split has, each as often as it appears in an epoch
+    kept: np.ndarray  # the table rows in this split, each repeated as often as it appears in an epoch
     pixels: Pixels
     trains: bool = False
 
@@ -66,7 +66,7 @@ class Images:
 
 
 def read_images(split: str, data: ImageData, pixels: Pixels, threads: int, classes: list[str] | None = None) -> Images:
-    """Every image of a split's sources. Labels are indices into `classes`, which by default are the sources' own."""
+    """Reads the images of a split's sources. Labels index into `classes`, which defaults to the classes found there."""
     if getattr(data, split) == SYNTHETIC:
         rows = np.arange(2 * data.synthetic_rows)
         own = [str(label) for label in range(data.classes or 10)]
@@ -97,7 +97,7 @@ def read_images(split: str, data: ImageData, pixels: Pixels, threads: int, class
 
 
 def _read_source(key: str, source: Source, data: ImageData) -> tuple[Any, Any, list[str], list[str]]:
-    """A table of the images, a version that changes when they do, the classes, and each image's class."""
+    """Returns (a table of the images, a cache key that changes when they do, the class names, each image's class)."""
     import datasets
 
     if folders := _class_folders(key, source):
@@ -115,13 +115,13 @@ def _read_source(key: str, source: Source, data: ImageData) -> tuple[Any, Any, l
 
 
 def _file_at(table: Any, row: int) -> tuple[str, Path | io.BytesIO]:
-    """An image's name for messages, and its file."""
+    """Returns an image's name, for messages, and its file as a path or as bytes."""
     stored = table[row]["image"]
     return stored["path"] or f"row {row + 1}", io.BytesIO(stored["bytes"]) if stored["bytes"] else Path(stored["path"])
 
 
 def _checked_digests(table: Any, version: Any, threads: int) -> np.ndarray:
-    """Decodes every image, so that a broken one is named before the run. It is done once for each `version`."""
+    """Hashes and decodes every image, so that a broken one is reported before training. Cached for each `version`."""
 
     def check(row: int) -> dict[str, int]:
         name, file = _file_at(table, row)
@@ -137,7 +137,7 @@ def _checked_digests(table: Any, version: Any, threads: int) -> np.ndarray:
 
 
 def _generate(row: int, label: int, classes: int) -> Image.Image:
-    """Noise over a pattern of the class's own, so that there is something to learn."""
+    """Makes a synthetic image: noise over a fixed pattern for each class, so that there is something to learn."""
     pattern = np.random.default_rng([classes, label]).uniform(0, 160, (4, 4, 3)).repeat(8, 0).repeat(8, 1)
     return Image.fromarray((pattern + np.random.default_rng(row).uniform(0, 95, (32, 32, 3))).astype(np.uint8))
 
@@ -146,11 +146,11 @@ def _generate(row: int, label: int, classes: int) -> Image.Image:
 
 
 def _class_folders(key: str, source: Source) -> list[Path]:
-    """The source's folders of classes. A data set has none, on the hub or in a folder with labels in its metadata."""
+    """Returns the source's folders of class subfolders, or [] for a hub dataset or one labelled by metadata files."""
     if source.name or source.split or source.columns:
         return []
     folders = find_source(key, source.path)
-    # `datasets` reads a metadata file in the folder, or in that of each split.
+    # `datasets` looks for a metadata file in the top folder, and in each split's folder.
     for path in (path for folder in folders for path in (*folder.glob("metadata.*"), *folder.glob("*/metadata.*"))):
         with path.open(errors="replace") as file:
             header = file.readline(2**16).lower()
@@ -160,16 +160,16 @@ def _class_folders(key: str, source: Source) -> list[Path]:
 
 
 def _list_images(key: str, folders: list[Path], data: ImageData) -> tuple[list[tuple[str, Path]], list[Path]]:
-    """Each image as (its class, its file), class by class, and the other files."""
+    """Returns the images as (class, file), sorted by class, and the files that were skipped."""
     images, strays = [], []
     for folder in folders:
         files = list(files_below(folder))
-        subfolders: dict[str, set[str]] = {}  # of each class
+        subfolders: dict[str, set[str]] = {}  # class folder -> the names of its subfolders
         for path in without_eval(files, data) if key == "data.train" else files:
             parts = path.parent.relative_to(folder).parts
             if parts and path.suffix.lower() in PHOTO_SUFFIXES:
                 images.append((parts[0], path))
-                below = [part for part in parts if part != parts[0]]  # unpacking may double it, as in train/train/cat
+                below = [part for part in parts if part != parts[0]]  # skip a doubled name, as in train/train/cat
                 subfolders.setdefault(parts[0], set()).update(below[:1])
             else:
                 strays.append(path)
@@ -185,7 +185,7 @@ def _list_images(key: str, folders: list[Path], data: ImageData) -> tuple[list[t
 
 
 def _are_splits(subfolders: dict[str, set[str]]) -> bool:
-    """Whether these folders are splits and not classes: most hold the same subfolders, or their names say so."""
+    """Guesses whether these folders are splits, not classes: most have the same subfolders, or one is named train."""
     most = max(subfolders.values(), key=len, default=set())
     alike = sum(len(inner) > 1 and inner <= most for inner in subfolders.values())
     if alike > 1 and 2 * alike >= len(subfolders):
@@ -194,11 +194,11 @@ def _are_splits(subfolders: dict[str, set[str]]) -> bool:
     return any(name.lower() in ("train", "training") and (has_test or inner) for name, inner in subfolders.items())
 
 
-# Data sets
+# Datasets
 
 
 def _choose_column(data_set: DataSet, table: Any, ours: str, usual: list[str], possible: list[str]) -> str:
-    """The column that the source names for `ours` ("image" or "label"), or else the first of the usual ones."""
+    """Returns the column to use as `ours` ("image" or "label"): the one in `source.columns`, or else `usual[0]`."""
     key, source = data_set.key, data_set.source
     name = source.columns.get(ours, usual[0] if usual else "")
     if name not in possible:
@@ -212,7 +212,7 @@ def _choose_column(data_set: DataSet, table: Any, ours: str, usual: list[str], p
 
 
 def _read_labels(data_set: DataSet, table: Any, files: Any) -> tuple[list[str], list[str]]:
-    """The classes, and each image's class."""
+    """Returns the class names, and each image's class name."""
     import datasets
 
     where = f"{data_set.key}: {data_set.source}"
@@ -238,7 +238,7 @@ def _read_labels(data_set: DataSet, table: Any, files: Any) -> tuple[list[str], 
 
 
 def _labels_in_metadata(data_set: DataSet, column: str) -> dict[str, Any]:
-    """Each image's label as it was typed. `datasets` would turn the class 007 into 7, and None into null."""
+    """Reads each image's label as written in the metadata file. `datasets` would parse 007 as 7, and None as null."""
     names = {name for part in data_set.parts for name in data_set.listing.files[part.split]}
     labels: dict[str, Any] = {}
     for path in (data_set.download(name) for name in names if Path(name).name in ("metadata.csv", "metadata.jsonl")):
@@ -248,11 +248,11 @@ def _labels_in_metadata(data_set: DataSet, column: str) -> dict[str, Any]:
     return labels
 
 
-# For the plan, which lists folders but reads no data set
+# For the planner, which lists folders but loads no dataset
 
 
 def count_classes(data: ImageData) -> int:
-    """For a data set, it allows for ImageNet's classes unless data.classes says otherwise."""
+    """Counts the class folders. Without folders it returns data.classes, or ImageNet's 1,000 (10 if synthetic)."""
     found = [_class_folders("data.train", source) for source in data.sources("train")]
     if not all(found):
         return data.classes or (10 if data.train == SYNTHETIC else 1000)
@@ -260,15 +260,15 @@ def count_classes(data: ImageData) -> int:
 
 
 def most_decoding_bytes(source: Source, at_least: int | None) -> int:
-    """The most RAM that decoding one image takes, by the headers of 2,000 files and of the 100 largest."""
+    """Estimates the peak host RAM to decode one image, from the headers of 2,000 sampled files and the 100 largest."""
     files = (file for folder in matches(source.path) for file in files_below(folder))
     paths = [file for file in files if file.suffix.lower() in PHOTO_SUFFIXES]
     if not paths:
         return 0 if source.path == SYNTHETIC else UNSEEN_BYTES
     sample = paths[:: len(paths) // 2000 + 1]
-    wider_sample = filter(Path.exists, paths[:: len(paths) // 40_000 + 1])  # a file's size is quicker to get
+    wider_sample = filter(Path.exists, paths[:: len(paths) // 40_000 + 1])  # sizes are cheaper to read than headers
     most = 0
     for path in {*sample, *heapq.nlargest(100, wider_sample, key=os.path.getsize)}:
-        with suppress(Exception):  # a broken one is named when it is read
+        with suppress(Exception):  # a broken image is reported later, when the data is read
             most = max(most, decoding_bytes(path, at_least))
     return most

@@ -1,4 +1,4 @@
-"""The `model` and `data` keys of image_classification. Free of torch, so that a mistake is reported at once."""
+"""The `model` and `data` keys of image_classification. It imports no torch, so that errors are reported at once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
@@ -10,7 +10,7 @@ from trainer.core.config import Amount, Positive, Word, one_of
 from trainer.tasks.keys import Data, ModelName, Pretrained, Source
 from trainer.utils.schema import should_be
 
-SYNTHETIC = "synthetic"  # the source that generates its images
+SYNTHETIC = "synthetic"  # the name of the source that generates random images
 DEFAULT_SIDE = 224
 
 
@@ -18,11 +18,11 @@ DEFAULT_SIDE = 224
 class Shape:
     """The sizes of a CNN+Transformer."""
 
-    channels: Sequence[int]  # of each stage, which halves the image's sides
+    channels: Sequence[int]  # the output channels of each CNN stage; every stage halves the height and width
     width: int
     layers: int
     heads: int
-    depths: Sequence[int] | None = None  # the convolutions of each stage; None is 3
+    depths: Sequence[int] | None = None  # the number of convolutions in each stage; None means 3 in each
 
 
 SHAPES = {
@@ -41,7 +41,7 @@ class ImageModel(Pretrained):
     size: Word[Literal["tiny", "base"]] | None = None
     name: ModelName | None = None
     image_size: ImageSize = DEFAULT_SIDE
-    # Each replaces that part of the size's Shape. GroupNorm splits the channels into 8 groups.
+    # The next five keys override the Shape that `size` picks. Channels are multiples of 8, for GroupNorm's 8 groups.
     channels: Annotated[list[Annotated[Positive, Field(multiple_of=8)]], Field(min_length=1)] | None = None
     depths: list[Positive] | None = None
     width: Positive | None = None
@@ -79,9 +79,9 @@ class ImageSource(Source):
 class ImageData(Data):
     source_class = ImageSource
 
-    augment: bool = True  # a random crop of each training image
-    flip: bool = False  # and a mirror image half of the time; wrong for text and digits
-    classes: Positive | None = None  # for `synthetic` (default 10), and for planning a hub data set (1,000)
+    augment: bool = True  # crop each training image at random
+    flip: bool = False  # mirror half of the training images at random; wrong for text and digits
+    classes: Positive | None = None  # the class count for `synthetic` (default 10), or to plan a hub dataset (1,000)
     synthetic_rows: Positive = 1024
 
     @model_validator(mode="after")

@@ -14,7 +14,7 @@ MODEL_TYPE = "cnn_transformer"
 
 
 def read_config(name: str | os.PathLike[str]) -> dict[str, Any]:
-    """The config.json of any model. It is empty if it cannot be read, which loading the model will explain."""
+    """Returns a model's config.json, or {} if it cannot be read. Loading the model reports the error later."""
     from transformers import PreTrainedConfig
 
     with suppress(OSError, ValueError):
@@ -23,14 +23,14 @@ def read_config(name: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def shape_in(config: dict[str, Any]) -> Shape | None:
-    """The shape that a config.json gives, or None if it is not a CNN+Transformer's."""
+    """Returns the Shape in a config.json, or None if the model is not a CNN+Transformer."""
     if "model_type" not in config:  # the first release wrote only a size
         return SHAPES.get(str(config.get("size")))
     return Shape(**config["shape"]) if config["model_type"] == MODEL_TYPE else None
 
 
 class ConvBlock(nn.Module):
-    """GroupNorm looks at one image at a time, so micro-batching does not change the result."""
+    """Conv, GroupNorm and GELU. Unlike BatchNorm, GroupNorm gives the same result for any micro-batch size."""
 
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
@@ -40,7 +40,7 @@ class ConvBlock(nn.Module):
 
     def forward(self, maps: Tensor) -> Tensor:
         convolved = self.conv(maps)
-        # On a GPU, autocast runs norms in fp32. Cast back, or every map that is kept would be twice the size.
+        # On a GPU, autocast runs norms in fp32. Cast back, or the activations saved for backward would double in size.
         changed = F.gelu(self.norm(convolved).to(convolved.dtype))
         return maps + changed if self.residual else changed
 
@@ -50,20 +50,20 @@ class TransformerBlock(nn.Module):
         super().__init__()
         self.heads, self.drop_path = heads, drop_path
         self.attention_norm = nn.LayerNorm(width)
-        self.qkv = nn.Linear(width, 3 * width, bias=False)  # softmax cancels a bias on the keys
+        self.qkv = nn.Linear(width, 3 * width, bias=False)  # no bias, since softmax would cancel the keys' bias
         self.mix = nn.Linear(width, width)
         self.mlp_norm = nn.LayerNorm(width)
         self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
 
     def forward(self, tokens: Tensor) -> Tensor:
         qkv = self.qkv(self.attention_norm(tokens)).unflatten(-1, (3, self.heads, -1))
-        query, key, value = qkv.permute(2, 0, 3, 1, 4)  # each [images, heads, tokens, width]
+        query, key, value = qkv.permute(2, 0, 3, 1, 4)  # each [images, heads, tokens, width / heads]
         attended = F.scaled_dot_product_attention(query, key, value)
         tokens = tokens + self._drop(self.mix(attended.transpose(1, 2).flatten(2)))
         return tokens + self._drop(self.mlp(self.mlp_norm(tokens)))
 
     def _drop(self, branch: Tensor) -> Tensor:
-        """Drop path: dropout of an image's whole branch."""
+        """Applies drop path (stochastic depth): zeroes the whole residual branch for random images."""
         if not (self.training and self.drop_path):
             return branch
         return branch * F.dropout(branch.new_ones(len(branch), 1, 1), self.drop_path)
@@ -72,7 +72,7 @@ class TransformerBlock(nn.Module):
 class CNNTransformer(nn.Module):
     """[images, 3, height, width] -> [images, classes]. `size` is "tiny", "base" or a Shape."""
 
-    id2label: dict[int, str]  # of a model from `from_pretrained`
+    id2label: dict[int, str]  # set only by `from_pretrained`
 
     def __init__(self, size: str | Shape, classes: int, drop_path: float = 0.0) -> None:
         super().__init__()
@@ -83,7 +83,7 @@ class CNNTransformer(nn.Module):
             self.stages.append(ConvBlock(inputs, outputs, stride=2))
             self.stages.extend(ConvBlock(outputs, outputs, stride=1) for _ in range(depth - 1))
         self.embed = nn.Conv2d(shape.channels[-1], shape.width, 1)
-        # A convolution tells each token where it is; a table of positions would fix the image's size.
+        # A depthwise convolution encodes position, since a learned position table would fix the image size.
         self.position = nn.Conv2d(shape.width, shape.width, 3, padding=1, groups=shape.width)
         rates = [drop_path * (layer + 1) / shape.layers for layer in range(shape.layers)]
         self.encoder = nn.Sequential(*(TransformerBlock(shape.width, shape.heads, rate) for rate in rates))
@@ -92,7 +92,7 @@ class CNNTransformer(nn.Module):
 
     @classmethod
     def from_pretrained(cls, name: str | os.PathLike[str], drop_path: float = 0.0) -> "CNNTransformer":
-        """An export, from its folder or the hub, in fp32 and in eval mode."""
+        """Loads an exported model from a folder or the hub, in fp32 and in eval mode."""
         from transformers.utils import cached_file
 
         weights = load_file(str(cached_file(name, "model.safetensors")))

@@ -25,23 +25,23 @@ from trainer.tasks.image_classification.keys import DEFAULT_SIDE, ImageData, Ima
 from trainer.utils import files
 
 WORKERS = 4
-LARGE_IMAGE_BYTES = 256 * 2**20  # if decoding an image takes more, workers would use too much RAM, so the rank decodes
-EXAMPLE = "IMAGE.jpg"  # of an input to `predict`
+LARGE_IMAGE_BYTES = 256 * 2**20  # if one image takes more to decode, use no workers, as each would need that much RAM
+EXAMPLE = "IMAGE.jpg"  # the input shown in the `predict` command that a finished run suggests
 
 
 class ImageClassification(Task):
     """Classifies images. `model` and `data` are the recipe's sections, kept as `self.settings` and `self.data`.
 
-    A subclass overrides one method, and may call ours:
+    A subclass can override any of these methods, and may call super():
 
         build_model   a CNNTransformer, or a transformers classifier, with a head for the classes of data.train
-        dataset       rows of (a PIL image, a label), with the names by label in `.classes`
-        augment       one training row -> another
+        dataset       rows of (a PIL image, a label), with the class names in `.classes`
+        augment       one training row -> the augmented row
         collate       rows -> (normalised images [rows, 3, height, width], labels [rows])
-        loss          sums over that batch; the logits are `model(images)`, or its `.logits` for a transformers model
+        loss          the batch's summed loss and accuracy; logits are `model(images)`, or `.logits` in transformers
 
-    Every image has `self.side` pixels: a number, or (height, width). If neither `collate` nor `loss` is overridden,
-    the images go from one to the other as bytes, and are normalised on the GPU.
+    Every image has the size `self.side`: a number, or (height, width). If neither `collate` nor `loss` is overridden,
+    `collate` returns uint8 images, and `loss` normalises them on the GPU.
     """
 
     static_graph = True
@@ -49,8 +49,8 @@ class ImageClassification(Task):
 
     def __init__(self, model: dict[str, Any], data: dict[str, Any]) -> None:
         self.settings, self.data = ImageModel.parse(model, "model"), ImageData.parse(data, "data")
-        self._stored_classes: list[str] | None = None  # those of a stored run, whatever the folders are called by now
-        self._crops = False  # the run is from an earlier release, which cropped the images for every model
+        self._stored_classes: list[str] | None = None  # a resumed run's class names, even if folders were renamed
+        self._crops = False  # True when resuming a run of an earlier release, which always centre-cropped
         name = self.settings.name
         config = cnn.read_config(name) if name else {}
         self._shape = self._read_base(name, config) if name else self.settings.shape()  # None for a transformers model
@@ -77,7 +77,7 @@ class ImageClassification(Task):
         else:
             images = self._train
             kept = sources.hold_out(images.kept, self.data.held_out, split)
-        if self.data.sources(split):  # held-out rows have no weights
+        if self.data.sources(split):  # rows held out for evaluation are not repeated by source weights
             kept = sources.weighted(f"data.{split}", self.data.sources(split), kept, images.ends)
         return replace(images, kept=kept, pixels=self.pixels, trains=split == "train")
 
@@ -125,7 +125,7 @@ class ImageClassification(Task):
     # The model
 
     def build_model(self) -> nn.Module:
-        if torch.get_default_device().type == "meta":  # a subclass's skeleton is built through here
+        if torch.get_default_device().type == "meta":  # a subclass's build_model calls this while being planned
             return ImageClassification.build_skeleton(self)
         return self._build(self._stored_classes or self._train.classes, weights=True)
 
@@ -135,11 +135,11 @@ class ImageClassification(Task):
             return self._build(classes, weights=False)
 
     def _known_classes(self) -> list[str] | None:
-        """The class names, if they are known without reading the data."""
+        """Returns the class names if they are known without reading the data, and otherwise None."""
         return self._stored_classes or (self._train.classes if "_train" in vars(self) else None)
 
     def _read_base(self, name: str, config: dict[str, Any]) -> Shape | None:
-        """The shape of `model.name` if it is a CNN+Transformer. Otherwise this sets `self.config`."""
+        """Returns the Shape of `model.name`. For a transformers model, it sets `self.config` and returns None."""
         shape = cnn.shape_in(config)
         if not shape:
             self.config = model_folder.load_config(name, self.settings)
@@ -178,7 +178,7 @@ class ImageClassification(Task):
         config.id2label = dict(enumerate(classes))
         config.label2id = {text: label for label, text in enumerate(classes)}
         model = model_folder.load_model(Classifier, config, self.settings, new_head=True)
-        if len(classes) == self.config.num_labels:  # the old head was loaded, since it has the same size
+        if len(classes) == self.config.num_labels:  # the pretrained head has the right size, so it was loaded
             body = set(model.base_model.modules())
             for layer in model.modules():
                 if isinstance(layer, nn.Linear) and layer not in body and layer.out_features == len(classes):
@@ -186,7 +186,7 @@ class ImageClassification(Task):
         return model
 
     def _error_at(self, side: pixels.Side) -> str | None:
-        """The error, if a transformers model cannot take images of `side`. A subclass's own model is not tried."""
+        """Returns the error that a transformers model raises on images of size `side`, or None if none is found."""
         usual = self._own_side or DEFAULT_SIDE
         if self._shape or self._overrides("loss", "build_model") or side == usual:
             return None
@@ -200,9 +200,9 @@ class ImageClassification(Task):
             return None
 
         error = attempt(side)
-        return error if error and not attempt(usual) else None  # some cannot run without values, at any size
+        return error if error and not attempt(usual) else None  # some models always fail on the meta device
 
-    # For the plan
+    # For the planner
 
     def largest_row(self) -> tuple[Any, int]:
         return (Image.new("RGB", (self.pixels.width, self.pixels.height)), 0), 1
@@ -215,7 +215,7 @@ class ImageClassification(Task):
         return round(max(self._training_bytes, self._evaluation_bytes) * self.pixels.memory_factor)
 
     def reading_bytes(self) -> int:
-        """Before training, several threads decode every image once. The plan already counts one of them."""
+        """Returns the host RAM of the threads that check every image before training, less one that is counted."""
         return max(0, self.loader_workers - 1) * self._training_bytes
 
     @cached_property
@@ -247,11 +247,11 @@ class ImageClassification(Task):
         return {"classes": classes, "crops": self._crops} if classes else {}
 
     def recall(self, notes: dict[str, Any] | None) -> bool:
-        """A run of an earlier release has empty notes. It goes on with the preprocessing that it began with."""
+        """Restores a stored run's class names and preprocessing. Empty notes mean a run of an earlier release."""
         self._stored_classes = (notes or {}).get("classes")
         self._crops = notes == {} or (notes or {}).get("crops", False)
         is_bgr = self._processor.get("do_flip_channel_order", self._processor.get("do_flip_channels"))
-        if self._crops and self._processor.get("do_normalize", True) and not is_bgr:  # `Pixels` can do no other
+        if self._crops and self._processor.get("do_normalize", True) and not is_bgr:  # `Pixels` always normalises RGB
             self.pixels = pixels.Pixels(self.side, self._processor, always_crops=bool(self._shape))
         return self._crops
 
@@ -276,7 +276,7 @@ class ImageClassification(Task):
 
 @torch.no_grad()
 def _relabel(head: nn.Linear, id2label: dict[int, str], classes: list[str]) -> None:
-    """Puts the head's rows in the order of `classes`. For other classes it starts anew."""
+    """Reorders the head's rows to match `classes`, or reinitialises the head if it was trained on other classes."""
     rows = {name: row for row, name in id2label.items()}
     if rows.keys() != set(classes):
         head.reset_parameters()
@@ -294,7 +294,7 @@ def handles(folder: Path) -> bool:
 
 
 def predict(folder: Path, inputs: list[str], options: Options) -> Iterator[str]:
-    """Each file's likeliest class, with the preprocessing of an evaluation."""
+    """Yields each image file's most likely class and its probability, preprocessing as evaluation does."""
     config, settings = cnn.read_config(folder), pixels.read_settings(str(folder))
     side, trusted = pixels.own_side(settings, config), options.trust_remote_code
     if cnn.shape_in(config):
