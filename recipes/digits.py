@@ -1,4 +1,4 @@
-"""A task of your own, on scikit-learn's handwritten digits. These three methods are all that it takes."""
+"""An example of a custom task, on scikit-learn's handwritten digits. A task needs only three methods."""
 
 import torch
 from sklearn.datasets import load_digits
@@ -23,14 +23,14 @@ class Digits(trainer.Task):
         )
 
     def dataset(self, split: str) -> list[dict]:
-        """Anything with len and []. Every fifth digit is held out."""
+        """Returns the split's rows, which can be anything with len and []. Every fifth image is held out for eval."""
         digits = load_digits()
         images = torch.tensor(digits.images, dtype=torch.float32).unsqueeze(1) / 16
         rows = [{"image": image, "label": label} for image, label in zip(images, digits.target, strict=True)]
         return [row for number, row in enumerate(rows) if (number % 5 == 0) == (split == "eval")]
 
     def loss(self, model: nn.Module, batch: dict) -> dict[str, torch.Tensor]:
-        """Sums, not means. The batch is already on the device, and each further key becomes a metric."""
+        """Returns sums over the batch, not means. The batch is already on the GPU. Extra keys are logged as metrics."""
         logits = model(batch["image"])
         return {
             "loss": F.cross_entropy(logits, batch["label"], reduction="sum"),

@@ -18,7 +18,7 @@ class DPOKeys(trainer.CausalLM.model_keys):
 
 
 class DPO(trainer.CausalLM):
-    """A row is a pair: the chosen text, and then the rejected one."""
+    """Each row is a preference pair: the chosen text followed by the rejected text."""
 
     model_keys = DPOKeys
 
@@ -33,7 +33,7 @@ class DPO(trainer.CausalLM):
             )
         self.text.encoder_class = PairEncoder
 
-        # The base's own dropout would make the reference noisy, so it is off unless model.config sets it.
+        # Dropout in the base model would make the reference noisy, so turn it off unless model.config sets it.
         config = self.config.get_text_config()
         rates = [key for key, rate in vars(config).items() if rate and key.endswith(("dropout", "pdrop"))]
         self.without_dropout = [key for key in rates if key not in self.settings.config]
@@ -52,17 +52,17 @@ class DPO(trainer.CausalLM):
         }
 
     def collate(self, rows: list[Any]) -> dict[str, Any]:
-        """Chosen, rejected, chosen, rejected and so on, packed end to end where the model allows it."""
+        """Batches the texts in the order chosen, rejected, chosen, rejected. They are packed if the model allows it."""
         return super().collate([text for pair in rows for text in unpair(pair)])
 
     def loss_terms(self, dataset: Any) -> np.ndarray:
-        """The step's loss is a mean over its pairs."""
+        """Counts one target for each pair, so that the step's loss is a mean over pairs and not over tokens."""
         return np.ones(len(dataset), dtype=np.int64)
 
     # For the planner
 
     def row_sizes(self, dataset: Any) -> np.ndarray:
-        if self.pads_rows:  # both texts then cost as much as the longer
+        if self.pads_rows:  # both texts of a pair are padded to the longer one
             return np.array([2 * max(len(text["input_ids"]) for text in unpair(pair)) for pair in dataset])
         return super().row_sizes(dataset)
 

@@ -1,6 +1,6 @@
 """A whole trainer from `trainer.core` and `trainer.engines` alone: no planner, no YAML file, no run folder.
 
-python recipes/minimal.py ENGINE [STEPS]    # accelerate or deepspeed; run again with more steps, it resumes
+python recipes/minimal.py ENGINE [STEPS]    # accelerate or deepspeed; rerun with more steps to resume
 torchrun --nproc-per-node 2 recipes/minimal.py ENGINE
 """
 
@@ -30,7 +30,7 @@ class Sine(Task):
 
     def loss(self, model, batch):
         x, y = batch
-        return (model(x) - y).square().sum()  # a sum: the loop divides it by the rows of the whole step
+        return (model(x) - y).square().sum()  # a sum, since the loop divides by the step's number of rows
 
 
 parser = argparse.ArgumentParser()
@@ -44,14 +44,14 @@ settings = Settings(args.engine, zero_stage=2 if args.engine == "deepspeed" else
 group = Group("cuda" if torch.cuda.is_available() else "cpu")
 
 loader = BatchLoader(Split(task, "train", train.seed), train, group, settings)
-eval_loader = BatchLoader(Split(task, "eval", train.seed), train, group, settings)  # or None, not to evaluate
+eval_loader = BatchLoader(Split(task, "eval", train.seed), train, group, settings)  # or None, to skip evaluation
 seed_everything(train.seed)  # every rank builds the same model
 engine = start_engine(Objective(task, task.build_model(), settings, group.device), train, group)
 latest = group.on_first_rank(lambda: checkpoint.latest_valid(folder))
 done = checkpoint.load(engine, latest) if latest else 0  # the steps that an earlier run took
 
 
-def log(metrics):  # every rank calls it, and `say` prints on the first
+def log(metrics):  # every rank calls it, but `say` prints on rank 0 only
     if "eval/loss" in metrics:
         terminal.say(f"step {metrics['step']}: loss {metrics['train/loss']:.5f}, eval {metrics['eval/loss']:.5f}")
 

@@ -1,6 +1,6 @@
 """Activation checkpointing: a model's repeated blocks keep only their inputs, and run again in the backward pass.
 
-With activation offload, those inputs wait in host RAM.
+With activation offload, those inputs are kept in host RAM until the backward pass.
 """
 
 from collections import Counter
@@ -17,12 +17,12 @@ from torch.utils.checkpoint import checkpoint
 from trainer.core.config import Settings
 from trainer.core.torch_utils import pinned, wrap_forward
 
-# Pinned blocks are cached by size, rounded up to a power of two. With one size, any micro-batch reuses them all.
+# torch caches pinned blocks by size. Offloading in pieces of one size lets every micro-batch reuse the same blocks.
 PIECE_BYTES = 2**23
 
 
 def find_blocks(module: nn.Module) -> list[nn.Module]:
-    """The model's repeated blocks: the outermost modules that have children, weights, and a sibling of their class."""
+    """Finds the repeated blocks: the outermost modules with children, weights, and a sibling of the same class."""
     children = [child for child in module.children() if any(True for _ in child.parameters())]
     kinds = Counter(type(child) for child in children)
     blocks = []
@@ -36,7 +36,7 @@ def find_blocks(module: nn.Module) -> list[nn.Module]:
 
 
 def recompute(block: nn.Module, settings: Settings) -> None:
-    """Makes `block` keep only its inputs. It is not wrapped, so that its parameters keep their names."""
+    """Turns on activation checkpointing for `block`. Only its forward is replaced, so parameter names don't change."""
     wrap_forward(block, partial(_checkpointed, settings))
 
 
@@ -45,7 +45,7 @@ def _checkpointed(
 ) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    # `run` keeps only the arguments' count and names. If it kept the arguments, they could not be offloaded.
+    # `run` closes over the arguments' count and names only. Holding the tensors would keep them on the GPU.
     count, names = len(args), list(kwargs)
 
     def run(*inputs: Any) -> Any:
@@ -55,17 +55,17 @@ def _checkpointed(
         return checkpoint(
             run,
             *args,
-            *kwargs.values(),  # torch offloads positional inputs only, and finds the GPU's RNG by them
+            *kwargs.values(),  # passed by position, or torch would not offload them or save their GPU's RNG state
             use_reentrant=False,
             context_fn=lambda: (nullcontext(), frozen_statistics(block)),
-            determinism_check="none",  # it compares shapes, and ZeRO-3 empties a weight between its uses
+            determinism_check="none",  # the check compares shapes, but ZeRO-3 empties a weight between its uses
         )
 
 
 class frozen_statistics:
-    """BatchNorm's running statistics are the same after this block as before it.
+    """A context manager that discards any updates to BatchNorm's running statistics made inside it.
 
-    It can be entered again, since a loss that calls autograd has a block recomputed more than once.
+    It is reusable, because a block is recomputed more than once if the loss itself calls autograd.
     """
 
     def __init__(self, module: nn.Module) -> None:
@@ -82,7 +82,7 @@ class frozen_statistics:
 
 
 def offloading(pin: bool) -> saved_tensors_hooks:
-    """Put around `checkpoint`, these hooks see only the block's inputs, and move those to host RAM."""
+    """Returns hooks that move saved tensors to host RAM. Around `checkpoint`, those are just the block's inputs."""
     return saved_tensors_hooks(partial(_pack, pin), lambda restore: restore())
 
 
@@ -91,15 +91,15 @@ def _pack(pin: bool, tensor: Tensor) -> Callable[[], Tensor]:
     if tensor.is_leaf or tensor.layout != torch.strided or not tensor.numel():
         kept = tensor.detach()  # a mask or a weight is held elsewhere too, so moving it would free nothing
         return kept.detach
-    # Its whole storage is moved, so that it comes back with the same strides.
+    # Move the tensor's whole storage, so that it can be restored with the same strides.
     shape, stride, offset, device = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.device
     elements = tensor.untyped_storage().nbytes() // tensor.itemsize
     pieces = to_host(tensor.detach().as_strided((elements,), (1,), 0), pin and tensor.is_cuda)
     return lambda: from_host(pieces, device).as_strided(shape, stride, offset)
 
 
-# These two are custom operators, so that the planner's trace can tell host RAM from GPU memory.
-# Copies run on the current stream, which orders them with the kernels, and the host waits for none that is pinned.
+# `to_host` and `from_host` are custom operators, so that the planner's trace can tell host RAM from GPU memory.
+# They copy on the current stream, in order with the kernels. With pinned memory, the CPU does not wait for a copy.
 
 
 @torch.library.custom_op("lean_trainer::to_host", mutates_args=())

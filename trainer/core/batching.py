@@ -1,4 +1,4 @@
-"""Rows -> steps -> micro-batches. A step's rows depend on the seed alone, never on the ranks or the micro-batch."""
+"""Splits steps into micro-batches. A step's rows never depend on the number of ranks or the micro-batch size."""
 
 import math
 import sys
@@ -21,8 +21,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class MicroBatch:
-    batch: Any  # as Task.collate made it
-    positions: list[int]  # of its rows, within the step
+    batch: Any  # the output of Task.collate
+    positions: list[int]  # the positions of its rows within the step
     # All ranks must run equally many micro-batches. A rank with no rows left runs a filler, whose loss counts as 0.
     is_filler: bool
     is_last: bool
@@ -38,13 +38,13 @@ class Step:
     size: int  # in the task's unit, such as tokens
     target_count: float  # what the summed loss is divided by: the number of rows, or of target tokens
     failure: HeldError  # holds this rank's error in fetching a row, until all ranks can stop together
-    data_seconds: float  # spent so far in waiting for rows
-    micro_batches: Iterator[MicroBatch] = field(init=False)  # to be used up before the next step is taken
+    data_seconds: float  # the time spent waiting for this step's rows so far
+    micro_batches: Iterator[MicroBatch] = field(init=False)  # must be exhausted before the next step is taken
 
 
 @dataclass(frozen=True)
 class _Assignment:
-    """A step's rows, and those of them that this rank takes."""
+    """A step's rows, and the micro-batches of them that this rank runs."""
 
     draw: Draw
     size: int
@@ -53,7 +53,7 @@ class _Assignment:
 
 
 class BatchLoader:
-    """One split's rows, served step by step."""
+    """Yields the steps of one split, each with this rank's micro-batches."""
 
     def __init__(self, split: Split, train: Train, group: Group, settings: Settings) -> None:
         if split.is_empty:
@@ -61,24 +61,24 @@ class BatchLoader:
         self.split, self.task = split, split.task
         self.train_config, self.group, self.settings = train, group, settings
         self.steps_per_epoch = math.ceil(split.epoch_rows / train.batch_size) if split.epoch_rows else sys.maxsize
-        # Each row's size and number of targets. For a stream, they cover only the first few rows.
+        # Each row's size and target count. For a stream, only the first few rows are measured here.
         self.sizes, self.target_counts = split.measure(split.known_rows)
         self._latest: Any = None  # the last batch that was fetched
 
     def training(self, done: int) -> Iterator[Step]:
-        """The run's steps after the first `done`, which is all that a resumed run needs to find its position."""
+        """Yields the steps after the first `done`. That count is all that a resumed run needs to find its place."""
         return self._steps(self.split.training_draws(self.train_config, done), done)
 
     def evaluation(self) -> Iterator[Step]:
         return self._steps(self.split.draws(0, self.train_config.batch_size, shuffle=False), 0)
 
     def position(self, done: int) -> dict[str, int]:
-        """Where in the data a run stands after `done` steps. A checkpoint stores it only for people to read."""
+        """Returns the epoch and row reached after `done` steps. Checkpoints store it, but a resume does not use it."""
         epoch, steps = divmod(done, self.steps_per_epoch)
         return {"epoch": epoch, "row": steps * self.train_config.batch_size}
 
     def _steps(self, draws: Iterator[Draw], done: int) -> Iterator[Step]:
-        # The workers run ahead of the loop, so each of the two has its own copy of the assignments.
+        # The data workers run ahead of the training loop, so they get their own copy of the iterator.
         assignments, ahead = _tee(self._assignments(draws))
         self.split.start_workers(self.group).submit(_jobs(ahead), self.settings.pin_memory)
 
@@ -101,7 +101,7 @@ class BatchLoader:
             started = time.perf_counter()
 
     def _assignments(self, draws: Iterator[Draw]) -> Iterator[_Assignment | Exception]:
-        """An error in reading ahead is yielded, not raised, so that the steps before it are still taken."""
+        """Yields each step's assignment. An error is yielded, not raised, so that the steps before it still run."""
         try:
             while True:
                 with self.group.watchdog.long_task():  # a stream may be slow
@@ -117,14 +117,14 @@ class BatchLoader:
             sizes, targets = self.sizes[draw.indices], self.target_counts[draw.indices]
         else:
             sizes, targets = self.split.measure(draw.rows)
-        # Every rank packs the whole step in the same way, and takes its own part of the micro-batches.
+        # Every rank packs the whole step in the same way, then takes every n-th micro-batch, for n ranks.
         packs = pack_rows(sizes, self.settings.micro_batch, self.group.size, self.task.pads_rows)
-        filler = min(filter(None, packs), key=lambda rows: sizes[rows].sum())  # the smallest that is not empty
+        filler = min(filter(None, packs), key=lambda rows: sizes[rows].sum())  # the smallest non-empty one
         own = [(rows, False) if rows else (filler, True) for rows in packs[self.group.rank :: self.group.size]]
         return _Assignment(draw, int(sizes.sum()), float(targets.sum()), own)
 
     def _micro_batches(self, assignment: _Assignment, step: Step) -> Iterator[MicroBatch]:
-        """After a bad row, this rank repeats its latest batch to keep pace, until all ranks can stop together."""
+        """Yields this rank's micro-batches. After a bad row, it repeats its last batch until all ranks can stop."""
         workers = self.split.start_workers(self.group)
         for place, (rows, is_filler) in enumerate(assignment.own, 1):
             started = time.perf_counter()
@@ -137,7 +137,7 @@ class BatchLoader:
             yield MicroBatch(self._latest, rows, is_filler, is_last=place == len(assignment.own))
 
     def _require_same_rows(self, assignment: _Assignment | Exception, is_last: bool, is_first: bool) -> None:
-        """A stream and a sampler are the user's code. Ranks that disagree would train on the wrong rows, or hang."""
+        """Checks that all ranks drew the same rows, since a user's stream or sampler may differ between them."""
         with failing_together(self.group):
             if isinstance(assignment, Exception):
                 raise assignment
@@ -154,7 +154,7 @@ class BatchLoader:
 
 
 def _jobs(assignments: Iterator[_Assignment | Exception]) -> Iterator[Draw]:
-    """The rows of each of this rank's micro-batches, step after step."""
+    """Yields the data workers' jobs: the rows of each of this rank's micro-batches, step after step."""
     for assignment in assignments:
         if isinstance(assignment, _Assignment):
             for rows, _ in assignment.own:
@@ -162,9 +162,9 @@ def _jobs(assignments: Iterator[_Assignment | Exception]) -> Iterator[Draw]:
 
 
 def pack_rows(sizes: np.ndarray, capacity: int, ranks: int, padded: bool) -> list[list[int]]:
-    """Splits rows into micro-batches of at most `capacity`: as few as it can, and equally many for each rank.
+    """Packs rows into few micro-batches of at most `capacity`, with the same number of micro-batches for each rank.
 
-    Each row, largest first, goes where it leaves the lightest load. One that exceeds `capacity` goes alone.
+    Greedy: each row, largest first, joins the micro-batch that ends up smallest. A row above `capacity` goes alone.
     """
     order = np.argsort(-sizes, kind="stable")
     fewest = np.minimum(sizes, capacity).sum() / capacity
@@ -172,7 +172,7 @@ def pack_rows(sizes: np.ndarray, capacity: int, ranks: int, padded: bool) -> lis
     while True:
         packs: list[list[int]] = [[] for _ in range(count)]
         loads = np.zeros(count, np.int64)
-        widest = np.zeros(count, np.int64)  # each one's largest row, to which the others are padded
+        widest = np.zeros(count, np.int64)  # each micro-batch's largest row, to which its other rows are padded
         for row in order.tolist():
             grown = loads + (np.maximum(widest, sizes[row]) if padded else sizes[row])
             chosen = int(grown.argmin())
@@ -186,7 +186,6 @@ def pack_rows(sizes: np.ndarray, capacity: int, ranks: int, padded: bool) -> lis
 
 
 def _marking_last(items: Iterator[T]) -> Iterator[tuple[T, bool]]:
-    """Each item, and whether it is the last."""
     current = next(items, None)
     while current is not None:
         following = next(items, None)
@@ -195,7 +194,7 @@ def _marking_last(items: Iterator[T]) -> Iterator[tuple[T, bool]]:
 
 
 def _tee(items: Iterator[T]) -> tuple[Iterator[T], Iterator[T]]:
-    """Like itertools.tee, which keeps up to 57 used items, but it frees each once both copies have passed it."""
+    """Like itertools.tee, but frees an item once both copies have passed it. itertools keeps up to 57 used items."""
     queues: tuple[deque[T], deque[T]] = deque(), deque()
 
     def copy(own: deque[T]) -> Iterator[T]:

@@ -25,13 +25,13 @@ from trainer.core.engine import Engine, LossScale
 from trainer.core.errors import BadInput, TrainerError, first_line
 from trainer.core.torch_utils import whole_shape
 
-FORMAT = 2  # it adds the state of other optimizers; with the built-in AdamW, format 1 is still written
+FORMAT = 2  # the newest format, which adds other optimizers' state; runs with the built-in fp32 AdamW write format 1
 STATE = "state.json"
-PART_BYTES = 2**27  # the size of each file of tensors
+PART_BYTES = 2**27  # a file of tensors is closed once it reaches this size
 
 
 def save(engine: Engine, folder: Path, metrics: dict[str, Any], position: dict[str, Any]) -> None:
-    """Writes `folder`/step-N. All ranks call it, and the first one writes.
+    """Writes a checkpoint to `folder`/step-N. All ranks must call it, and rank 0 writes the files.
 
     It holds the model's weights and buffers, and the optimizer's state. To save anything else, make it a buffer of the
     model. The step's `metrics` are stored too, so that a run that dies before it has logged them can log them later.
@@ -41,7 +41,7 @@ def save(engine: Engine, folder: Path, metrics: dict[str, Any], position: dict[s
     optimizer_json: dict[str, Any] = {}
     if engine.group.rank > 0:
         for _ in _tensors(engine, optimizer_json):
-            pass  # under ZeRO, this rank sends its shards to the first
+            pass  # reading a tensor is a collective under ZeRO, so every rank must take part
         return
     scale = engine.loss_scale()
     with engine.group.watchdog.long_task(), atomic_folder(folder / f"step-{step}") as draft:
@@ -53,7 +53,7 @@ def save(engine: Engine, folder: Path, metrics: dict[str, Any], position: dict[s
             "missed": engine.missed,
             "position": position,
             "loss_scale": scale and asdict(scale),
-            "random": {"seed": engine.train_config.seed},  # each step's random state follows from this and the step
+            "random": {"seed": engine.train_config.seed},  # no RNG state is needed, since every step reseeds
             "metrics": {key: value if math.isfinite(value) else None for key, value in metrics.items()},
             "files": {path.name: checksum(path) for path in paths},
             **({"optimizer": optimizer_json} if optimizer_json else {}),
@@ -65,15 +65,15 @@ def save(engine: Engine, folder: Path, metrics: dict[str, Any], position: dict[s
 
 
 def prune(folder: Path, keep: int, spared: int | None = None) -> None:
-    """Deletes all but the newest `keep` checkpoints, and that of step `spared`."""
+    """Deletes old checkpoints, keeping the newest `keep` and the one of step `spared`."""
     for old in stored(folder)[keep:]:
         if step_of(old) != spared:
             remove(old)
 
 
 def remove(path: Path) -> None:
-    """Deletes a checkpoint's own files. Any that a user has put beside them stay."""
-    draft = path.rename(path.with_name(f"{path.name}.partial"))  # half a checkpoint must not have a whole one's name
+    """Deletes a checkpoint's files, but keeps any files that a user has added to its folder."""
+    draft = path.rename(path.with_name(f"{path.name}.partial"))  # so a crash here leaves no half-deleted checkpoint
     for file in _own_files(draft):
         file.unlink()
     if any(draft.iterdir()):
@@ -87,13 +87,13 @@ def _own_files(path: Path) -> list[Path]:
 
 
 def read_checkpoint(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """Its state.json, and its tensors, which are memory-mapped."""
+    """Returns a checkpoint's parsed state.json and its memory-mapped tensors."""
     state = json.loads((path / STATE).read_text())
     return state, map_parts(path / name for name in state["files"])
 
 
 def load(engine: Engine, path: Path) -> int:
-    """Puts a checkpoint into the engine, and returns the number of its step."""
+    """Loads a checkpoint into the engine, and returns its step number."""
     state, tensors = read_checkpoint(path)
     _require_same_model(engine, tensors, path)
     for slot, name in _entries(engine):
@@ -109,7 +109,7 @@ def load(engine: Engine, path: Path) -> int:
 
 
 def _require_same_model(engine: Engine, tensors: dict[str, Tensor], path: Path) -> None:
-    """A buffer counts by its name alone, since it may grow during a run."""
+    """Checks that the tensors' names and shapes match the model. Buffers may grow, so only their names must match."""
     shapes = {name: whole_shape(p) for name, p in engine.model.named_parameters()}
     expected = {f"{slot}/{name}": shapes[name] for slot, name in _entries(engine)}
     found = {key for key in tensors if not key.startswith("optimizer/")}
@@ -127,7 +127,7 @@ def metrics_of(path: Path) -> dict[str, Any] | None:
 
 
 def stored(folder: Path) -> list[Path]:
-    """The checkpoints in `folder`, newest first."""
+    """Lists the checkpoints in `folder`, newest first."""
     found = (path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name) and _own_files(path))
     return sorted(found, key=step_of, reverse=True)
 
@@ -137,9 +137,9 @@ def step_of(path: Path) -> int:
 
 
 def latest_valid(folder: Path) -> Path | None:
-    """The newest checkpoint that passes its checksums.
+    """Returns the newest checkpoint that passes its checksums, or None.
 
-    Call it on one rank, since it also deletes half-written checkpoints, and renames damaged ones out of the way.
+    Call it on one rank only, since it also deletes half-written checkpoints and renames damaged ones.
     """
     for draft in folder.glob("step-*.partial"):
         rmtree(draft)
@@ -152,7 +152,7 @@ def latest_valid(folder: Path) -> Path | None:
 
 
 def damage_of(path: Path) -> str | None:
-    """What is wrong with a checkpoint, or None if it passes its checksums."""
+    """Describes what is wrong with a checkpoint, or returns None if it passes its checksums."""
     try:
         state = json.loads((path / STATE).read_text())
         if state["format"] > FORMAT:
@@ -174,7 +174,7 @@ def _state_checksum(state: dict) -> str:
 
 
 def _entries(engine: Engine) -> Iterator[tuple[str, str]]:
-    """Each (slot, parameter name) that is saved. A slot is "weight", or optimizer state such as "exp_avg"."""
+    """Yields each (slot, parameter name) to save. A slot is "weight", or optimizer state such as "exp_avg"."""
     for name, parameter in engine.saved_parameters().items():
         slots = ("weight", *engine.slots) if parameter.requires_grad else ("weight",)
         yield from ((slot, name) for slot in slots)
@@ -185,7 +185,7 @@ def _buffers(engine: Engine) -> dict[str, Tensor]:
 
 
 def _tensors(engine: Engine, optimizer_json: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
-    """Yields every tensor to save. The optimizer's state that is not tensors is put into `optimizer_json`."""
+    """Yields every (key, tensor) to save, and fills `optimizer_json` with the optimizer's non-tensor state."""
     for slot, name in _entries(engine):
         engine.group.watchdog.heartbeat()
         yield f"{slot}/{name}", read_finite(engine, name, slot)
@@ -197,7 +197,7 @@ def _tensors(engine: Engine, optimizer_json: dict[str, Any]) -> Iterator[tuple[s
 
 
 def read_finite(engine: Engine, name: str, slot: str) -> Tensor:
-    """Refuses a tensor with NaN or inf, since saving it could push a good checkpoint out."""
+    """Reads a tensor to save. A trained one with NaN or inf raises, as saving it could get a good checkpoint pruned."""
     tensor = engine.read(name, slot)
     numbers = torch.view_as_real(tensor) if tensor.is_complex() else tensor
     if name in engine.trainable and tensor.numel() and not all(map(math.isfinite, numbers.aminmax())):
@@ -206,14 +206,14 @@ def read_finite(engine: Engine, name: str, slot: str) -> Tensor:
 
 
 def _split(state: Any, prefix: str) -> tuple[Any, dict[str, Tensor]]:
-    """A `state_dict` as JSON and named tensors, so that it is stored with no pickle."""
+    """Splits a `state_dict` into a JSON outline and named tensors, so that it can be stored without pickle."""
     tensors: dict[str, Tensor] = {}
 
     def outline(value: Any) -> Any:
         if isinstance(value, Tensor):
             tensors[key := f"{prefix}/{len(tensors)}"] = value
             return {"tensor": key}
-        if isinstance(value, Mapping):  # whose keys may be numbers
+        if isinstance(value, Mapping):  # stored as pairs, since JSON would turn integer keys into strings
             return {"dict": [[key, outline(item)] for key, item in value.items()]}
         if isinstance(value, list | tuple):
             return {"list" if isinstance(value, list) else "tuple": list(map(outline, value))}
@@ -240,7 +240,7 @@ def checksum(path: Path) -> str:
 
 
 def write_parts(tensors: Iterable[tuple[str, Tensor]], folder: Path, part_bytes: int | None = None) -> list[Path]:
-    """Writes numbered safetensors files, each as soon as it is full, so that no whole copy is ever held."""
+    """Writes numbered safetensors files, each as soon as it is full, so that only one file's tensors are in RAM."""
     paths: list[Path] = []
     part: dict[str, Tensor] = {}
     addresses: set[int] = set()
@@ -258,7 +258,7 @@ def write_parts(tensors: Iterable[tuple[str, Tensor]], folder: Path, part_bytes:
             part[key] = part[key].clone()
         addresses.add(part[key].data_ptr())
         size += tensor.nbytes
-        del tensor  # or it would live on while the next is gathered
+        del tensor  # free it before the generator gathers the next tensor
         if size >= (part_bytes or PART_BYTES):
             flush()
             size = 0
@@ -268,14 +268,14 @@ def write_parts(tensors: Iterable[tuple[str, Tensor]], folder: Path, part_bytes:
 
 
 def map_parts(paths: Iterable[Path]) -> dict[str, Tensor]:
-    """The tensors, mapped from their files: they take no memory that the kernel cannot take back."""
+    """Memory-maps the tensors in the files, so that the OS can reclaim their host RAM at any time."""
     return {key: tensor for path in paths for key, tensor in load_file(path).items()}
 
 
 def spill(tensors: Iterable[tuple[str, Tensor]], scratch: str | Path) -> dict[str, Tensor]:
-    """The tensors, passed through files in `scratch`, so that they are never all in RAM.
+    """Writes the tensors to files in `scratch` and returns them memory-mapped, so that they need not fit in RAM.
 
-    The files are deleted at once, so each one's space is free as soon as its mapped tensors are gone.
+    The files are unlinked at once, so their disk space is freed as soon as the mapped tensors are dropped.
     """
     with TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as own:
         return map_parts(write_parts(tensors, Path(own)))
@@ -283,14 +283,14 @@ def spill(tensors: Iterable[tuple[str, Tensor]], scratch: str | Path) -> dict[st
 
 @contextmanager
 def atomic_folder(folder: Path) -> Iterator[Path]:
-    """Yields a draft folder, which takes the name of `folder` once all of it is on disk."""
+    """Yields a temporary folder to write in, then syncs it to disk and renames it to `folder`."""
     draft = folder.with_name(f"{folder.name}.partial")
     try:
         rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)
         yield draft
-        for path in draft.rglob("*.safetensors"):  # the library makes them private, whatever the umask
-            with suppress(OSError):  # not every file system has modes
+        for path in draft.rglob("*.safetensors"):  # safetensors makes its files owner-only, ignoring the umask
+            with suppress(OSError):  # some file systems do not support chmod
                 path.chmod(draft.stat().st_mode & 0o666)
         for path in (*draft.iterdir(), draft):
             _sync(path)

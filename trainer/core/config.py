@@ -13,7 +13,7 @@ Offload = Literal["none", "optimizer", "all"]
 
 T = TypeVar("T")
 
-# Each maps the progress since the warm-up, from 0 to 1, to a learning rate: 1 is train.lr, and 0 is train.min_lr.
+# Each maps the progress after warm-up (0 to 1) to a factor, where 1 means train.lr and 0 means train.min_lr.
 SCHEDULES: dict[str, Callable[[float], float]] = {
     "linear": lambda progress: 1 - progress,
     "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
@@ -46,12 +46,12 @@ def one_of(choices: Collection[str]) -> AfterValidator:
     return AfterValidator(check)
 
 
-Number = Annotated[T, BeforeValidator(_no_truth_value)]  # pydantic would take `true` for 1
+Number = Annotated[T, BeforeValidator(_no_truth_value)]  # pydantic would otherwise accept `true` as 1
 Count = Annotated[Number[int], Field(ge=0)]
 Positive = Annotated[Number[int], Field(gt=0)]
 Amount = Annotated[Number[float], Field(ge=0)]
 CountOrFraction = Annotated[Amount, AfterValidator(_whole_or_fraction)]  # below 1, it is a fraction of the whole
-Word = Annotated[T, BeforeValidator(lowered)]  # text in any letter case
+Word = Annotated[T, BeforeValidator(lowered)]  # case-insensitive text
 CHECKED = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)  # an unknown key is an error
 
 
@@ -70,10 +70,10 @@ class Train(BaseModel):
     optimizer: str = "adamw"  # adamw, adamw_8bit or package.module:Class
     optimizer_args: dict[str, Any] = Field(default_factory=dict)
     weight_decay: Amount = 0.0
-    clip: Amount = 1.0  # the largest gradient norm; 0 does not clip
+    clip: Amount = 1.0  # gradients are clipped to this norm; 0 turns clipping off
     seed: Count = 0
     shuffle: bool = True
-    eval_every: CountOrFraction | None = None  # steps; the last step is always evaluated
+    eval_every: CountOrFraction | None = None  # in steps, or a fraction of the run; the last step is always evaluated
     save_every: Count = 500  # steps; 0 writes no checkpoints
     keep: Positive = 2  # how many of the newest checkpoints `checkpoint.prune` should keep
 
@@ -94,12 +94,12 @@ class Settings:
     pin_memory: bool = False  # faster copies between host RAM and the GPU
     precision: Precision = "fp32"
     checkpointing: bool = False  # activation checkpointing
-    micro_batch: int = 1  # the most that a GPU takes at once, in the task's `size_unit`: rows, or tokens
+    micro_batch: int = 1  # the largest micro-batch on one GPU, in the task's `size_unit` (rows or tokens)
     compile: bool = False  # torch.compile, on each of the model's repeated blocks
-    half_weights: bool = False  # 16-bit weights and gradients beside fp32 masters; DeepSpeed needs it in 16 bits
-    paged_share: float = 0.0  # the fraction of AdamW's state that lies in host RAM
-    offload_activations: bool = False  # the inputs of checkpointed blocks wait in host RAM
+    half_weights: bool = False  # 16-bit weights and gradients, with fp32 masters; DeepSpeed needs it in bf16 or fp16
+    paged_share: float = 0.0  # the fraction of AdamW's state that is kept in host RAM
+    offload_activations: bool = False  # with activation checkpointing, keep each block's inputs in host RAM
 
     def settings(self) -> dict[str, Any]:
-        """These fields as a dict, without those that a subclass adds."""
+        """Returns the fields of `Settings` as a dict, leaving out any that a subclass adds."""
         return {each.name: getattr(self, each.name) for each in fields(Settings)}

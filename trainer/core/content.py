@@ -1,4 +1,4 @@
-"""Digests of data, by its content and wherever it lies."""
+"""Hashes data by its content, so that the hash stays the same when the data's files are moved."""
 
 import math
 import os
@@ -9,28 +9,28 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from xxhash import xxh3_128  # several times as fast as SHA-256, for data that is read at every start
+from xxhash import xxh3_128  # several times as fast as SHA-256, which matters as data is hashed at every start
 
-SAMPLED_ROWS = 8  # of each split of a lazy dataset
-PIECE = 2**22  # elements of an array that are copied at once
+SAMPLED_ROWS = 8  # how many rows of a lazy dataset are hashed
+PIECE = 2**22  # an array is hashed this many elements at a time, to bound the size of the copies
 MAX_DEPTH = 12
-MAX_PATH = 500  # characters; a longer text is not looked up as a path
+MAX_PATH = 500  # characters; a longer string is not tested for being a path
 _NUMBERS = {int, float, bool, complex, type(None)}
 
 
 def is_in_memory(rows: Any) -> bool:
-    """Only these exact types count, since a subclass may read its rows from anywhere."""
+    """Whether `rows` is a plain list, tuple or array. A subclass does not count, since it may load rows lazily."""
     return type(rows) in (list, tuple, Tensor, np.ndarray)
 
 
 def is_data(value: Any) -> bool:
-    """Whether `digest` reads it by its content, and not by its attributes."""
+    """Whether `value` is a number, container or array, which `digest` hashes by content and not by attributes."""
     containers = Mapping | list | tuple | set | frozenset | range | bytes | bytearray | np.generic
     return type(value) in _NUMBERS or isinstance(value, containers) or is_array(value)
 
 
 def fingerprint(rows: Any) -> str:
-    """A digest of all the rows if they are in memory, and else of their number and a few that are evenly spaced."""
+    """Hashes all the rows if they are in memory. Otherwise it hashes their count and a few evenly spaced rows."""
     if is_in_memory(rows):
         return digest(rows)
     indices = np.unique(np.linspace(0, len(rows) - 1, SAMPLED_ROWS, dtype=int))
@@ -38,9 +38,9 @@ def fingerprint(rows: Any) -> str:
 
 
 def digest(value: Any) -> str:
-    """A hash of numbers, texts, arrays and tables, in any containers. A path counts by its last name alone."""
+    """Hashes numbers, strings, arrays and tables, however nested. Of a path, only the last component is hashed."""
     hasher = xxh3_128()
-    seen: dict[int, Any] = {}  # objects may point at each other
+    seen: dict[int, Any] = {}  # the objects already visited, since references may form a cycle
     is_folder = cache(os.path.isdir)
 
     def add(item: Any, depth: int) -> None:
@@ -68,7 +68,7 @@ def digest(value: Any) -> str:
 
 
 def is_array(value: Any) -> bool:
-    """A table or an image counts as one. A memory map does not, since reading it would read its whole file."""
+    """Whether `value` is an array, table or image. A memmap is excluded, as hashing it would read its whole file."""
     converts = hasattr(type(value), "to_numpy") or hasattr(type(value), "__array_interface__")
     return (converts or isinstance(value, Tensor)) and not isinstance(value, np.memmap | np.generic)
 
@@ -80,7 +80,7 @@ def _parts(item: Any) -> Iterable[Any]:
         return (part for pair in item.items() for part in pair)
     if isinstance(item, set | frozenset):
         return sorted(map(digest, item))
-    if isinstance(item, np.ndarray):  # of objects
+    if isinstance(item, np.ndarray):  # only arrays of dtype object get here
         return item.flat
     if is_array(item):
         return [np.asarray(item)]
@@ -100,7 +100,7 @@ def _add_array(array: Tensor | np.ndarray, update: Callable[[Any], None]) -> Non
     for piece in pieces:
         if isinstance(piece, np.ndarray):
             update(piece.tobytes())
-        elif not piece.is_meta:  # NumPy has no bf16 or fp8, so they are read as integers
+        elif not piece.is_meta:  # NumPy has no bf16 or fp8, so small floats are viewed as integers
             if piece.is_floating_point() and piece.itemsize < 4:
                 piece = piece.view(torch.int16 if piece.itemsize == 2 else torch.uint8)
             update(piece.numpy(force=True).tobytes())

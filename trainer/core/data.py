@@ -33,7 +33,7 @@ SAMPLER_BLOCK = 2**16  # indices that are drawn at once; a sampler may be endles
 
 @contextmanager
 def at_row(rows: "Rows | Stream", index: int) -> Iterator[None]:
-    """Says which row it was, if the user's code raises while it reads or augments one."""
+    """Turns an exception from the user's code, as it reads or augments a row, into a BadInput that names the row."""
     try:
         yield
     except (TrainerError, MemoryError):
@@ -57,8 +57,8 @@ class Draw:
     """Which rows a step or a micro-batch takes. They are fetched later, perhaps by a worker process."""
 
     epoch: int
-    indices: np.ndarray  # in the dataset or the stream
-    # These seed each row's augmentation: its index or, since a sampler may repeat a row, its position in the epoch.
+    indices: np.ndarray  # the rows' indices in the dataset or the stream
+    # Each row's augmentation seed: its index, or its position in the epoch if a sampler is used (rows may repeat).
     seeds: np.ndarray
     rows: list[Any] | None = None  # a stream's rows themselves, since they cannot be fetched by index
 
@@ -68,7 +68,7 @@ class Draw:
 
 
 class Split:
-    """What `Task.dataset(name)` gives. It is made under the run's seed, so that every rank gets the same rows."""
+    """Wraps the result of `Task.dataset(name)`, called under the run's seed so that every rank gets the same rows."""
 
     def __init__(self, task: Task, name: str, seed: int, workers: int | None = None) -> None:
         self.task, self.name, self.seed = task, name, seed
@@ -83,7 +83,7 @@ class Split:
             self.rows = Stream(self.rows, lambda: _rows_of(self._open()), seed)
         self.known_rows = peek(self.rows)  # all the rows, or the first few of a stream
 
-        # Of a task's own DataLoader, a run takes the sampler, the collate_fn and the number of workers.
+        # If the task returned a DataLoader, reuse its sampler, its collate_fn and its number of workers.
         self.collate: Callable[[list[Any]], Any] = task.collate
         self.sampler: Sampled | None = None
         self.workers = default_workers(task)
@@ -114,15 +114,15 @@ class Split:
             cause = "The data is streamed" if self.is_streamed else "The sampler has no length"
             raise BadInput(f"{cause}, so its epochs cannot be counted. Set train.max_steps.")
         steps_per_epoch = math.ceil(self.epoch_rows / train.batch_size)
-        # Rounded, since 1.1 * 50 is a little over 55.
+        # Round before the ceiling, since in floating point 1.1 * 50 is a little over 55.
         return max(1, math.ceil(round(train.epochs * steps_per_epoch, 6)))
 
     def measure(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's size, and its number of targets."""
+        """Returns each row's size and each row's target count."""
         return np.asarray(self.task.row_sizes(rows)), np.asarray(self.task.loss_terms(rows))
 
     def training_draws(self, train: Train, done: int) -> Iterator[Draw]:
-        """The rows of each step that is left after the first `done`."""
+        """Yields the rows of each remaining step, skipping the first `done` steps."""
         if self.epoch_rows and self.sampler is None:
             first_epoch, skipped = divmod(done, math.ceil(self.epoch_rows / train.batch_size))
         else:  # a stream or a sampler is replayed from its start, since it may keep state
@@ -132,7 +132,7 @@ class Split:
         return islice(draws, skipped, skipped + steps_left)
 
     def draws(self, epoch: int, size: int, shuffle: bool) -> Iterator[Draw]:
-        """One epoch, `size` rows at a time."""
+        """Yields the rows of one epoch, `size` at a time."""
         if self.is_streamed or self.sampler is not None:
             yield from self._draws_in_own_order(epoch, size)
             return
@@ -145,7 +145,7 @@ class Split:
 
     def seed_row(self, epoch: int, row_seed: int) -> None:
         """Seeds the global generators, so that a row is the same whichever process reads it."""
-        tag = 2 if self.name == "train" else 3  # keeps the splits' seeds apart, and apart from the loop's
+        tag = 2 if self.name == "train" else 3  # so that train rows, eval rows and the loop never use the same seed
         seed_cpu(self.seed, epoch, row_seed, tag)
 
     def fetch(self, draw: Draw) -> list[Any]:
@@ -160,18 +160,18 @@ class Split:
         return rows
 
     def make_batch(self, draw: Draw) -> Any:
-        """Reads the rows, augments those for training, and collates them."""
-        with cpu_random_state_kept():  # the step's dropout must not depend on where its rows were fetched
+        """Reads the rows, augments them if this is the training split, and collates them."""
+        with cpu_random_state_kept():  # so that dropout is the same with or without worker processes
             return self.collate(self.fetch(draw))
 
     def start_workers(self, group: Group) -> Workers:
-        """The first call starts the worker processes, and later calls return the same ones."""
+        """Returns this split's data workers, starting them at the first call."""
         if self._workers is None:
             self._workers = Workers(self.make_batch, self.workers, group, self._init_worker, self.seed)
         return self._workers
 
     def _draws_in_own_order(self, epoch: int, size: int) -> Iterator[Draw]:
-        """A stream gives the rows themselves, and a sampler their indices."""
+        """Yields one epoch in the stream's or sampler's own order. A stream gives rows, and a sampler indices."""
         items = iter(self.rows) if self.sampler is None else self.sampler.epoch(epoch)
         for start in count(0, size):
             taken = list(islice(items, size))
@@ -185,7 +185,7 @@ class Split:
 
     def _init_worker(self, number: int) -> None:
         if self.loader is not None and self.loader.worker_init_fn:
-            # It expects to find the user's dataset there, and not the one that makes whole batches.
+            # The user's worker_init_fn expects their own dataset in the worker info, not our batch-making wrapper.
             object.__setattr__(get_worker_info(), "dataset", self.loader.dataset)
             self.loader.worker_init_fn(number)
 
@@ -193,11 +193,11 @@ class Split:
         for epoch in count(first):
             draws = self.draws(epoch, train.batch_size, train.shuffle)
             first_draw = next(draws, None)
-            if first_draw is None:  # a sampler that is an iterator has only one pass
+            if first_draw is None:  # a sampler that is an iterator is exhausted after one epoch
                 return
             yield first_draw
             yield from draws
-            if self.is_streamed:  # and so has a stream
+            if self.is_streamed:  # a stream is read for one epoch only
                 return
 
     def _open(self) -> Any:
@@ -222,18 +222,18 @@ def _rows_of(source: Any) -> Any:
 
 
 def _is_indexed(rows: Any) -> bool:
-    """Whether it has len and []. The [] that torch's IterableDataset inherits only raises."""
+    """Whether `rows` supports len and []. The [] that torch's IterableDataset inherits only raises, so it's ignored."""
     indexes = getattr(type(rows), "__getitem__", Dataset.__getitem__) is not Dataset.__getitem__
     return indexes and hasattr(rows, "__len__")
 
 
-# Data that comes in an order of its own: a stream, or the sampler of a DataLoader
+# Data that sets its own order: a stream, or the sampler of a DataLoader
 
 
 class Stream:
     """A dataset with no length. Every rank reads all of it, in order, and trains on its own part of each step.
 
-    `head` is its first rows, which stand for all of them wherever rows are looked at beforehand.
+    `head` holds its first rows, which the planner and the data checks use as a sample of the whole stream.
     """
 
     def __init__(self, source: Iterable[Any], reopen: Callable[[], Any], seed: int) -> None:
@@ -245,7 +245,7 @@ class Stream:
         if self._unread is None:
             rows = self._restart()
             block = self._read(rows, 0)
-        else:  # the first pass goes on after `head`
+        else:  # the first pass reuses `head`, then continues the iterator that read it
             rows, block = self._unread, self.head
             self._unread = None
         for number in count(1):
@@ -255,7 +255,7 @@ class Stream:
             block = self._read(rows, number)
 
     def _restart(self) -> Iterator[Any]:
-        """Each evaluation after the first reads the stream again."""
+        """Returns a new iterator from the start of the stream, which every evaluation after the first needs."""
         if isinstance(self._source, Iterator):
             with random_state_kept():
                 used, self._source = self._source, self._reopen()
@@ -269,35 +269,35 @@ class Stream:
             try:
                 return list(islice(rows, STREAM_BLOCK))
             except Exception as error:
-                vars(error)["in_data"] = True  # so the run may go on once the data is mended
+                vars(error)["in_data"] = True  # marks a data error, so a resume accepts the corrected data
                 raise
 
 
 def peek(dataset: Any) -> Any:
-    """The rows that can be looked at without reading on."""
+    """Returns the rows that can be inspected without consuming any: a stream's `head`, or else the whole dataset."""
     return dataset.head if isinstance(dataset, Stream) else dataset
 
 
 class Sampled:
-    """The row numbers that a DataLoader's sampler gives, for all the ranks together, and seeded for each epoch."""
+    """Draws row indices from a DataLoader's sampler, reseeded for each epoch. Every rank draws all the indices."""
 
     def __init__(self, loader: DataLoader[Any], seed: int) -> None:
         self._seed = seed
         batches = loader.batch_sampler
         self._gives_batches = type(batches) is not BatchSampler
         sampler: Any = batches.sampler if type(batches) is BatchSampler else batches
-        if isinstance(sampler, data.DistributedSampler):  # it may have been told its rank
+        if isinstance(sampler, data.DistributedSampler):  # undo its sharding, since the loop divides the rows
             sampler = copy.copy(sampler)
             sampler.num_replicas, sampler.rank, sampler.seed = 1, 0, sampler.seed + seed
             sampler.num_samples = sampler.total_size = len(sampler.dataset)
         self._sampler = sampler
         self.shuffles = not isinstance(sampler, data.SequentialSampler) and getattr(sampler, "shuffle", True)
-        # A pass may change the sampler, as a shuffle in place does. Checks look at the first epoch too, on some ranks
-        # and not after a resume, so that epoch is drawn once and kept.
+        # Iterating may change the sampler, as an in-place shuffle does. The data checks also read epoch 0, but not on
+        # every rank or after a resume. So epoch 0 is drawn once and cached, which keeps all ranks' samplers equal.
         self._first_epoch = self._blocks(0)
 
     def count_rows(self) -> int | None:
-        """The rows in an epoch. None if the sampler has no length."""
+        """Returns the number of rows in an epoch, or None if the sampler has no length."""
         if not isinstance(self._sampler, Sized):
             return None
         return sum(1 for _ in self.epoch(0)) if self._gives_batches else len(self._sampler)
@@ -326,13 +326,13 @@ class Sampled:
 
 
 def _as_one_rank() -> AbstractContextManager[None]:
-    """Inside it, a DistributedSampler takes all the rows, and needs no process group. The loop deals the rows out."""
+    """Makes a DistributedSampler created inside it see a world size of 1, since the loop divides the rows itself."""
     alone = SimpleNamespace(is_available=lambda: True, get_world_size=lambda: 1, get_rank=lambda: 0)
     return patched(data.distributed, "dist", alone)
 
 
 def _start_epoch(sampler: Any, epoch: int, seed: int) -> None:
-    """Tells the sampler its epoch, and seeds the generators that it holds and the samplers that it wraps."""
+    """Calls `set_epoch` and seeds the sampler's random generators, then does the same for any sampler it wraps."""
     if hasattr(sampler, "set_epoch"):
         sampler.set_epoch(epoch)
     for name, part in getattr(sampler, "__dict__", {}).items():

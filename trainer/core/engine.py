@@ -1,4 +1,4 @@
-"""What the loop and the checkpoints need of an engine. `trainer.engines` has one on Accelerate and one on DeepSpeed."""
+"""The Engine interface that the loop and checkpoints use. `trainer.engines` has Accelerate and DeepSpeed versions."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -23,7 +23,7 @@ class LossScale:
     """In fp16 the loss is multiplied by `value`, so that small gradients do not round to zero."""
 
     value: float = 2.0**INITIAL_SCALE_POWER
-    good_steps: int = 0  # since the value last changed
+    good_steps: int = 0  # steps without an overflow since `value` last changed
 
     def after(self, overflow: bool) -> "LossScale":
         if overflow:
@@ -43,9 +43,9 @@ class Engine(ABC):
         self.objective, self.train_config, self.group = objective, train, group
         self.model, self.settings = objective.model, objective.settings
         self.trainable = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
-        self.updates = 0  # those applied; a step whose gradient norm is not finite is skipped
+        self.updates = 0  # optimizer updates applied; a step whose gradient norm is not finite is skipped
         self.skipped_in_a_row = 0
-        self.missed: Counter[str] = Counter()  # by parameter, the updates with no gradient, for Adam's step count
+        self.missed: Counter[str] = Counter()  # for Adam's step count: the updates in which a parameter had no gradient
 
     # A step
 
@@ -53,12 +53,12 @@ class Engine(ABC):
     def micro_step(self, is_last: bool, is_filler: bool) -> AbstractContextManager[None]:
         """Surrounds one micro-batch's forward and backward pass.
 
-        A filler (see `MicroBatch`) must leave BatchNorm's statistics alone.
+        For a filler (see `MicroBatch`), it must leave BatchNorm's running statistics unchanged.
         """
 
     @abstractmethod
     def forward(self, batch: Any) -> dict[str, Any]:
-        """Calls the objective, through DDP or ZeRO. It returns the batch's "loss" and the task's other sums."""
+        """Calls the objective through DDP or ZeRO. Returns the "loss" and other metrics, summed over the batch."""
 
     @abstractmethod
     def backward(self, loss: Tensor) -> None:
@@ -66,11 +66,11 @@ class Engine(ABC):
 
     @abstractmethod
     def step(self, lr: float) -> float:
-        """The update. It returns the norm that the gradients had before they were clipped.
+        """Updates the weights, and returns the gradient norm from before clipping.
 
         1. The gradients are by now averaged over the ranks. They are unscaled, and clipped to a norm of `train.clip`.
         2. The optimizer, AdamW by default, updates the masters of each parameter group at `lr` times its "lr_scale".
-           If the norm is not finite, it skips the update. A parameter that no rank's loss reached stays as it is.
+           If the norm is not finite, it skips the update. A parameter with no gradient on any rank is left unchanged.
         3. The model's weights are set from the masters, and the gradients are cleared.
         """
 
@@ -79,30 +79,30 @@ class Engine(ABC):
     @property
     @abstractmethod
     def slots(self) -> tuple[str, ...]:
-        """The names of the optimizer's tensors that have their parameter's shape, such as AdamW's two moments."""
+        """The names of the optimizer's state tensors that are shaped like their parameter, such as AdamW's moments."""
 
     @abstractmethod
     def read(self, name: str, slot: str) -> Tensor:
-        """Gives every rank a parameter's whole master "weight", or one of its `slots`, in fp32 if it trains.
+        """Returns, on every rank, a parameter's unsharded master "weight" or one of its `slots` (fp32 if trainable).
 
         The tensor may be on the GPU or the CPU, and may be the engine's own memory: copy it to keep it past a step.
         """
 
     @abstractmethod
     def write(self, name: str, slot: str, value: Tensor) -> None:
-        """The reverse of `read`, with the whole `value` on every rank. A "weight" sets the model's copy too."""
+        """The reverse of `read`. Every rank passes the unsharded `value`. A "weight" also sets the model's copy."""
 
     @abstractmethod
     def other_state(self) -> Iterable[tuple[str, Any]]:
-        """Any state of the optimizer that is not in `slots`, as named `state_dict`s."""
+        """Returns the optimizer state that `slots` does not cover, as (name, state_dict) pairs."""
 
     @abstractmethod
     def load_other_state(self, name: str, state: Any) -> None:
-        """Takes back one of those."""
+        """Restores one (name, state_dict) pair that `other_state` returned."""
 
     @abstractmethod
     def loss_scale(self) -> LossScale | None:
-        """None unless the precision is fp16."""
+        """Returns the current loss scale, or None unless the precision is fp16."""
 
     @abstractmethod
     def set_loss_scale(self, scale: LossScale) -> None: ...
@@ -117,13 +117,13 @@ class Engine(ABC):
         return {name: buffer for name, buffer in self.model.named_buffers() if name in persistent}
 
     def broadcast_buffers(self) -> None:
-        """Gives every rank the first one's buffers, such as BatchNorm's statistics."""
+        """Copies rank 0's buffers, such as BatchNorm's running statistics, to every rank."""
         if self.group.size > 1:
             for buffer in self.model.buffers():
                 torch.distributed.broadcast(buffer, src=0)
 
-    # The end
+    # Shutdown
 
     @abstractmethod
     def close(self) -> None:
-        """Undoes what the library did to the process, so that another run can follow."""
+        """Undoes Accelerate's or DeepSpeed's changes to global state, so that another run can use this process."""

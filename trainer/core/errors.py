@@ -8,10 +8,10 @@ from trainer.core import secrets
 
 
 class TrainerError(Exception):
-    """The message names the cause and the cure; `status` is the command's exit status."""
+    """An error whose message gives the cause and the fix. `status` is the command's exit status."""
 
     status = 1
-    relayed = False  # true on the copies that other ranks raise, so that it is printed once
+    relayed = False  # true on the copies that other ranks raise, so that only the failing rank prints the error
 
     def __init__(self, message: str = "") -> None:
         super().__init__(secrets.scrub(str(message)))
@@ -30,7 +30,7 @@ class DoesNotFit(TrainerError):
 
 
 class GpuOutOfMemory(DoesNotFit):
-    """A GPU ran out of memory (OOM) under `settings`. The launcher tries a leaner plan after it."""
+    """A GPU ran out of memory (OOM) under `settings`. The launcher then retries with a plan that needs less."""
 
     def __init__(self, message: str, settings: dict[str, object] | None = None) -> None:
         super().__init__(message)
@@ -38,7 +38,7 @@ class GpuOutOfMemory(DoesNotFit):
 
 
 class CommunicationError(TrainerError):
-    """The first all-reduce failed. The launcher knows it by its status, and tries again."""
+    """The first all-reduce failed. The launcher recognizes the exit status, and retries with NCCL's P2P off."""
 
     status = 4
 
@@ -52,11 +52,10 @@ class Stopped(TrainerError):
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the closest choice, or nothing when none is close."""
+    """Returns " Did you mean X?" for the choice closest to `word`, or an empty string if none is close."""
     matches = difflib.get_close_matches(word, list(choices), n=1)
     return f" Did you mean {matches[0]}?" if matches else ""
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of a library's error."""
     return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,4 +1,4 @@
-"""The ranks of a run: the little that they tell each other, and how an error on one becomes an error on all."""
+"""Communication between the ranks of a run, and helpers that raise one rank's error on all of them."""
 
 import atexit
 import copy
@@ -20,23 +20,23 @@ T = TypeVar("T")
 
 
 class Watchdog:
-    """Is told of this rank's progress. This one does nothing; `fit` has one that ends a run that hangs."""
+    """Receives this rank's progress reports. This base class ignores them; the one in `fit` ends a run that hangs."""
 
-    training = False  # before training, ranks with equal progress may all just be loading
+    training = False  # set once training starts; until then, ranks that all stand still may just be loading
 
     def heartbeat(self) -> None:
-        """This rank has moved on."""
+        """Reports that this rank has made progress."""
 
     def long_task(self) -> AbstractContextManager[None]:
-        """Surrounds work that may take any time, such as writing a checkpoint."""
+        """Marks a block that may rightly take longer than the timeout, such as writing a checkpoint."""
         return nullcontext()
 
     def stop(self) -> None:
-        """The run is over."""
+        """Stops watching, at the end of the run."""
 
 
 class Group:
-    """This process's place among the ranks that torchrun started, or a group of one. `device_type` is cuda or cpu."""
+    """This process's rank and device among those that torchrun started, if any. `device_type` is cuda or cpu."""
 
     def __init__(self, device_type: str, timeout_s: float = 600) -> None:
         self.rank, self.size = 0, 1
@@ -50,7 +50,7 @@ class Group:
             self.device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
             torch.cuda.set_device(self.device)
         self.timeout_s = timeout_s
-        self.collective_timeout = timedelta(seconds=timeout_s + 60)  # so that a watchdog's clearer message comes first
+        self.collective_timeout = timedelta(seconds=timeout_s + 60)  # so that the watchdog's clearer error comes first
         self.watchdog = Watchdog()
         self._connect()
         self.hosts = self.gather(socket.gethostname())
@@ -58,7 +58,7 @@ class Group:
         self.is_local_main = self.hosts.index(self.hosts[self.rank]) == self.rank
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's `value`. It is also a barrier."""
+        """Returns every rank's `value`, in rank order. It also acts as a barrier."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
@@ -66,14 +66,14 @@ class Group:
         return values
 
     def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The first rank's `tensor`."""
+        """Returns rank 0's `tensor` on every rank."""
         if self.size > 1:
             tensor = tensor.to(self.device, copy=True, memory_format=torch.contiguous_format)
             dist.broadcast(tensor, src=0)
         return tensor
 
     def on_first_rank(self, work: Callable[[], T]) -> T:
-        """All ranks call it, and only rank 0 runs `work`. Each gets a pickled copy of the result, or its error."""
+        """Runs `work` on rank 0 only. All ranks must call it, and each gets the result (by pickle) or the error."""
         result: Any = None
         with failing_together(self), self.watchdog.long_task():
             if self.rank == 0:
@@ -82,14 +82,14 @@ class Group:
 
     @contextmanager
     def main_process_first(self) -> Iterator[None]:
-        """One rank of each machine runs the block, and fills the caches. Then the others run it."""
+        """Runs the block first on one rank of each machine, which fills the caches, and then on the other ranks."""
         for is_my_turn in (self.is_local_main, not self.is_local_main):
             with failing_together(self), self.watchdog.long_task():
                 if is_my_turn:
                     yield
 
     def _connect(self) -> None:
-        """The process group outlives this object, so that another run can follow."""
+        """Joins the process group, creating it if needed. It stays open until exit, so a later run can reuse it."""
         if self.size == 1:
             return
         if not dist.is_initialized():
@@ -100,16 +100,16 @@ class Group:
 
 
 def disconnect() -> None:
-    """At exit. A process group's thread that is still at work as Python ends would abort the process."""
+    """Destroys the process group at exit, since its threads would abort the process if they outlived Python."""
     if dist.is_initialized():
         dist.destroy_process_group()
     time.sleep(0.1)  # DDP and DeepSpeed keep their groups alive, so give those threads time to finish
 
 
 class HeldError:
-    """Holds this rank's first error until all ranks can raise it together, or the others would wait for ever.
+    """Holds this rank's first error until all ranks can raise it, so that none is left waiting in a collective.
 
-    A lone rank raises at once.
+    With only one rank, the error is raised at once.
     """
 
     def __init__(self, group: Group) -> None:
@@ -126,7 +126,7 @@ class HeldError:
             self.error = self.error or error
 
     def raise_on_all_ranks(self) -> None:
-        """All ranks call it together. It does nothing if none holds an error."""
+        """Raises on every rank if any rank holds an error. All ranks must call it together."""
         relayed = [error for error in self.group.gather(self._copy_for_others()) if error]
         if relayed:
             error = self.error or relayed[0]
@@ -134,7 +134,7 @@ class HeldError:
             raise error
 
     def _copy_for_others(self) -> TrainerError | None:
-        """A user's own exception may not survive pickling, so it travels as text."""
+        """Returns the held error in a form to send. A user's exception may not pickle, so it is sent as text."""
         if self.error is None:
             return None
         if isinstance(self.error, TrainerError):

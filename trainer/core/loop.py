@@ -1,4 +1,4 @@
-"""The one loop: batch, forward, backward, step, log, save. It works with any engine and any task."""
+"""The training loop: batch, forward, backward, step, log, save. It works with any engine and any task."""
 
 import time
 from collections import Counter
@@ -25,17 +25,17 @@ def do_nothing(*_: Any) -> Any:
 
 @dataclass(frozen=True)
 class Callbacks:
-    """How anything else, such as a logger, joins the loop. Every rank calls them, so write files only on rank 0.
+    """Hooks into the loop, such as for a logger. Every rank calls them, so write files only on rank 0.
 
-    A step runs: the update, `after_update`, any evaluation, `Task.after_step`, `should_finish`, `log`, `save` and
-    `end_step`. State that must survive a resume, such as a moving average, belongs in `Task.after_step`.
+    Each step runs, in order: the update, `after_update`, any evaluation, `Task.after_step`, `should_finish`, `log`,
+    `save`, `end_step`. State that must survive a resume, such as a moving average, belongs in `Task.after_step`.
     """
 
     # phase(name) is a context manager around each "forward", "backward", "optimizer", "evaluation" and "after_step".
     phase: Phase = nullcontext
     # after_update(metrics, is_last) may check the step, and add to its metrics.
     after_update: Callable[[Metrics, bool], None] = do_nothing
-    # should_finish(metrics) ends the run early if it is true. All ranks must give the same answer.
+    # should_finish(metrics) returns True to end the run early. All ranks must give the same answer.
     should_finish: Callable[[Metrics], bool] = lambda metrics: False
     # log(metrics) runs once a step, with the means over all ranks.
     log: Callable[[Metrics], None] = do_nothing
@@ -61,7 +61,7 @@ def train(
 
     for step in loader.training(done):
         # Batch, forward, backward.
-        started = time.perf_counter() - step.data_seconds  # the step began with the wait for its rows
+        started = time.perf_counter() - step.data_seconds  # the step's time includes the wait for its rows
         sums = accumulate_gradients(engine, step, callbacks.phase)
 
         # Update.
@@ -92,10 +92,10 @@ def train(
 
 
 def accumulate_gradients(engine: Engine, step: Step, phase: Phase) -> Counter[str]:
-    """Forward and backward on each of this rank's micro-batches. It returns the totals of what `Task.loss` gave."""
+    """Runs forward and backward on each of this rank's micro-batches. Returns the summed loss and metrics."""
     group = engine.group
     seed_everything(engine.train_config.seed, step.number, group.rank)  # so that a resumed run draws the same dropout
-    # The loss is a mean over all ranks' targets. The engine averages the ranks' gradients, so `group.size` undoes that.
+    # Divide by all ranks' target count to get a mean. Multiply by `group.size`, since the engine averages over ranks.
     factor = group.size / (step.target_count or 1)
     sums: Counter[str] = Counter()
     for micro in step.micro_batches:
@@ -105,7 +105,7 @@ def accumulate_gradients(engine: Engine, step: Step, phase: Phase) -> Counter[st
                 batch_sums = engine.forward(micro.batch)
             with phase("backward"):
                 engine.backward(batch_sums["loss"] * (mask * factor))
-        # The sums stay on the GPU: nothing waits for it until the step ends.
+        # The sums stay on the GPU, so that the CPU need not wait for the GPU until the step ends.
         sums.update({name: value.detach() * mask for name, value in batch_sums.items()})
     step.failure.raise_on_all_ranks()
     return sums
@@ -128,9 +128,9 @@ def step_metrics(engine: Engine, step: Step, sums: Counter[str], started: float)
 
 
 def after_step(engine: Engine, metrics: Metrics, phase: Phase) -> Metrics:
-    """What `Task.after_step` returns, and the time that it took."""
+    """Runs `Task.after_step`, and returns its metrics and the time that it took."""
     started = time.perf_counter()
-    # The same seed on all ranks, so that their buffers agree. The last number keeps it apart from the step's own seed.
+    # All ranks use one seed, so that their buffers stay equal. The final 1 makes it differ from the step's own seed.
     seed_everything(engine.train_config.seed, metrics["step"], 0, 1)
     with failing_together(engine.group), engine.group.watchdog.long_task(), phase("after_step"):
         with torch.no_grad(), engine.objective.autocast():
@@ -138,7 +138,7 @@ def after_step(engine: Engine, metrics: Metrics, phase: Phase) -> Metrics:
         engine.model.train()
         _require_same_trainable(engine)
         own = as_metrics(returned or {}, "Task.after_step", taken=metrics)
-    # The first rank's values, so that all ranks agree on when to stop.
+    # Use rank 0's values, so that all ranks agree on when to stop.
     return engine.group.gather(own)[0] | {"train/after_step_seconds": time.perf_counter() - started}
 
 

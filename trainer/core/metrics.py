@@ -1,4 +1,4 @@
-"""Evaluation, and how sums from all the ranks become the numbers that are logged."""
+"""Evaluation, and averaging the loss and metrics over all ranks for logging."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
@@ -17,7 +17,7 @@ from trainer.core.objective import evaluating
 from trainer.core.torch_utils import map_tensors, seed_everything
 
 Metrics = dict[str, Any]  # a step's numbers by name: "step", "train/loss", "train/lr", "eval/loss" and so on
-Phase = Callable[[str], AbstractContextManager[Any]]  # surrounds a named part of a step, as a memory monitor does
+Phase = Callable[[str], AbstractContextManager[Any]]  # a context manager for each named part of a step, for monitoring
 
 
 class _Outputs(NamedTuple):
@@ -28,7 +28,7 @@ class _Outputs(NamedTuple):
 
 
 def evaluate(engine: Engine, loader: BatchLoader | None, phase: Phase = nullcontext, prefix: str = "eval/") -> Metrics:
-    """The mean loss and metrics over all the rows of `loader`, and any from `Task.score`, each named with `prefix`.
+    """Returns the mean loss and metrics over `loader`, plus those of `Task.score`. Each name starts with `prefix`.
 
     You may call it yourself, on all ranks together. It reseeds the generators, and leaves the model in training mode.
     """
@@ -43,7 +43,7 @@ def evaluate(engine: Engine, loader: BatchLoader | None, phase: Phase = nullcont
         for step in loader.evaluation():
             target_count += step.target_count
             for micro in step.micro_batches:
-                # A rank that fails holds its error and goes on. Under ZeRO-3 it cannot: others wait for its shards.
+                # A failing rank holds its error and goes on, except under ZeRO-3, where the others await its shards.
                 with step.failure.holding() if engine.settings.zero_stage < 3 else nullcontext():
                     with phase("evaluation"):
                         batch_sums = engine.forward(micro.batch)
@@ -65,9 +65,9 @@ def evaluate(engine: Engine, loader: BatchLoader | None, phase: Phase = nullcont
 
 
 def means(sums: Counter[str], count: float, group: Group, prefix: str) -> Metrics:
-    """Every rank's sums, added up and divided by `count`."""
+    """Adds up each metric's sum over all ranks, and divides it by `count`."""
     values = [torch.as_tensor(value, dtype=torch.float64, device=group.device) for value in sums.values()]
-    own = dict(zip(sums, torch.stack(values).tolist(), strict=True))  # one wait for the GPU, and not one for each sum
+    own = dict(zip(sums, torch.stack(values).tolist(), strict=True))  # stacked, to synchronize with the GPU only once
     total: Counter[str] = Counter()
     for of_rank in group.gather(own):
         total.update(of_rank)
@@ -75,7 +75,7 @@ def means(sums: Counter[str], count: float, group: Group, prefix: str) -> Metric
 
 
 def as_metrics(returned: Any, method: str, taken: Collection[str]) -> dict[str, float]:
-    """Checks the numbers that a task's `method` returned. They must not have one of the `taken` names."""
+    """Converts what a task's `method` returned to a dict of floats, and refuses any name that is in `taken`."""
     try:
         metrics = {str(name): float(value) for name, value in returned.items()}
     except (AttributeError, TypeError, ValueError, RuntimeError):
@@ -86,13 +86,13 @@ def as_metrics(returned: Any, method: str, taken: Collection[str]) -> dict[str, 
 
 
 def _to_host(tensor: Tensor) -> Tensor:
-    """16-bit floats become fp32, since NumPy has no bf16."""
+    """Copies a tensor to host RAM. 16-bit floats become fp32, since NumPy has no bf16."""
     is_half = tensor.is_floating_point() and tensor.itemsize == 2
     return tensor.to("cpu", torch.float32 if is_half else None, copy=True)
 
 
 def _joined(outputs: list[_Outputs]) -> Any:
-    """The outputs as if `Task.loss` had been given all the rows at once, in the dataset's order."""
+    """Concatenates the micro-batches' outputs in dataset order, as if `Task.loss` had seen all the rows at once."""
     first = outputs[0].values
     if isinstance(first, Mapping | tuple):
         keys = first.keys() if isinstance(first, Mapping) else range(len(first))

@@ -20,13 +20,13 @@ from trainer.core.utils import patched
 
 
 class Objective(nn.Module):
-    """The loss runs inside `forward`, so that DDP and ZeRO see all of it, whatever parts of the model it calls."""
+    """Runs the task's loss inside `forward`, so that DDP and ZeRO see all of it, however it calls the model."""
 
     def __init__(self, task: Task, model: nn.Module, settings: Settings, device: torch.device) -> None:
         super().__init__()
         self.task, self.model, self.settings, self.device = task, model, settings, device
         self.compute_dtype = DTYPES[settings.precision]
-        self._calls_autograd = False  # the loss calls autograd, as a gradient penalty does
+        self._calls_autograd = False  # set once the loss is found to need autograd, as a gradient penalty does
         adapt_layers(model, settings)
         compiler = Compiler()
         for block in task.checkpoint_blocks(model):
@@ -36,10 +36,10 @@ class Objective(nn.Module):
                 recompute(block, settings)
 
     def forward(self, batch: Any) -> dict[str, Any]:
-        """The batch's summed "loss" and the task's other sums. In an evaluation, also "outputs" for `Task.score`."""
+        """Returns the "loss" and metrics, summed over the batch. In evaluation, adds "outputs" for `Task.score`."""
         if torch.is_grad_enabled():
             return self._sums(batch)
-        # An evaluation runs without gradients. If that fails, the loss may call autograd itself, so try with them.
+        # Evaluation runs without gradients. If that fails, the loss may need autograd, so retry with gradients on.
         if not self._calls_autograd:
             try:
                 return self._sums(batch)
@@ -69,7 +69,7 @@ class Objective(nn.Module):
         return _as_scalars(sums) | {"outputs": map_tensors(outputs, Tensor.detach)}
 
     def _to_device(self, tensor: Tensor) -> Tensor:
-        """Floats stay in fp32 at any precision, since a target, such as a price, must not be rounded."""
+        """Moves a tensor to the GPU. Floats become fp32, not 16-bit, since a regression target must not be rounded."""
         dtype = torch.float32 if tensor.is_floating_point() else narrowed(tensor.dtype)
         return tensor.to(self.device, tensor.dtype if _needs_float64(tensor) else dtype, non_blocking=True)
 
@@ -83,16 +83,16 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def _needs_float64(tensor: Tensor) -> bool:
-    """Above 2**24, fp32 loses whole units, such as the seconds of a timestamp."""
-    has_values = type(tensor) is Tensor and not tensor.is_meta  # the planner's tensors have none
+    """Whether a float64 tensor has values above 2**24 that fp32 would round by whole units, such as timestamps."""
+    has_values = type(tensor) is Tensor and not tensor.is_meta  # the planner's fake tensors have no values
     if tensor.dtype != torch.float64 or tensor.layout != torch.strided or not has_values:
         return False
     return bool(((tensor.abs() > 2**24) & (tensor.float() != tensor)).any())
 
 
 def _as_scalars(sums: dict[str, Any]) -> dict[str, Tensor]:
-    """Checks what `Task.loss` returned, and makes each sum an fp32 scalar. Only the loss keeps its graph."""
-    is_zero = isinstance(sums.get("loss"), int | float) and sums["loss"] == 0  # as Python's sum() of an empty list is
+    """Checks what `Task.loss` returned, and makes each value an fp32 scalar. All but the loss are detached."""
+    is_zero = isinstance(sums.get("loss"), int | float) and sums["loss"] == 0  # sum([]) gives a plain 0, so allow it
     if not (is_zero or isinstance(sums.get("loss"), Tensor)):
         found = f"a dict of {list(sums)}" if "loss" not in sums else f"a {type(sums['loss']).__name__}"
         raise BadInput(f'Task.loss returned {found}. Return a scalar tensor, or a dict with one under "loss".')
@@ -111,28 +111,29 @@ def _as_scalars(sums: dict[str, Any]) -> dict[str, Tensor]:
 
 
 class Compiler:
-    """torch.compile that cannot end a run: a graph that fails to compile runs as written, after one warning.
+    """Wraps torch.compile so that a graph that fails to compile runs eagerly, with one warning, and the run goes on.
 
-    One instance serves all the blocks of a model, so that equal blocks share their compiled code.
+    One instance serves all the blocks of a model, so that identical blocks share their compiled code.
     """
 
     def __init__(self) -> None:
         self._failed = False
 
     def compile(self, forward: Callable[..., Any]) -> Callable[..., Any]:
-        if isinstance(forward, MethodType):  # it stays a method, so that a deep copy of the block runs its own weights
+        if isinstance(forward, MethodType):  # keep it a method, so that a deep copy of the block uses its own weights
             return MethodType(self.compile(forward.__func__), forward.__self__)
-        # Micro-batches differ in size from the start, so a first compilation for one size would be wasted.
+        # Micro-batches vary in size, so use dynamic shapes at once. A first, static compilation would be wasted.
         return torch.compile(forward, backend=self, dynamic=True)
 
     def __call__(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        """The backend. Graphs that did compile stay so, since a checkpointed block must run the same way twice."""
+        """The torch.compile backend. It compiles with Inductor until one graph fails, then runs new graphs eagerly."""
+        # Graphs compiled earlier stay compiled, since activation checkpointing must rerun a block in the same way.
         from torch._dynamo import exc
 
         if not self._failed:
             try:
                 return _compile_graph(graph, inputs)
-            except (exc.RestartAnalysis, exc.SkipFrame):  # these are torch.compile's own control flow, and no failure
+            except (exc.RestartAnalysis, exc.SkipFrame):  # torch.compile's own control flow, not failures
                 raise
             except Exception as error:
                 self._failed = True
@@ -144,12 +145,12 @@ class Compiler:
 
 
 def _compile_graph(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-    """Compiles both passes now, with Inductor. A failure during the backward pass would be too late to recover from."""
+    """Compiles the forward and backward graphs now, since a failure in the backward pass could not be recovered."""
     from torch._dynamo import lookup_backend
     from torch._functorch import config
     from torch.utils import cpp_extension
 
-    # Inductor leaves torch's own folder unquoted in the linker's command, where a space would split it.
+    # Inductor does not quote torch's library path in the linker command, so a space in the path would break it.
     quoted = patched(cpp_extension, "TORCH_LIB_PATH", shlex.quote(cpp_extension.TORCH_LIB_PATH))
     with quoted, config.patch(force_non_lazy_backward_lowering=True):
         return lookup_backend("inductor")(graph, inputs)

@@ -1,4 +1,4 @@
-"""What the optimizer is told: the groups of parameters, and the learning rate of each step."""
+"""Builds the optimizer's parameter groups, and computes each step's learning rate."""
 
 import inspect
 import math
@@ -19,7 +19,7 @@ MOMENTS = ("exp_avg", "exp_avg_sq")  # AdamW's state: one fp32 tensor of each pe
 def parameter_groups(
     task: Task, model: nn.Module, train: Train, option_names: Iterable[str], most_elements: float = math.inf
 ) -> list[dict]:
-    """Parameters with the same options, in groups of at most `most_elements`, since ZeRO copies a group at a time."""
+    """Groups the trainable parameters by options. `most_elements` caps a group, as ZeRO copies a group at a time."""
     own = _options_by_parameter(task, model, train, option_names)
     alike: dict[str, tuple[dict[str, Any], list[Tensor]]] = {}  # each set of options, and its parameters
     decaying_first = sorted(model.named_parameters(), key=lambda named: not decays(*named))
@@ -37,7 +37,7 @@ def parameter_groups(
 
 
 def decays(name: str, parameter: Tensor) -> bool:
-    """Weight decay spares biases and norms."""
+    """Whether weight decay applies to a parameter. Biases and 1-D weights, such as a norm's, are exempt."""
     return len(whole_shape(parameter)) > 1 and not name.endswith("bias")
 
 
@@ -46,7 +46,7 @@ def elements(parameter: Tensor) -> int:
 
 
 def split_into_groups(sizes: Iterable[int], limit: float) -> list[list[int]]:
-    """Cuts `sizes` into consecutive groups that add up to at most `limit`. A larger size is a group of its own."""
+    """Cuts `sizes` into consecutive groups that add up to at most `limit`. A size above it gets its own group."""
     groups: list[list[int]] = []
     room = limit
     for size in sizes:
@@ -85,11 +85,11 @@ def _options_by_parameter(
 
 class Rates(NamedTuple):
     of_step: Callable[[int], float]  # the learning rate of a step, by its number from 1
-    warnings: list[str]  # about settings that are not used
+    warnings: list[str]  # about scheduler settings that will be ignored
 
 
 def learning_rates(task: Task, train: Train, steps: int) -> Rates:
-    """Each step's learning rate, from `train.schedule` or from the task's own scheduler.
+    """Returns each step's learning rate, from `train.schedule` or from the task's own scheduler.
 
     A scheduler's rates are all computed here, on a stand-in optimizer, so that checkpoints need no scheduler state.
     """
@@ -101,7 +101,7 @@ def learning_rates(task: Task, train: Train, steps: int) -> Rates:
         if scheduler is None:
             return Rates(lambda number: learning_rate(train, number - 1, steps), [])
         _require_plain_step(scheduler)
-        stand_in.step()  # or torch warns that the scheduler steps first
+        stand_in.step()  # otherwise torch warns that the scheduler was stepped before the optimizer
         rates = [float(group["lr"])]
         while len(rates) < steps:
             scheduler.step()
@@ -124,7 +124,7 @@ def learning_rates(task: Task, train: Train, steps: int) -> Rates:
 
 
 def learning_rate(train: Train, done: int, steps: int) -> float:
-    """The rate of the step after the first `done`, as transformers' schedules have it."""
+    """Returns the learning rate after `done` steps: linear warm-up, then `train.schedule`, as in transformers."""
     warmup = in_steps(train.warmup_steps, steps)
     if done < warmup:
         return train.lr * done / warmup
@@ -133,7 +133,7 @@ def learning_rate(train: Train, done: int, steps: int) -> float:
 
 
 def in_steps(value: float | None, steps: int) -> int:
-    """A value below 1 is a fraction of the run's `steps`, rounded up."""
+    """Converts `value` to a number of steps, rounded up. A value below 1 is a fraction of the run's `steps`."""
     if not value:
         return 0
     return math.ceil(round(value * steps, 6) if value < 1 else value)

@@ -15,22 +15,21 @@ from trainer.core.torch_utils import wrap_forward
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm)
-# Autocast does not always cast these layers' inputs, and their kernels refuse fp32 beside 16-bit weights.
+# Autocast does not always cast these layers' inputs, and their kernels refuse fp32 inputs with 16-bit weights.
 UNCAST = (nn.RNNBase, nn.Bilinear, nn.EmbeddingBag, nn.AdaptiveLogSoftmaxWithLoss)
 
 
 def weight_dtype(settings: Settings) -> torch.dtype:
-    """That of the weights that train. Without `half_weights`, they are their own fp32 masters."""
+    """Returns the trainable weights' dtype. Without `half_weights` it is fp32, and there are no separate masters."""
     return DTYPES[settings.precision] if settings.half_weights else torch.float32
 
 
 def narrowed(dtype: torch.dtype) -> torch.dtype:
-    """64-bit floats become 32-bit ones."""
     return {torch.float64: torch.float32, torch.complex128: torch.complex64}.get(dtype, dtype)
 
 
 def held_as(parameter: Tensor, settings: Settings, task: Task) -> torch.dtype:
-    """The dtype in which a run holds this parameter."""
+    """Returns the dtype in which this parameter is stored during training."""
     if not parameter.is_floating_point():
         return narrowed(parameter.dtype)
     if parameter.requires_grad:
@@ -56,14 +55,14 @@ def place_parameters(model: nn.Module, settings: Settings, device: torch.device,
     """Casts the parameters and moves them to the GPU, one by one, so that no second whole copy ever exists."""
     for parameter in model.parameters():
         dtype, layout = held_as(parameter, settings, task), torch.contiguous_format
-        # A CPU tensor is copied, since it may be mapped from its file, or kept by `unrounded_weights`.
+        # Always copy a CPU tensor, since it may be memory-mapped from a file, or still held by `unrounded_weights`.
         parameter.data = parameter.data.to(device, dtype, copy=parameter.is_cpu, memory_format=layout)
     for layer in quantized_layers(model):
         layer.quant_state.to(device)
 
 
 def place_buffers(model: nn.Module, settings: Settings, device: torch.device) -> None:
-    """Moves the buffers to the GPU. They keep their dtype, unless the whole model is narrowed from 64 bits."""
+    """Moves the buffers to the GPU. They keep their dtype, except that a 64-bit model's are cast to 32 bits."""
     wide = any(p.dtype in (torch.float64, torch.complex128) for p in model.parameters())
     if wide:
         terminal.warn(f"The model has 64-bit weights, but it trains in {settings.precision}, with fp32 masters.")
@@ -73,7 +72,7 @@ def place_buffers(model: nn.Module, settings: Settings, device: torch.device) ->
 
 
 def unrounded_weights(trainable: dict[str, nn.Parameter], settings: Settings) -> dict[str, Tensor]:
-    """The loaded weights that a cast to 16 bits would round. The masters start from these exact values."""
+    """Returns the loaded weights that a cast to 16 bits would round, so that the masters can start from them."""
     if not settings.half_weights:
         return {}
     half = weight_dtype(settings)
@@ -81,7 +80,7 @@ def unrounded_weights(trainable: dict[str, nn.Parameter], settings: Settings) ->
 
 
 def adapt_layers(model: nn.Module, settings: Settings) -> None:
-    """Lets torch's own layers run on any micro-batch, on any engine, and with 16-bit or 4-bit weights."""
+    """Patches the layers that would fail with 16-bit or 4-bit weights, one-row micro-batches or sparse gradients."""
     for module in model.modules():
         if settings.half_weights and isinstance(module, NORMS):
             wrap_forward(module, _accept_any_dtype)
@@ -100,7 +99,7 @@ def _cast_inputs_to_weights(layer: nn.Module, args: Any, kwargs: Any) -> Any:
 
 
 def _accept_one_value(norm: nn.Module, forward: Callable[..., Tensor], inputs: Tensor) -> Tensor:
-    """BatchNorm refuses one value per channel, as one row may give. Then it uses its running statistics."""
+    """Runs BatchNorm in eval mode if the input has one value per channel, which training mode refuses."""
     training = norm.training
     norm.training = training and inputs.numel() > inputs.shape[1]
     try:
@@ -110,10 +109,10 @@ def _accept_one_value(norm: nn.Module, forward: Callable[..., Tensor], inputs: T
 
 
 def _accept_any_dtype(norm: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A norm's kernel refuses 16-bit weights with fp32 inputs or statistics, so then its weights are cast to fp32."""
+    """Runs a norm layer that has 16-bit weights, casting them to fp32 if its input or statistics may be fp32."""
     plain = type(norm).forward in (nn.LayerNorm.forward, nn.GroupNorm.forward)
     if plain and args and getattr(norm.weight, "dtype", None) == args[0].dtype:
-        # The kernel sums in fp32 by itself. A GPU's autocast would widen the weights, the input and the output.
+        # The kernel already accumulates in fp32. On a GPU, autocast would needlessly upcast weights, input and output.
         with torch.autocast(args[0].device.type, enabled=False):
             return forward(*args, **kwargs)
     weights = {name: weight.float() for name, weight in norm.named_parameters(recurse=False)}
@@ -126,24 +125,24 @@ def _accept_any_dtype(norm: nn.Module, forward: Callable[..., Any], /, *args: An
 
 
 def quantized_layers(model: nn.Module) -> list[Any]:
-    """bitsandbytes' 4-bit layers."""
+    """Returns the model's bitsandbytes 4-bit layers."""
     return [module for module in model.modules() if getattr(module, "quant_state", None) is not None]
 
 
 def compute_4_bit_in(model: nn.Module, dtype: torch.dtype) -> None:
-    """Has the 4-bit layers unpack their weights to `dtype`, and multiply in it."""
+    """Makes the 4-bit layers dequantize their weights to `dtype`, and multiply in that dtype."""
     for layer in quantized_layers(model):
-        if layer.weight.dtype != torch.uint8:  # a checkpoint may store the bits as floats, which a cast would ruin
+        if layer.weight.dtype != torch.uint8:  # the packed bits may be stored as floats, which a cast would corrupt
             layer.weight.data = layer.weight.data.view(torch.uint8).view(-1, 1)
         layer.quant_state.dtype = dtype
         wrap_forward(layer, _forward_4_bit)
 
 
 def _forward_4_bit(layer: Any, _: Any, inputs: Tensor) -> Tensor:
-    """As nn.Linear under autocast.
+    """Computes a 4-bit linear layer in its compute dtype, as nn.Linear would under autocast.
 
-    The layer's own forward casts its bias in place. On a CPU with bf16 arithmetic, it also repacks its weight at the
-    first evaluation, for a kernel that has no backward pass.
+    It replaces bitsandbytes' forward, which casts the bias in place and, on a CPU with bf16 arithmetic, repacks the
+    weight at the first evaluation for a kernel that has no backward pass.
     """
     from bitsandbytes import matmul_4bit
 

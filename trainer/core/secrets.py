@@ -1,4 +1,4 @@
-"""Masks passwords, keys and tokens. All that is stored, compared or sent passes here, as does all output."""
+"""Masks passwords, keys and tokens in a recipe before it is stored, compared or sent, and in all printed output."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -13,15 +13,15 @@ _SECRET = re.compile(
     r"|(api|access|secret|private|account|auth|license|subscription|encryption|signing|ssh|aws|azure|hf|hub|wandb"
     r"|openai|anthropic)_?key(s|_id)?|(key|secrets?|credentials?|password)_(file|path))"
 )
-_KEY = re.compile(r"(.*_)?(key|sas)")  # it may also name a column, so its value decides
+_KEY = re.compile(r"(.*_)?(key|sas)")  # `key` may also name a column, so it is a secret only if its value looks random
 _TOKEN = re.compile(r"(.*_)?token")
-# A tokenizer's tokens are text, which the result depends on.
+# Names such as `pad_token` are a tokenizer's special tokens. They affect the result, so they are not masked.
 _TEXT_TOKEN = re.compile(
     r"(.*_)?(pad|padding|eos|bos|unk|unknown|sep|separator|cls|mask|blank|start|end|stop|eot|eod|special|image|audio"
     r"|video|think|prefix|suffix|middle|delimiter)_token"
 )
 _BRACKETED = re.compile(r"\s*[<\[].*[>\]]\s*|\W*")
-# The parts of a signed URL, which change whenever it is signed again.
+# The query parameters of a signed URL, which change whenever it is signed again.
 _SIGNATURE = re.compile(r"key|sig|signature|expires|policy|key_pair_id|se|st|x_(amz|goog)_\w+")
 
 _IN_TEXT = re.compile(
@@ -33,13 +33,13 @@ _QUERY = re.compile(r"(?<=[?&#])([\w.-]+)(=)([^&\s'\"]+)")
 _ASSIGNMENT = re.compile(r"(?<![\w.-])([\w.-]+)(=)('[^']*'|\"[^\"]*\"|[^&;\s]+)")  # as in a connection string
 _FLAG = re.compile(r"(?<!\S)(--[\w-]+)([= ])(\S{8,})")  # as in a command line
 _HEADER = re.compile(r"(?i)(?<![\w-])(\w+(?:-\w+)+|authorization|cookie)(['\"]?: *['\"]?)([^\r\n'\"]+)")
-_SHORTEST = 6  # a shorter secret would turn up in other words
+_SHORTEST = 6  # characters; a shorter secret is not searched for by value, as it would match inside other words
 
-_in_recipe: dict[str, str] = {}  # each text that is or holds a secret, and what to show for it
+_in_recipe: dict[str, str] = {}  # maps each recipe string that is or contains a secret to its masked form
 
 
 def is_secret(name: Any, value: Any) -> bool:
-    """Whether `value` is a secret, by its key's name. Each part of a dotted name counts."""
+    """Whether `value` is a secret, judged mainly by its key's `name`. Each part of a dotted name is checked."""
     if value is None or isinstance(value, bool):
         return False
     for part in map(_snake_case, str(name).split(".")):
@@ -54,7 +54,7 @@ def is_secret(name: Any, value: Any) -> bool:
 
 
 def mask(value: Any) -> Any:
-    """`value`, with the secrets in its mappings, lists and texts masked."""
+    """Returns a copy of `value` with the secrets in its mappings, lists and strings masked."""
     if isinstance(value, Mapping):
         return {key: MASK if is_secret(key, item) else mask(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -67,20 +67,20 @@ def mask(value: Any) -> Any:
 
 
 def remember(recipe: Mapping[str, Any]) -> None:
-    """Has `hide_known` know this recipe's secrets by their values."""
+    """Records this recipe's secret values, so that `hide_known` can find them in any text."""
     _in_recipe.clear()
     _in_recipe.update((text, shown) for text, shown in _values(recipe) if text != shown and len(text) >= _SHORTEST)
 
 
 def hide_known(text: str) -> str:
-    """Masks the recipe's own secrets and nothing else, so a user's text that only looks like one stays as it is."""
+    """Masks only the secrets that `remember` recorded, so that text that merely looks like a secret is unchanged."""
     for secret in sorted(_in_recipe, key=len, reverse=True):
         text = text.replace(secret, _in_recipe[secret])
     return text
 
 
 def scrub(message: str) -> str:
-    """Masks a message, which may quote one of the recipe's secrets with no name beside it."""
+    """Masks both the recipe's known secrets and anything else in `message` that looks like a secret."""
     return mask(hide_known(message))
 
 
@@ -98,7 +98,7 @@ def _values(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
 
 
 def _looks_random(text: str) -> bool:
-    """Whether it has 12 letters and digits in a row, and is no file name."""
+    """Whether `text` has 12 or more alphanumerics in a row, not all letters, and no dot (as a file name would)."""
     return "." not in text and any(not word.isalpha() for word in re.findall(r"[A-Za-z0-9]{12,}", text))
 
 
@@ -117,7 +117,7 @@ def _mask_header(match: re.Match[str]) -> str:
 
 
 def _mask_assignment(match: re.Match[str]) -> str:
-    """A chat template may set a variable such as `last_token`, so a token counts only in a URL or a header."""
+    """Masks the value of a secret `name=value`. A `*_token` is skipped, as chat templates set such variables."""
     name, equals, value = match.groups()
     is_hidden = is_secret(name, value) and not _snake_case(name).endswith("_token")
     return name + equals + MASK if is_hidden else match[0]

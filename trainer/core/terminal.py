@@ -1,4 +1,4 @@
-"""All output goes through here, so that users' text is shown and never interpreted."""
+"""Prints all output, so that markup and control characters in a user's text are shown and never interpreted."""
 
 import os
 import re
@@ -14,7 +14,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def plain(text: str, style: str = "") -> Text:
-    """`text` with its control characters spelt out, and the recipe's secrets masked."""
+    """Returns `text` with its control characters escaped, and the recipe's secrets masked."""
     return Text(_CONTROL.sub(lambda match: repr(match[0])[1:-1], secrets.hide_known(text)), style)
 
 
@@ -23,7 +23,7 @@ def counted(count: int, plural: str) -> str:
 
 
 def say(text: str | Text) -> None:
-    """Prints on the first rank alone."""
+    """Prints on rank 0 only."""
     if _first_rank():
         console.print(plain(text) if isinstance(text, str) else text, soft_wrap=True)
 

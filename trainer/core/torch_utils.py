@@ -21,16 +21,16 @@ from trainer.core.errors import BadInput, first_line
 # bitsandbytes warns on import that it could not fetch a kernel for inference on the CPU, which is never used here.
 logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
-pinning_failures: list[str] = []  # a run's first failure to pin, so that it warns only once
+pinning_failures: list[str] = []  # holds the run's first failure to pin memory, so that `pinned` warns only once
 
 
 def whole_shape(parameter: torch.Tensor) -> torch.Size:
-    """A parameter's shape, even while ZeRO-3 holds only a shard of it."""
+    """Returns a parameter's full shape, even while ZeRO-3 holds only a shard of it."""
     return getattr(parameter, "ds_shape", parameter.shape)
 
 
 def wrap_forward(module: Any, wrapper: Callable[..., Any]) -> None:
-    """Has a call of `module` run `wrapper(module, its former forward, *args, **kwargs)`.
+    """Replaces `module.forward` with a call of `wrapper(module, old_forward, *args, **kwargs)`.
 
     The new forward is a method. With a closure over `module`, a deep copy of the model would run the original's
     weights. With a `partial`, torch.compile would compile each of the model's blocks anew.
@@ -46,7 +46,7 @@ def wrap_forward(module: Any, wrapper: Callable[..., Any]) -> None:
 
 
 def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
-    """`value` with `change` applied to each tensor in it, however it is nested."""
+    """Returns a copy of `value` with `change` applied to each tensor in it, however deeply nested."""
     if isinstance(value, Tensor):
         return change(value)
     if isinstance(value, MutableMapping):
@@ -61,7 +61,7 @@ def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
 
 
 def pinned(tensor: Tensor, pin: Callable[[Tensor], Tensor] = Tensor.pin_memory) -> Tensor:
-    """`tensor` in pinned memory or, when that is refused, as it is."""
+    """Returns `tensor` in pinned memory. If pinning fails, it warns once and returns `tensor` unpinned."""
     try:
         return pin(tensor)
     except (RuntimeError, MemoryError) as error:
@@ -77,7 +77,7 @@ def pinned(tensor: Tensor, pin: Callable[[Tensor], Tensor] = Tensor.pin_memory) 
 
 def require_bitsandbytes(what: str) -> None:
     try:
-        with torch.device("cpu"):  # it makes its tables as it is imported
+        with torch.device("cpu"):  # it builds lookup tables on import, which must not land on the meta device
             importlib.import_module("bitsandbytes")
     except Exception as error:  # it loads a binary for this machine's CUDA
         raise BadInput(
@@ -87,12 +87,12 @@ def require_bitsandbytes(what: str) -> None:
 
 
 def seed_everything(*numbers: int) -> None:
-    """Seeds Python, NumPy and torch from some numbers, such as the run's seed, the step and the rank."""
+    """Seeds Python, NumPy and torch with one seed derived from `numbers`, such as the run's seed, step and rank."""
     torch.manual_seed(seed_cpu(*numbers))
 
 
 def seed_cpu(*numbers: int) -> int:
-    """Likewise, but not the GPU's generator. It returns the seed that it made of `numbers`."""
+    """Like `seed_everything`, but leaves the GPU's generator alone. Returns the seed derived from `numbers`."""
     seed = int(np.random.SeedSequence(numbers).generate_state(1)[0]) if numbers[1:] else numbers[0]
     random.seed(seed)
     np.random.seed(seed % 2**32)

@@ -15,7 +15,7 @@ from trainer.core.errors import BadInput
 
 
 def leaves(value: Any) -> Iterator[Any]:
-    """What lies at the bottom of any mappings, lists, tuples and dataclasses."""
+    """Yields the leaf values of nested mappings, lists, tuples and dataclasses."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = [getattr(value, field.name) for field in dataclasses.fields(value)]
     if isinstance(value, Mapping):
@@ -29,7 +29,7 @@ def leaves(value: Any) -> Iterator[Any]:
 
 @contextmanager
 def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Sets an attribute for one block. It fails if the library no longer has that name."""
+    """Sets an attribute inside a `with` block. It fails if the attribute is missing, as after a library's rename."""
     before, inherited = getattr(owner, name), name not in vars(owner)
     setattr(owner, name, value)
     try:
@@ -66,7 +66,7 @@ def deepspeed_hidden() -> Iterator[None]:
     if "deepspeed" in sys.modules:
         yield
         return
-    sys.modules["deepspeed"] = None  # type: ignore[assignment]  # which is Python's way to say "not installed"
+    sys.modules["deepspeed"] = None  # type: ignore[assignment]  # None makes an import of it fail
     try:
         yield
     finally:
@@ -74,14 +74,14 @@ def deepspeed_hidden() -> Iterator[None]:
 
 
 def swap(owner: Any, name: str, value: Any) -> Any:
-    """Replaces an attribute for good, and returns the old value. It fails if there is none."""
+    """Replaces an attribute permanently, and returns the old value. It fails if the attribute does not exist."""
     before = getattr(owner, name)
     setattr(owner, name, value)
     return before
 
 
 def import_place(place: str, key: str) -> ModuleType:
-    """The module that a recipe's `key` names, as `package.module` or `file.py`."""
+    """Imports `place`, which is `package.module` or `file.py`. `key` is the recipe key that named it."""
     if not place.endswith(".py"):
         sys.path.append(str(Path.cwd()))
         try:

@@ -1,4 +1,4 @@
-"""Batches from torch's DataLoader: made in forked worker processes, or with no workers, as they are asked for."""
+"""Makes batches with torch's DataLoader: ahead of time in forked worker processes, or on demand if there are none."""
 
 import atexit
 import ctypes
@@ -19,12 +19,12 @@ from trainer.core.errors import TrainerError
 from trainer.core.group import Group
 from trainer.core.torch_utils import map_tensors, pinned
 
-BATCHES_AHEAD = 2  # that each worker holds ready
+BATCHES_AHEAD = 2  # batches that each worker prefetches
 PR_SET_PDEATHSIG = 1
 
 
 class Workers:
-    """`count` processes that call `make_batch(job)`. They are forked here, and end at `close`, or with Python."""
+    """Forks `count` processes that call `make_batch(job)`. They end at `close`, or when Python exits."""
 
     def __init__(
         self, make_batch: Callable[[Any], Any], count: int, group: Group, init: Callable[[int], None], seed: int
@@ -32,7 +32,7 @@ class Workers:
         if multiprocessing.current_process().daemon:  # a worker of a multiprocessing.Pool may not have children
             count = 0
         self._init, self._jobs = init, _Jobs()
-        self._timeout = 0.8 * group.timeout_s if count else 0  # sooner than the watchdog, which cannot say why
+        self._timeout = 0.8 * group.timeout_s if count else 0  # shorter than the watchdog's, whose error is vaguer
         pack: Callable[[Any], Any] = _pickled if count else lambda result: result
         self._loader = DataLoader(
             _Batches(make_batch),
@@ -55,7 +55,7 @@ class Workers:
             atexit.register(self.close)  # or Python would send them SIGTERM, which they ignore, and wait for ever
 
     def submit(self, jobs: Iterator[Any], pin: bool) -> None:
-        """Replaces any earlier jobs. `take` gives their batches in order, with `pin` in pinned memory."""
+        """Replaces any earlier jobs with `jobs`. `take` returns their batches in order, pinned if `pin` is true."""
         self._jobs.current = ((job, pin) for job in jobs)
         self._results = iter(self._loader)
 
@@ -67,7 +67,7 @@ class Workers:
         except (RuntimeError, OSError, EOFError):
             waited = time.monotonic() - started
             for process in self._processes:
-                process.join(0.2)  # the error may have come from one that is dying
+                process.join(0.2)  # a dying worker may be the cause, so give it time to exit
             self.require_alive()
             if 0 < self._timeout <= waited:
                 raise TrainerError(
@@ -94,7 +94,7 @@ class Workers:
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         try:
-            if isinstance(error, RuntimeError):  # torch raises one wherever the run is when a worker dies
+            if isinstance(error, RuntimeError):  # when a worker dies, torch raises this from a signal handler
                 self.require_alive()
         finally:
             self.close()
@@ -104,16 +104,16 @@ class Workers:
         if self._processes:
             self._results._shutdown_workers()  # torch has no public way, short of dropping the last reference
         for process in self._processes:
-            process.kill()  # one that hangs ignores torch's SIGTERM
+            process.kill()  # a hung worker is still alive, since workers ignore SIGTERM
             process.join()
 
     def _start_worker(self, number: int) -> None:
-        # Ctrl-C and Slurm signal every process. The run needs its workers until it has saved.
+        # Ctrl-C and Slurm signal every process. Ignore both, since the run needs its workers until it has saved.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        # The kernel kills this process when the run dies, or it would go on holding the run folder's lock.
+        # Have Linux kill this worker if the main process dies. An orphan would keep holding the run folder's lock.
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-        gc.freeze()  # a collection would touch, and so copy, every page that it shares with the run
+        gc.freeze()  # garbage collection would write to, and so copy, the pages shared with the parent process
         self._init(number)
 
 
@@ -121,16 +121,16 @@ class Workers:
 class _Result:
     batch: Any = None
     pin: bool = False
-    # An error is returned, since torch would add a traceback to the message of one that is raised.
+    # Errors are returned, not raised, since torch would add a traceback to a raised error's message.
     error: TrainerError | None = None
 
     def pin_memory(self) -> "_Result":
-        """torch's pinning thread calls it. A copy from pinned memory overlaps the GPU's work."""
+        """Pins the batch, so that its copy to the GPU overlaps computation. torch's pinning thread calls this."""
         return _Result(map_tensors(self.batch, pinned)) if self.pin else self
 
 
 class _Jobs:
-    """The loader's sampler. torch reads it afresh at each `iter`."""
+    """A sampler that yields the current jobs. torch iterates it again at each `iter(loader)`, so they can change."""
 
     current: Iterator[Any] = iter(())
 
@@ -152,7 +152,7 @@ class _Batches(Dataset[_Result]):
 
 @dataclass
 class _Pickled:
-    """Arrives in the other process as the object that `data` holds."""
+    """Wraps bytes that are already pickled. Unpickling the wrapper gives the original object."""
 
     data: bytes
 
@@ -161,8 +161,8 @@ class _Pickled:
 
 
 def _pickled(result: _Result) -> _Pickled:
-    """Left to the queue's own thread, a batch that cannot be pickled would be lost, and the run would wait for it."""
+    """Pickles a result in the worker. If the queue's thread did it, a failure would lose the batch and hang the run."""
     try:
-        return _Pickled(bytes(ForkingPickler.dumps(result)))  # its tensors go by shared memory
-    except RuntimeError:  # /dev/shm is full, as a container's 64 MB soon is
+        return _Pickled(bytes(ForkingPickler.dumps(result)))  # tensors are passed through shared memory
+    except RuntimeError:  # /dev/shm is full (a container has only 64 MB by default), so send the tensors as bytes
         return _Pickled(pickle.dumps(result))

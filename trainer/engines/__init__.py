@@ -11,7 +11,7 @@ from trainer.core.utils import deepspeed_hidden
 
 
 def start_engine(objective: Objective, train: Train, group: Group, deepspeed: dict[str, Any] | None = None) -> Engine:
-    """The engine that the objective's settings name. `deepspeed` is its JSON, which by default follows from them."""
+    """Starts the engine that `objective.settings` names. `deepspeed`, if given, replaces the generated JSON config."""
     _require_supported(objective.settings)
     if objective.settings.engine == "deepspeed":
         from trainer.engines.deepspeed.engine import DeepSpeedEngine
@@ -24,7 +24,7 @@ def start_engine(objective: Objective, train: Train, group: Group, deepspeed: di
 
 
 def _require_supported(settings: Settings) -> None:
-    """Settings that were made by hand may contradict each other."""
+    """Refuses settings that contradict each other, as they may when they do not come from the planner."""
     is_mixed = settings.precision != "fp32"
     if settings.engine not in ("accelerate", "deepspeed"):
         raise BadInput(f"The engine is {settings.engine!r}, but it should be accelerate or deepspeed.")

@@ -1,4 +1,4 @@
-"""One GPU or DDP through Accelerate: weights and optimizer state are whole on every rank."""
+"""The Accelerate engine, for one GPU or DDP. Every rank holds all the weights and all the optimizer state."""
 
 import math
 import os
@@ -35,19 +35,19 @@ class AccelerateEngine(BaseEngine):
         if gradients.can_fuse_accumulation(settings, group.size, objective.task.static_graph):
             gradients.fuse_accumulation(self.model)
         if group.size > 1:
-            # DDP all-reduces from a parameter's hook, so a rank with a constant loss would leave the others waiting.
+            # DDP all-reduces from parameters' hooks. Tie the loss to one, or a constant loss would hang other ranks.
             anchor = next(iter(self.trainable.values()))
             objective.register_forward_hook(lambda _, __, sums: sums | {"loss": _Anchored.apply(sums["loss"], anchor)})
         self.accelerator = make_accelerator(group)
-        # This keeps `device_ids` from DDP, which would then move each batch itself, and wait for the copies.
+        # Stop Accelerate from passing `device_ids`, with which DDP would move each batch itself and wait for the copy.
         with environment({"ACCELERATE_BYPASS_DEVICE_MAP": "true"}):
             self.module = self.accelerator.prepare_model(objective, device_placement=False)
         self._scale = LossScale() if settings.precision == "fp16" else None
         self._gradients_exist = False
 
     def _accumulating(self, last: bool) -> AbstractContextManager[Any]:
-        # Only a step's last micro-batch needs an all-reduce. The run's first has one too: it turns the gradients into
-        # views of DDP's buckets, and until then they are a second copy.
+        # Only a step's last micro-batch needs an all-reduce. The run's first micro-batch also does one, because that
+        # turns the gradients into views of DDP's buckets. Until then, gradients and buckets both take memory.
         return nullcontext() if last or not self._gradients_exist else self.accelerator.no_sync(self.module)
 
     def backward(self, loss: Tensor) -> None:
@@ -104,8 +104,8 @@ class AccelerateEngine(BaseEngine):
         forget_accelerator()
 
     def _write_masters(self, loaded: dict[str, Tensor]) -> None:
-        """Sets the masters from the weights as they were loaded, before any rounding. Each is freed once it is used."""
-        # DDP copies the first rank's weights to the others, but not its masters, so all of those are sent here.
+        """Sets the fp32 masters from the `loaded`, unrounded weights, and frees each of those once it is copied."""
+        # DDP broadcasts rank 0's weights but not its masters, so every master is broadcast here.
         if self.group.size > 1 and self.settings.half_weights:
             for name, parameter in self.trainable.items():
                 loaded[name] = loaded.pop(name, parameter.data)
@@ -119,10 +119,10 @@ class AccelerateEngine(BaseEngine):
 
 
 def make_accelerator(group: Group) -> Accelerator:
-    """An Accelerator for this group, whatever `accelerate launch` has put in the environment."""
+    """Creates an Accelerator for this group, ignoring what `accelerate launch` has put in the environment."""
     own: dict[str, str | None] = {name: None for name in os.environ if name.startswith("ACCELERATE_")}
-    own |= {"NCCL_P2P_DISABLE": "1", "NCCL_IB_DISABLE": "1"}  # it demands these on an RTX 4090, but NCCL has started
-    own["OMP_NUM_THREADS"] = str(torch.get_num_threads())  # or it divides the threads among the ranks again
+    own |= {"NCCL_P2P_DISABLE": "1", "NCCL_IB_DISABLE": "1"}  # for Accelerate's RTX 4090 check; NCCL is already up
+    own["OMP_NUM_THREADS"] = str(torch.get_num_threads())  # otherwise Accelerate divides the threads among ranks again
     own["LOCAL_RANK"] = str(group.device.index or 0) if group.size > 1 else "-1"
     own |= {"RANK": str(group.rank), "WORLD_SIZE": str(group.size), "LOCAL_WORLD_SIZE": str(group.local_size)}
     ddp = DistributedDataParallelKwargs(
@@ -134,12 +134,12 @@ def make_accelerator(group: Group) -> Accelerator:
 
 
 def forget_accelerator() -> None:
-    """Accelerate keeps one state for the whole process, and a second run may need another."""
+    """Resets Accelerate's process-wide state, since a later run in this process may need different settings."""
     AcceleratorState._reset_state(reset_partial_state=True)
 
 
 class _Anchored(torch.autograd.Function):
-    """The loss, with a parameter in its graph that gets no gradient from it."""
+    """Adds `parameter` to the loss's autograd graph, without changing the loss or giving the parameter a gradient."""
 
     @staticmethod
     def forward(ctx: Any, loss: Tensor, parameter: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Any torch optimizer: what it is like, learnt by stepping it on small parameters, and running it on fp32 masters."""
+"""Runs any torch optimizer on fp32 masters, after finding its properties by a trial on small parameters."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -18,33 +18,33 @@ from trainer.core.utils import import_place, leaves
 from trainer.engines.paged_adamw import BLOCK, Lag, follow_edits
 
 NAMED = {"adamw": "torch.optim:AdamW", "adamw_8bit": "bitsandbytes.optim:AdamW8bit"}
-SHAPE, STEPS = (64, 512), 7  # of a trial: large enough for 8-bit state, and long enough for RAdam to warm up
-# These classes, and not their subclasses, are known to update each parameter without a look at any other.
+SHAPE, STEPS = (64, 512), 7  # the trial's matrix is large enough for 8-bit state, and its steps let RAdam warm up
+# These classes (but not their subclasses) are known to update each parameter independently of all the others.
 SEPARABLE = {
     getattr(torch.optim, name, None)
     for name in "ASGD Adadelta Adafactor Adagrad Adam Adamax AdamW Muon NAdam RAdam RMSprop Rprop SGD".split()  # noqa: SIM905
 }
 
-ALL = "*"  # the name of the instance that steps all the parameters
+ALL = "*"  # the key of an optimizer instance that steps all the parameters, rather than just one
 
 
 @dataclass(frozen=True)
 class Traits:
-    """What an optimizer is like. The engines and the planner choose by it."""
+    """An optimizer's properties, from which the engines and the planner decide how to run it."""
 
-    build: Callable[..., Optimizer]  # from parameters or their groups, and `lr`
-    state_bytes: float  # for each element of a parameter
+    build: Callable[..., Optimizer]  # creates the optimizer from parameters (or groups of them) and `lr`
+    state_bytes: float  # bytes of optimizer state for each element of a parameter
     group_options: frozenset[str]
-    pages: bool = False  # its state can lie in host RAM, as only the built-in AdamW's can
-    moments: torch.dtype = torch.float32  # of the built-in AdamW
+    pages: bool = False  # its state can be paged to host RAM, which is true only of the built-in AdamW
+    moments: torch.dtype = torch.float32  # the dtype of the built-in AdamW's moments
     separable: bool = True  # it is known that one parameter's update does not depend on another's
-    elementwise: bool = True  # in a trial, it made the same updates on flat shards, such as ZeRO would hand it
+    elementwise: bool = True  # in the trial, it made the same updates on flat shards (as under ZeRO) as on matrices
     state_like_weights: bool = True  # each tensor of its state is a scalar, or has its parameter's shape
-    matrices_only: bool = False  # as Muon is; AdamW takes the other parameters
+    matrices_only: bool = False  # it takes only 2-D parameters, as Muon does, so AdamW updates the rest
 
     @property
     def known_elementwise(self) -> bool:
-        """A trial is no proof, so the planner chooses ZeRO by itself only for these."""
+        """Whether it is known to work on shards. A trial is no proof, so only then does the planner choose ZeRO."""
         return self.separable and self.elementwise
 
 
@@ -52,7 +52,7 @@ _learnt: dict[Any, Traits] = {}
 
 
 def traits(train: Train) -> Traits:
-    """Those of `train.optimizer`. It refuses an optimizer, or an argument, that a run could not use."""
+    """Returns the traits of `train.optimizer`. It refuses an optimizer or an argument that a run could not use."""
     for name in train.optimizer_args.keys() & {"lr", "weight_decay"}:
         raise BadInput(f"train.optimizer_args.{name} is the recipe's own key. Set train.{name} instead.")
     arguments = {key: tuple(value) if isinstance(value, list) else value for key, value in train.optimizer_args.items()}
@@ -73,7 +73,7 @@ def traits(train: Train) -> Traits:
 
 
 def with_8_bit_moments(adamw: Traits) -> Traits:
-    """Each block of a tensor has two fp32 scales, so ZeRO may not cut the tensor."""
+    """Returns the traits of 8-bit AdamW. Each block of elements shares two fp32 scales, so ZeRO cannot shard it."""
     return replace(adamw, state_bytes=2 + 8 / BLOCK, moments=torch.uint8, elementwise=False)
 
 
@@ -121,13 +121,14 @@ def _learn(build: partial[Optimizer], name: str) -> Traits:
 
 
 def _trial(build: partial[Optimizer], cut: Callable[[Tensor], Any], together: bool) -> tuple[Optimizer, Tensor]:
-    """What a few steps do to two matrices that are `cut` into parameters, with one instance for all or for each.
+    """Steps the optimizer on two matrices, `cut` into parameters. Returns an instance, and the change in the weights.
 
-    Tiny weights, a high rate and gradients that keep a direction make an optimizer that finds its own rate show it.
+    With `together`, one instance steps all the parameters; otherwise each has its own. Tiny weights, a high learning
+    rate and consistent gradients expose an optimizer that adapts its own learning rate.
     """
     weights, *noises = torch.randn(1 + STEPS, 2, *SHAPE, generator=torch.Generator().manual_seed(0))
     weights = weights * 1e-6
-    scale = torch.logspace(-2, 0, weights.numel()).view_as(weights)  # so that no two parts have one norm
+    scale = torch.logspace(-2, 0, weights.numel()).view_as(weights)  # so that the parts' gradient norms all differ
     parts = [part.clone().requires_grad_() for part in cut(weights)]
     optimizers = [build(parts, lr=1.0)] if together else [build([part], lr=1.0) for part in parts]
     for noise in noises:
@@ -139,16 +140,16 @@ def _trial(build: partial[Optimizer], cut: Callable[[Tensor], Any], together: bo
 
 
 class Place(NamedTuple):
-    """Where this rank's part of a parameter lies: in `span` of a tensor that the engine steps."""
+    """Locates this rank's shard of a parameter: it is `span` of `tensor`, which the optimizer steps."""
 
     tensor: Tensor
     span: slice
-    offset: int = 0  # of its first element, in the whole parameter
+    offset: int = 0  # the index of the shard's first element in the flattened, unsharded parameter
 
 
 @dataclass
 class Part:
-    """What this rank holds of one parameter."""
+    """This rank's shard of one parameter, with its optimizer options and its fp32 master."""
 
     name: str
     place: Place
@@ -157,13 +158,13 @@ class Part:
 
 
 class AnyOptimizer(Optimizer):
-    """One instance of the user's optimizer steps all the parameters, as in a plain loop.
+    """Runs the user's optimizer on fp32 masters. By default, one instance of it steps all the parameters.
 
-    Where that is known to give the same result, and under ZeRO, each parameter has an instance of its own. Then only
-    one gradient at a time is widened to fp32, and the state is the same whichever rank holds it.
+    Under ZeRO, or if the optimizer is known to be separable, each parameter has an instance of its own. Then only one
+    gradient at a time is upcast to fp32, and the state is the same whichever rank holds it.
     """
 
-    slots = ()  # all its state goes by `saved_state`
+    slots = ()  # all its state is saved through `saved_state`
 
     def __init__(self, groups: list[dict], traits: Traits, parameters: Mapping[str, Tensor], group: Group) -> None:
         options = {p: {key: each[key] for key in each if key != "params"} for each in groups for p in each["params"]}
@@ -206,7 +207,7 @@ class AnyOptimizer(Optimizer):
     @torch.no_grad()
     def step(self, closure: None = None, divisor: float = 1.0) -> None:  # type: ignore[override]
         due = {tensor for group in self.param_groups for tensor in group["params"] if tensor.grad is not None}
-        for optimizer, parts in self._instances.values():  # ZeRO hands over one group at a time
+        for optimizer, parts in self._instances.values():  # ZeRO calls `step` for one group at a time, hence `due`
             parts = [part for part in parts if part.place.tensor in due and not self._is_unreached(part.place)]
             for part in parts:
                 self._follow_weight(part)
@@ -226,10 +227,10 @@ class AnyOptimizer(Optimizer):
         parameter.detach().copy_(value)
 
     def finish_copies(self) -> None:
-        """There are none, since no state is paged."""
+        """Does nothing, since this optimizer pages no state to host RAM."""
 
     def saved_state(self) -> Iterator[tuple[str, Any]]:
-        """Each instance's `state_dict`, for the whole of its parameters. All ranks go through it together."""
+        """Yields each instance's name and unsharded `state_dict`. All ranks must iterate over it together."""
         for name in self._options if self._sharded else self._instances:
             own = self._instances[name][0].state_dict() if name in self._instances else None
             if own and name == ALL:
@@ -237,7 +238,7 @@ class AnyOptimizer(Optimizer):
             yield name, self._gather(name, own) if self._sharded else own
 
     def load_state(self, name: str, state: Any) -> None:
-        """The stored run may have had one instance for all parameters where this has one for each, or the reverse."""
+        """Loads one entry of `saved_state`, converting between one instance for all parameters and one for each."""
         optimizer, parts = self._instances.get(name) or self._instances.get(ALL) or (None, [])
         by_name = {part.name: part for part in parts}
         if name == ALL:
@@ -256,16 +257,16 @@ class AnyOptimizer(Optimizer):
                 self._load(optimizer, parts, _join_states(states, _members(optimizer.state_dict())))
 
     def _names_of_all(self) -> list[str]:
-        """Those that the one instance steps, in the model's order. A stored state with no "names" has that order."""
+        """Returns the parameter names of the ALL instance in the model's order, for a stored state with no "names"."""
         return [name for name in self._options if ALL not in self._instances or name not in self._instances]
 
     def _load(self, optimizer: Optimizer, parts: list[Part], state: Any) -> None:
         optimizer.load_state_dict(state)
         for group, members in zip(optimizer.param_groups, _members(state), strict=True):
-            group.update(parts[members[0]].options)  # this recipe's, and not the stored one's
+            group.update(parts[members[0]].options)  # use this recipe's options, not the checkpoint's
 
     def _shaped(self, state: Any, part: Part) -> Any:
-        """A copy of one parameter's stored state, for this rank's part of it, in the shape that its master has."""
+        """Copies one parameter's stored state, sliced to this rank's shard and shaped like its master."""
 
         def shaped(tensor: Tensor) -> Tensor:
             if tensor.ndim and self._traits.state_like_weights and tensor.numel() == self._sizes[part.name]:
@@ -275,8 +276,8 @@ class AnyOptimizer(Optimizer):
         return map_tensors(state, shaped)
 
     def _gather(self, name: str, own: Any) -> Any:
-        """One parameter's whole `state_dict`, from the shards that the ranks hold."""
-        # A rank may hold no part of this parameter, so it learns the state's structure from one that does.
+        """Assembles one parameter's unsharded `state_dict` from the shards on all ranks."""
+        # A rank may hold no shard of this parameter, so it gets the state's structure from a rank that does.
         emptied = map_tensors(own, lambda t: (t[:0] if t.ndim else t).to("cpu", copy=True))
         outline = next(filter(None, self._group.gather(emptied)))
         pieces = (leaf for leaf in leaves(own) if isinstance(leaf, Tensor) and leaf.ndim)
@@ -292,7 +293,7 @@ class AnyOptimizer(Optimizer):
         return map_tensors(outline, lambda t: assemble(t) if t.ndim else t)
 
     def _view(self, tensor: Any, place: Place) -> Tensor:
-        # A scalar parameter is made flat too, or under ZeRO its stored state could not be told from a step count.
+        # Flatten a scalar parameter too, or a resume under ZeRO would mistake its 0-D state for a step count.
         flat = self._flat or (self._traits.elementwise and not tensor.ndim)
         return tensor.detach().view(-1)[place.span] if flat else tensor.detach()
 
@@ -305,7 +306,7 @@ class AnyOptimizer(Optimizer):
 
 
 def _instance(build: Callable[..., Optimizer], parts: list[Part], lr: float) -> tuple[Optimizer, list[Part]]:
-    """An optimizer with a group for each set of options, and `parts` in the order in which it numbers them."""
+    """Builds an optimizer with one group for each set of options. Also returns `parts` in the optimizer's order."""
     by_options: dict[str, list[Part]] = {}
     for part in parts:
         by_options.setdefault(repr(part.options), []).append(part)
@@ -314,12 +315,12 @@ def _instance(build: Callable[..., Optimizer], parts: list[Part], lr: float) -> 
 
 
 def _members(state: dict[str, Any]) -> list[list[int]]:
-    """The numbers of the parameters in each group of a `state_dict`."""
+    """Returns the indices of the parameters in each group of a `state_dict`."""
     return [group["params"] for group in state["param_groups"]]
 
 
 def _split_state(whole: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """A `state_dict` for each parameter. Each has what belongs to no parameter."""
+    """Splits a `state_dict` into one for each parameter. State that belongs to no parameter is repeated in each."""
     shared = {key: value for key, value in whole["state"].items() if not isinstance(key, int)}
     for group in whole["param_groups"]:
         for number in group["params"]:
@@ -328,7 +329,7 @@ def _split_state(whole: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def _join_states(states: list[dict[str, Any]], members: list[list[int]]) -> dict[str, Any]:
-    """The reverse of `_split_state`. A group takes its values from its first parameter's."""
+    """The reverse of `_split_state`. Each group takes its hyperparameters from its first parameter's `state_dict`."""
     own = {number: each["state"][0] for number, each in enumerate(states) if 0 in each["state"]}
     groups = [states[numbers[0]]["param_groups"][0] | {"params": numbers} for numbers in members]
     return states[0] | {"state": states[0]["state"] | own, "param_groups": groups}

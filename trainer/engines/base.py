@@ -26,7 +26,7 @@ from trainer.engines.paged_adamw import Lag, PagedAdamW, PagedAdamW8bit
 
 
 class BaseEngine(Engine):
-    """A subclass starts its library, and adds `backward`, `_step`, and the reading and writing of state."""
+    """The base of both engines. A subclass starts its library, and adds `backward`, `_step`, `read` and `write`."""
 
     module: Callable[[Any], dict[str, Any]]  # the objective, as DDP or ZeRO wraps it
     optimizer: PagedAdamW | AnyOptimizer
@@ -35,12 +35,12 @@ class BaseEngine(Engine):
         super().__init__(objective, train, group)
         if obstacle := find_obstacle(self.settings, objective.task, train, traits(train)):
             raise BadInput(obstacle)
-        pinning_failures.clear()  # each run warns once
+        pinning_failures.clear()  # so that each run warns once if pinning memory fails
         self._reached: set[str] = set()  # the parameters that have had a gradient in this step
         self._carry = Carry(self.settings)
         for name, parameter in self.trainable.items():
             parameter.register_hook(partial(_note_gradient, self._reached, name))
-            parameter.register_post_accumulate_grad_hook(_make_dense)  # before the library's own hook
+            parameter.register_post_accumulate_grad_hook(_make_dense)  # registered first, to run before DDP's or ZeRO's
         place_buffers(self.model, self.settings, group.device)
 
     @contextmanager
@@ -53,10 +53,10 @@ class BaseEngine(Engine):
         return self.module(batch)
 
     def step(self, lr: float) -> float:
-        # As in a plain loop, a parameter that no rank reached keeps its weight, its moments and its step count.
+        # As in plain PyTorch, a parameter with no gradient on any rank keeps its weight, moments and step count.
         unreached = set.intersection(*self.group.gather(self.trainable.keys() - self._reached))
         self._reached.clear()
-        self.optimizer.prepare(lr, self.updates, self._lags(unreached))  # sets the rate
+        self.optimizer.prepare(lr, self.updates, self._lags(unreached))  # sets the learning rate and Adam's step counts
         norm = self._step()
         self.skipped_in_a_row = 0 if math.isfinite(norm) else self.skipped_in_a_row + 1
         if not self.skipped_in_a_row:
@@ -77,18 +77,18 @@ class BaseEngine(Engine):
 
     @abstractmethod
     def _step(self) -> float:
-        """Clips, updates and clears the gradients, and returns their norm. If that is not finite, it did not update."""
+        """Clips the gradients, updates the weights, clears the gradients. Returns the norm; inf or NaN if skipped."""
 
     @abstractmethod
     def _locate(self, parameter: Tensor) -> Place | None:
-        """The optimizer's tensor that holds this rank's part of `parameter`, and where in it."""
+        """Returns where this rank's shard of `parameter` is in the optimizer's tensors, or None if it has none."""
 
     def _accumulating(self, last: bool) -> AbstractContextManager[Any]:
-        """Tells the library whether this micro-batch is the step's last, if it needs to know."""
+        """Returns a micro-batch's context, in which a subclass can skip the all-reduce unless it is the `last`."""
         return nullcontext()
 
     def _running_sums(self) -> dict[Any, Tensor]:
-        """The tensors in which this step's gradients are added up, by keys that last for the run."""
+        """Returns the tensors in which this step's gradients accumulate, under keys that are the same at every step."""
         return {name: p.grad for name, p in self.trainable.items() if p.grad is not None}
 
     def _make_optimizer(self, most_elements: float = math.inf) -> PagedAdamW | AnyOptimizer:
@@ -109,7 +109,7 @@ class BaseEngine(Engine):
             self.optimizer.allocate(places, self.train_config.lr, sharded)
 
     def _lags(self, unreached: set[str]) -> dict[Tensor, list[Lag]]:
-        """For Adam's bias correction: the parameters that skip this update, or have skipped some before."""
+        """Finds the parameters that skip this update or skipped earlier ones, for Adam's bias correction."""
         lags: dict[Tensor, list[Lag]] = {}
         for name in unreached | self.missed.keys():
             if place := self._locate(self.trainable[name]):
@@ -119,7 +119,7 @@ class BaseEngine(Engine):
 
 
 def find_obstacle(settings: Settings, task: Task, train: Train, optimizer: Traits) -> str | None:
-    """Why these settings would go wrong for this task or optimizer, with no error. The planner asks it too."""
+    """Returns why these settings would silently go wrong for this task or optimizer, or None. The planner uses it."""
     if settings.paged_share and not optimizer.pages:
         return (
             f"plan.paged_share is {settings.paged_share:g}, but only adamw and adamw_8bit can be paged, with "
@@ -136,12 +136,12 @@ def find_obstacle(settings: Settings, task: Task, train: Train, optimizer: Trait
 
 
 def _note_gradient(reached: set[str], name: str, gradient: Tensor | None) -> None:
-    """Not a method: a hook that held the engine would close a cycle through DDP's C++, which is never collected."""
+    """Records that a parameter got a gradient. As a method, it would leak the engine in a cycle through DDP's C++."""
     if gradient is not None:
         reached.add(name)
 
 
 def _make_dense(parameter: Tensor) -> None:
-    """Neither AdamW nor the buckets of DDP and ZeRO take a sparse gradient."""
+    """Converts a sparse gradient to a dense one, since AdamW and the buckets of DDP and ZeRO need that."""
     if parameter.grad is not None and parameter.grad.is_sparse:
         parameter.grad = parameter.grad.to_dense()

@@ -1,4 +1,4 @@
-"""The engines' work on gradients: an accurate 16-bit sum, a fused sum, their norm, and their graph."""
+"""Gradient helpers: accurate 16-bit accumulation, the norm, walking the graph, and accumulation fused into matmuls."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -11,31 +11,31 @@ from trainer.core.config import Settings
 from trainer.core.torch_utils import wrap_forward
 from trainer.engines.paging import host_zeros
 
-NORM_ROW, NORM_PIECE = 2**12, 2**24  # elements
-CARRY_EVERY = {"bf16": 32, "fp16": 256}  # micro-batches; a 16-bit sum of this many is still within 1%
+NORM_ROW, NORM_PIECE = 2**12, 2**24  # elements in each partial norm, and in each piece that is upcast at once
+CARRY_EVERY = {"bf16": 32, "fp16": 256}  # micro-batches; accumulating this many in 16 bits errs by under 1%
 CARRY_PIECE = 2**22  # elements that pass through the GPU at a time
 
-LARGE_WEIGHT = 2**21  # elements; a smaller layer saves the GPU less time than `_AddingLinear` costs Python
+LARGE_WEIGHT = 2**21  # elements; in a smaller layer, `_AddingLinear`'s Python overhead outweighs the GPU time saved
 
 
 def count_carries(settings: Settings, micro_batches: int) -> int:
-    """How often `Carry` empties the 16-bit sums in a step."""
+    """Returns how many times in a step `Carry` moves the 16-bit gradients to host RAM."""
     return max(0, micro_batches - 2) // CARRY_EVERY[settings.precision] if settings.half_weights else 0
 
 
 class Carry:
-    """A 16-bit sum rounds small terms away: 14% of the gradient's norm after 1,024 micro-batches in bf16.
+    """Keeps long gradient accumulation accurate. In bf16, rounding loses 14% of the norm over 1,024 micro-batches.
 
-    So a long step moves its gradients into fp32 sums in host RAM every so often, and takes those back before its last
-    micro-batch. A short step does nothing here, and allocates nothing.
+    Every `CARRY_EVERY` micro-batches, it moves the 16-bit gradients into fp32 totals in host RAM. It adds the totals
+    back before the step's last micro-batch. For a shorter step it does nothing, and allocates nothing.
     """
 
     def __init__(self, settings: Settings) -> None:
         self._every = CARRY_EVERY[settings.precision] if settings.half_weights else None
         self._pin = settings.pin_memory
-        self._done = 0  # micro-batches of this step
+        self._done = 0  # micro-batches run so far in this step
         self._totals: dict[Any, Tensor] = {}
-        self._in_use: set[Any] = set()  # the totals that hold a part of this step
+        self._in_use: set[Any] = set()  # the keys of the totals that hold gradients from this step
 
     def before_micro_batch(self, running_sums: Callable[[], dict[Any, Tensor]], is_last: bool) -> None:
         if is_last:
@@ -72,13 +72,13 @@ class Carry:
 
 
 def gradient_norm(gradients: Iterable[Tensor]) -> float:
-    """The L2 norm of all the gradients together. It waits for the GPU.
+    """Returns the L2 norm of all the gradients together. It synchronizes with the GPU.
 
-    It is taken in fp32, since fp16 overflows, and over short rows first, since a CPU's long sums lose digits.
+    It computes in fp32, since fp16 overflows, and over short runs first, since long sums lose precision on a CPU.
     """
     norms = []
     for gradient in gradients:
-        for piece in gradient.view(-1).split(NORM_PIECE):  # a CPU widens a whole piece at once
+        for piece in gradient.view(-1).split(NORM_PIECE):  # in pieces, since a CPU makes an fp32 copy of its input
             rows, rest = piece.tensor_split([len(piece) - len(piece) % NORM_ROW])
             parts = (part for part in (rows.view(-1, NORM_ROW), rest[None]) if part.numel())
             wide = torch.promote_types(piece.dtype, torch.float32)
@@ -87,7 +87,7 @@ def gradient_norm(gradients: Iterable[Tensor]) -> float:
 
 
 def graph_nodes(loss: Tensor) -> Iterator[Any]:
-    """Each node of the autograd graph behind `loss`."""
+    """Yields each node of the autograd graph of `loss`."""
     waiting, seen = [loss.grad_fn], set[Any]()
     while waiting:
         node = waiting.pop()
@@ -98,21 +98,21 @@ def graph_nodes(loss: Tensor) -> Iterator[Any]:
 
 
 def is_reentrant_checkpoint(node: Any) -> bool:
-    """It runs a backward pass of its own, so the parameters inside it are not in the graph."""
+    """Whether `node` is reentrant activation checkpointing, whose own backward pass hides parameters from the graph."""
     return node.name() == "CheckpointFunctionBackward"
 
 
 def can_fuse_accumulation(settings: Settings, gpus: int, static_graph: bool) -> bool:
-    """The fused sum bypasses autograd's hooks, on which DDP, ZeRO and a loss that calls autograd all rely.
+    """Whether `fuse_accumulation` can be used. It bypasses autograd's hooks, which DDP, ZeRO and some losses need.
 
-    Under activation checkpointing it would cost more than it saves: a block's last product would be recomputed too.
+    Under activation checkpointing it would cost more than it saves, as a block's last matmul would be recomputed too.
     """
     needs_hooks = gpus > 1 or settings.zero_stage or not static_graph
     return settings.half_weights and not (needs_hooks or settings.compile or settings.checkpointing)
 
 
 def fuse_accumulation(model: Any) -> None:
-    """autograd makes a weight's gradient, then adds it to the running sum. Here one matrix product does both."""
+    """Makes large Linear layers compute the weight's gradient and add it to `.grad` in one matmul, not two kernels."""
     for layer in model.modules():
         is_plain = type(layer) is nn.Linear and "forward" not in vars(layer)
         if is_plain and layer.weight.requires_grad and layer.weight.numel() >= LARGE_WEIGHT:

@@ -16,7 +16,7 @@ from trainer.engines import paging
 LARGEST_CHUNK = 2**23  # elements in one update; it bounds the staging buffers and the fp32 temporaries
 # As in bitsandbytes' AdamW8bit: the elements that share a scale, and the size below which moments stay in fp32.
 BLOCK, SMALLEST_8_BIT = 256, 4096
-Lag = tuple[slice, int | None]  # a span of a parameter, and the updates that it has missed; None if it misses this one
+Lag = tuple[slice, int | None]  # (a parameter's span, how many updates it has missed, or None if it skips this one)
 
 
 class Piece(NamedTuple):
@@ -24,7 +24,7 @@ class Piece(NamedTuple):
 
     parameter: Tensor
     span: slice
-    lag: int = 0  # the updates that it has missed
+    lag: int = 0  # how many updates this span has missed for lack of a gradient
 
 
 class Update(NamedTuple):
@@ -37,13 +37,13 @@ class Update(NamedTuple):
 
 
 def state_dtypes(weight: torch.dtype, moments: torch.dtype = torch.float32) -> dict[str, torch.dtype]:
-    """A parameter's state. A bf16 weight is the top half of its fp32 master, so only the "remainder" is stored."""
+    """Returns the dtype of each state tensor. A bf16 weight is its master's top 16 bits; "remainder" is the rest."""
     master = {torch.bfloat16: {"remainder": torch.int16}, torch.float16: {"master": torch.float32}}
     return dict.fromkeys(MOMENTS, moments) | master.get(weight, {})
 
 
 def state_width(weight: torch.dtype, moments: torch.dtype = torch.float32) -> int:
-    """The bytes of state for each element."""
+    """Returns the bytes of optimizer state for each element of a weight."""
     return sum(dtype.itemsize for dtype in state_dtypes(weight, moments).values())
 
 
@@ -52,11 +52,11 @@ def chunk_elements(total: int) -> int:
 
 
 class PagedAdamW(torch.optim.Optimizer):
-    """Runs torch's fused kernel, which needs no compiler, on the same pieces wherever their state lies."""
+    """Runs torch's fused AdamW kernel (no compiler needed) piece by piece, with the state on the GPU or in host RAM."""
 
-    slots: tuple[str, ...] = MOMENTS  # its state, which a checkpoint holds tensor by tensor
+    slots: tuple[str, ...] = MOMENTS  # the state tensors that a checkpoint holds for each parameter
     moments = torch.float32
-    follows_edits = True  # a task's edits of 16-bit weights reach the masters, at the cost of a pass in each update
+    follows_edits = True  # copy a task's in-place edits of 16-bit weights to the masters; costs a pass per update
 
     def __init__(self, groups: Any, lr: float, **options: Any) -> None:
         defaults = {"lr": lr, "lr_scale": 1.0, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0}
@@ -64,10 +64,10 @@ class PagedAdamW(torch.optim.Optimizer):
         self._pager: paging.Pager | None = None
         self._paged: set[Tensor] = set()
         self._lags: Mapping[Tensor, list[Lag]] = {}
-        self._recut = False  # the pieces may be cut differently than in the last step
+        self._recut = False  # whether the pieces' boundaries may differ from those of the last step
 
     def allocate(self, parameters: Sequence[Tensor], paged_share: float = 0.0, pin: bool = False) -> None:
-        """Makes the state. `__init__` cannot, since ZeRO first replaces the parameters with its own shards."""
+        """Allocates the state. This is not in `__init__`, since ZeRO first replaces the parameters with its shards."""
         sizes, device = [_flat(p).numel() for p in parameters], parameters[0].device
         self._chunk = chunk_elements(sum(sizes))
         chosen = compress(parameters, paging.choose_paged(sizes, paged_share))
@@ -89,7 +89,7 @@ class PagedAdamW(torch.optim.Optimizer):
                 self.write(parameter, "weight", parameter)
 
     def prepare(self, lr: float, updates: int, lags: Mapping[Tensor, list[Lag]]) -> None:
-        """Before each `step`: its learning rate, the number of updates so far, and the spans that have missed some."""
+        """Sets up the next `step`: its learning rate, the count of earlier updates, and the spans that missed any."""
         self._recut = self._recut or bool(lags or self._lags)
         self._lags = lags
         for group in self.param_groups:
@@ -99,8 +99,8 @@ class PagedAdamW(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: None = None, divisor: float = 1.0) -> None:  # type: ignore[override]
-        """The kernel divides the gradients by `divisor` as it reads them, which unscales and clips them for free."""
-        if self._recut:  # the pager knows a copy in flight by where it starts
+        """Updates the weights. The kernel divides the gradients by `divisor`, to unscale and clip them for free."""
+        if self._recut:  # the pager tracks copies by start address, so finish them before the boundaries move
             self.finish_copies()
             self._recut = False
         for group in self.param_groups:
@@ -112,7 +112,7 @@ class PagedAdamW(torch.optim.Optimizer):
                 self.state[parameter]["step"] += 1
 
     def read(self, parameter: Tensor, slot: str) -> Tensor:
-        """A moment or the master "weight", in fp32. It may be the optimizer's own memory."""
+        """Returns a moment or the master "weight" in fp32. It may be a view of the optimizer's own memory."""
         self.finish_copies()
         state, weight = self.state[parameter], _flat(parameter)
         if slot == "weight" and weight.itemsize == 2:
@@ -174,12 +174,12 @@ class PagedAdamW(torch.optim.Optimizer):
         )
 
     def _master(self, weight: Tensor, state: dict[str, Tensor]) -> Tensor:
-        """The fp32 master of a piece of a weight."""
+        """Returns the fp32 master for a piece of a weight, rebuilding it from the remainder if the weight is bf16."""
         if "remainder" in state:
-            # The weight's bits, shifted left by 16, plus the remainder. The shift's dtype widens the result to 32 bits.
+            # master = (weight's bits << 16) + remainder. `shift` is an int32 tensor, so that the result has 32 bits.
             shift = torch.full([1], 2**16, dtype=torch.int32, device=weight.device)
             master = torch.addcmul(state["remainder"], weight.view(torch.int16), shift).view(torch.float32)
-            # A weight that was set to zero, with its old remainder below it, comes out as NaN.
+            # If the task zeroed a weight, a negative remainder left from before gives NaN bits. Read those as 0.
             return master.nan_to_num_(0.0, math.inf, -math.inf) if self.follows_edits else master
         if "master" in state and self.follows_edits:
             follow_edits(state["master"], weight)
@@ -195,8 +195,8 @@ class PagedAdamW(torch.optim.Optimizer):
         return state_dtypes(parameter.dtype, self._moments_dtype(parameter))
 
     def _chunks(self, parameters: list[Tensor]) -> list[list[Piece]]:
-        """Groups pieces into updates. Those on the GPU are spread among the paged, so work overlaps the copies."""
-        placed = []  # each chunk, after how far it is through those of its kind
+        """Groups pieces into chunks to update at once. Paged and GPU chunks interleave, so compute overlaps copies."""
+        placed = []  # pairs of a chunk's relative position (0 to 1) among the paged or the GPU chunks, and the chunk
         for paged in (True, False):
             pieces = [piece for p in parameters if (p in self._paged) == paged for piece in self._due_pieces(p)]
             runs = split_into_groups([paging.aligned(span.stop - span.start) for _, span, _ in pieces], self._chunk)
@@ -205,7 +205,7 @@ class PagedAdamW(torch.optim.Optimizer):
         return [chunk for _, chunk in sorted(placed, key=lambda pair: pair[0])]
 
     def _due_pieces(self, parameter: Tensor) -> list[Piece]:
-        """The parameter's pieces, without the spans that skip this update."""
+        """Returns the parameter's pieces to update, leaving out the spans that skip this update."""
         pieces, done = [], 0
         for span, lag in sorted(self._lags.get(parameter, ()), key=lambda each: (each[0].start, each[0].stop)):
             pieces += self._pieces(parameter, done, span.start)
@@ -234,9 +234,9 @@ class PagedAdamW(torch.optim.Optimizer):
 
 
 class PagedAdamW8bit(PagedAdamW):
-    """bitsandbytes' kernel on the same masters and pieces. Each moment is a byte, with a scale for each block."""
+    """PagedAdamW with bitsandbytes' 8-bit kernel. Each moment takes one byte per element, plus a scale per block."""
 
-    slots = ()  # its state goes by `saved_state`
+    slots = ()  # its state is saved through `saved_state`
     moments = torch.uint8
 
     def __init__(self, groups: Any, names: Mapping[str, Tensor], lr: float, **options: Any) -> None:
@@ -254,13 +254,13 @@ class PagedAdamW8bit(PagedAdamW):
             self.state[parameter]["scales"] = torch.zeros(2, blocks, device=device)
 
     def saved_state(self) -> Iterator[tuple[str, Any]]:
-        """For each parameter, its part of a `state_dict` of bitsandbytes'."""
+        """Yields each parameter's name and its state, in the format of a bitsandbytes `state_dict`."""
         self.finish_copies()
         for name, parameter in self._named.items():
             yield name, {"state": {0: self._by_stored_name(parameter)}}
 
     def load_state(self, name: str, state: Any) -> None:
-        stored = state["state"].get(0, {})  # nothing, for a parameter that was never updated
+        stored = state["state"].get(0, {})  # empty for a parameter that was never updated
         stored = stored.get("__bnb_optimizer_quant_state__", stored)
         self.finish_copies()
         for key, tensor in self._by_stored_name(self._named[name]).items():
@@ -270,7 +270,7 @@ class PagedAdamW8bit(PagedAdamW):
                 tensor.zero_()
 
     def _by_stored_name(self, parameter: Tensor) -> dict[str, Tensor]:
-        if not (state := self.state[parameter]):  # it has no elements
+        if not (state := self.state[parameter]):  # an empty parameter has no state
             return {}
         first, second = state["scales"]
         return {"state1": state["exp_avg"], "state2": state["exp_avg_sq"], "absmax1": first, "absmax2": second}
@@ -314,19 +314,19 @@ class PagedAdamW8bit(PagedAdamW):
 
 
 def follow_edits(master: Tensor, weight: Tensor) -> None:
-    """Where a task has changed a weight in place, as pruning does, its master takes the new value."""
+    """Copies `weight` into `master` wherever the task has edited the weight in place, as pruning does."""
     torch.where(master.to(weight.dtype) == weight, master, weight, out=master)
 
 
 def _flat(tensor: Any) -> Tensor:
-    """A flat view. A complex number counts as two real ones, as in torch's AdamW."""
+    """Returns a flat view. A complex number counts as two real ones, as in torch's AdamW."""
     return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).detach().view(-1)
 
 
 def _store_master(master: Tensor, weight: Tensor, state: dict[str, Tensor]) -> None:
-    """Sets the weight and its state from the new `master`, and overwrites `master` in doing so."""
+    """Stores the updated fp32 `master` in the weight and its state. For a bf16 weight, it overwrites `master`."""
     if "remainder" in state:
-        # By the bits. A cast rounds ties to even, and half of those would overflow the signed remainder.
+        # Round half up on the bits. A cast rounds ties to even, and half of those would overflow the int16 remainder.
         halves = master.view(torch.int16)
         state["remainder"].copy_(halves[0::2])
         master.view(torch.int32).add_(0x8000)

@@ -1,4 +1,4 @@
-"""Optimizer state in host RAM: which tensors lie there, in which blocks, and how they pass through the GPU."""
+"""Pages optimizer state: chooses the tensors to keep in host RAM, allocates them, and copies them through the GPU."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -11,8 +11,8 @@ from torch import Tensor
 from trainer.core.torch_utils import pinned
 
 ALIGNMENT = 64  # elements; kernels are vectorized only for tensors that start at such a multiple
-BLOCK_BYTES = 2**30  # a power of two loses nothing to the pinned allocator's rounding
-STAGING_BUFFERS = 3  # one is filled, one is updated and one is emptied, all at once
+BLOCK_BYTES = 2**30  # a power of two, since the pinned allocator rounds every block up to one
+STAGING_BUFFERS = 3  # so that copying in, updating and copying out can all overlap
 
 
 def aligned(elements: int) -> int:
@@ -24,7 +24,7 @@ def power_of_two(least: int) -> int:
 
 
 def choose_paged(sizes: Sequence[int], fraction: float) -> list[bool]:
-    """Which tensors go to host RAM, so that at least this fraction of `sizes` does. The largest stay on the GPU."""
+    """Chooses the tensors to keep in host RAM: at least `fraction` of the total size. The largest stay on the GPU."""
     room = (1 - fraction) * sum(sizes)
     paged = [True] * len(sizes)
     for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
@@ -35,7 +35,7 @@ def choose_paged(sizes: Sequence[int], fraction: float) -> list[bool]:
 
 
 def pack_blocks(sizes: Sequence[int]) -> tuple[list[int], list[tuple[int, int]]]:
-    """The bytes of the blocks that hold `sizes`, and the (block, offset) of each."""
+    """Packs `sizes`, in bytes, into power-of-two blocks. Returns the blocks' sizes, and each item's (block, offset)."""
     capacities: list[int] = []
     used: list[int] = []
     places = [(0, 0)] * len(sizes)
@@ -43,7 +43,7 @@ def pack_blocks(sizes: Sequence[int]) -> tuple[list[int], list[tuple[int, int]]]
     for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
         size = sizes[index]
         block = next((block for block, taken in enumerate(used) if taken + size <= capacities[block]), len(used))
-        if block == len(used):  # the last blocks shrink with what is left, so that none stays half empty
+        if block == len(used):  # open a new block, sized by the bytes left to place so that little is wasted
             capacities.append(max(power_of_two(size), min(BLOCK_BYTES, power_of_two(left + 1) // 2)))
             used.append(0)
         places[index] = block, used[block]
@@ -53,9 +53,9 @@ def pack_blocks(sizes: Sequence[int]) -> tuple[list[int], list[tuple[int, int]]]
 
 
 def host_zeros(wanted: Sequence[tuple[int, torch.dtype]], pin: bool) -> list[Tensor]:
-    """A flat tensor for each (elements, dtype). A block that cannot be pinned stays pageable."""
+    """Allocates a flat zero tensor in host RAM for each (elements, dtype). If pinning fails, it stays pageable."""
     capacities, places = pack_blocks([aligned(elements) * dtype.itemsize for elements, dtype in wanted])
-    blocks = [torch.empty(capacity, dtype=torch.uint8) for capacity in capacities]  # untouched, they take no RAM
+    blocks = [torch.empty(capacity, dtype=torch.uint8) for capacity in capacities]  # no RAM is used until written
     if pin:
         blocks = [pinned(block, lambda block: torch.empty_like(block, pin_memory=True)) for block in blocks]
     return [
@@ -65,22 +65,22 @@ def host_zeros(wanted: Sequence[tuple[int, torch.dtype]], pin: bool) -> list[Ten
 
 
 class Pager:
-    """One stream copies state in, the current one updates it, and a third copies it out. The host waits for none.
+    """Copies state to the GPU on one stream and back on another, while the current stream updates it.
 
-    On the CPU, torch's streams and events do nothing, and the same calls run in turn.
+    The host never waits for a copy. On a CPU, torch's streams and events do nothing, so the same calls run in order.
     """
 
     def __init__(self, device: torch.device, staging_bytes: int) -> None:
         self._api: Any = torch.get_device_module(device)
         self._inbound, self._outbound = self._api.Stream(), self._api.Stream()
         buffers = [torch.empty(staging_bytes, dtype=torch.uint8, device=device) for _ in range(STAGING_BUFFERS)]
-        # Each buffer, and the event after which it is free. Queued kernels may still be using a new one's memory.
+        # Pairs of a buffer and the event after which it is free. Even a new one's memory may be in use by a kernel.
         self._staging = deque((buffer, self._event(self._api.current_stream())) for buffer in buffers)
-        self._written: dict[int, Any] = {}  # by host address, the end of the last copy to it
+        self._written: dict[int, Any] = {}  # for each host address, the event that ends the last copy to it
 
     @contextmanager
     def staged(self, homes: list[Tensor]) -> Iterator[list[Tensor]]:
-        """GPU copies of the flat tensors `homes`, which get back what the block does to the copies."""
+        """Yields GPU copies of the flat host tensors `homes`, and copies them back when the `with` block ends."""
         main = self._api.current_stream()
         buffer, free = self._staging.popleft()
         copies, offset = [], 0

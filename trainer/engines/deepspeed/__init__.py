@@ -1,4 +1,4 @@
-"""All that imports DeepSpeed. Without this folder, runs use Accelerate."""
+"""Holds all the code that imports DeepSpeed. If this folder is deleted, runs use Accelerate."""
 
 import importlib
 

@@ -1,4 +1,4 @@
-"""The patches of DeepSpeed, and the names of it that are not public. tests/engines/test_compat.py watches them.
+"""Every patch to DeepSpeed, and uses of its private API. tests/engines/test_compat.py checks that they still apply.
 
 `zero` is the optimizer that deepspeed.initialize returns.
 """
@@ -31,7 +31,7 @@ def adapted(settings: Settings, group: Group) -> Iterator[None]:
     pin = accelerator.pin_memory
 
     def pin_as_planned(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        # It pins ZeRO-3's offloaded weights whatever its config says, and dies when it cannot.
+        # DeepSpeed pins ZeRO-3's offloaded weights whatever its config says, and crashes if pinning fails.
         return pinned(tensor, lambda t: pin(t, *args, **kwargs)) if settings.pin_memory else tensor
 
     ranks = {"RANK": group.rank, "WORLD_SIZE": group.size, "LOCAL_RANK": group.device.index or 0}
@@ -40,10 +40,10 @@ def adapted(settings: Settings, group: Group) -> Iterator[None]:
         patches.enter_context(patched(accelerator, "pin_memory", pin_as_planned))
         # With no op known to be compatible, nothing is compiled, so no compiler or CUDA_HOME is needed.
         patches.enter_context(patched(deepspeed.ops, "__compatible_ops__", {}))
-        # ZeRO-3 puts its own in the place of torch's, and leaves it there.
+        # ZeRO-3 replaces F.linear and never restores it. This no-op patch restores it at the end of the run.
         patches.enter_context(patched(nn.functional, "linear", nn.functional.linear))
-        # ZeRO-3's global stack of running modules keeps each one that an exception left, and so the whole model.
-        # Activation checkpointing ends every recomputation with an exception.
+        # ZeRO-3's global stack of running modules keeps any module that exits by an exception, which leaks the model.
+        # Activation checkpointing ends every recomputation with an exception, so give each run its own stack.
         patches.enter_context(patched(parameter_offload, "FWD_MODULE_STACK", []))
         if group.device.type == "cpu":  # torch computes in fp16 on any CPU, if slowly
             patches.enter_context(patched(accelerator, "is_fp16_supported", lambda: True))
@@ -52,44 +52,44 @@ def adapted(settings: Settings, group: Group) -> Iterator[None]:
 
 @contextmanager
 def process_group(group: Group) -> Iterator[None]:
-    """DeepSpeed needs a process group even for one rank. Left alone, it would clone ours, and lose the timeout."""
+    """Gives DeepSpeed a process group, even for one rank. The clone that it would make itself loses our timeout."""
     with ExitStack() as undo:
         if not dist.is_initialized():
-            undo.enter_context(patched(sys, "excepthook", sys.excepthook))  # which torch replaces
+            undo.enter_context(patched(sys, "excepthook", sys.excepthook))  # init_process_group replaces the hook
             backend = dist.get_default_backend_for_device(group.device)
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
             undo.callback(dist.destroy_process_group)
             undo.enter_context(patched(groups, "_WORLD_GROUP", None))
         groups._WORLD_GROUP = groups._WORLD_GROUP or dist.new_group(timeout=group.collective_timeout)
-        groups._WORLD_GROUP.set_timeout(group.collective_timeout)  # it may be an earlier run's
+        groups._WORLD_GROUP.set_timeout(group.collective_timeout)  # the group may be left from an earlier run
         yield
 
 
 def shard_weights(objective: Objective, settings: Settings, config: dict[str, Any]) -> None:
-    """ZeRO-3's first step, with each weight in the dtype that the settings give it."""
+    """Shards the weights for ZeRO-3, each in the dtype that `held_as` chooses for it."""
     for parameter in objective.parameters():
         parameter.data = parameter.data.contiguous()
         parameter._ds_zero_init_dtype = held_as(parameter, settings, objective.task)  # type: ignore[attr-defined]
-    # The optimizer copies the shards into pinned buffers, and torch would keep pinned originals cached.
+    # Do not pin these shards. The optimizer copies them to its own pinned buffers, and torch would keep both pinned.
     with patched(deepspeed.get_accelerator(), "pin_memory", lambda tensor: tensor):
         deepspeed.zero.Init(module=objective, config_dict_or_path=config)
 
 
 def leave_overflow_to_the_loop(zero: Any, stage: int) -> None:
-    zero.loss_scaler.raise_error_at_min_scale = False  # the loop gives up itself, with advice
-    if stage == 3:  # its own test copies all the gradients, and their norm shows an overflow too
+    zero.loss_scaler.raise_error_at_min_scale = False  # the run stops by itself after many overflows, with advice
+    if stage == 3:  # ZeRO-3's overflow check copies all the gradients, and their norm reveals an overflow anyway
         swap(zero, "check_overflow", lambda: None)
 
 
 def fp32_shards(zero: Any, stage: int) -> list[Tensor]:
-    """This rank's flat shard of each group, which is what the optimizer steps."""
+    """Returns this rank's flat fp32 shard of each parameter group. These are the tensors that the optimizer steps."""
     return zero.fp32_partitioned_groups_flat if stage == 3 else zero.single_partition_of_fp32_groups
 
 
 def running_sums(zero: Any, stage: int) -> dict[Any, Tensor]:
-    """The tensors in which ZeRO-2 or 3 adds up this step's gradients."""
-    deepspeed.get_accelerator().synchronize()  # offloaded ones may still be on their way to the host
-    if stage == 3:  # the parameters that have no gradient yet still hold the last step's
+    """Returns the tensors in which ZeRO-2 or ZeRO-3 accumulates this step's gradients."""
+    deepspeed.get_accelerator().synchronize()  # offloaded gradients may still be on their way to host RAM
+    if stage == 3:  # skip parameters with no gradient yet, since their buffers still hold the last step's
         shards = zero._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
         return {number: shards[number] for number in sorted(zero._offload_boundary_param_ids)}
     if zero.cpu_offload:
@@ -100,7 +100,7 @@ def running_sums(zero: Any, stage: int) -> dict[Any, Tensor]:
 
 
 def link_state(zero: Any, stage: int) -> None:
-    """The safe_get and safe_set functions know no optimizer state before the first step, but a resume writes it."""
+    """Lets DeepSpeed's safe_get and safe_set functions reach optimizer state before step 1, as a resume needs."""
     if stage < 3:
         zero._lazy_init_hp_params_optimizer_state()
 
@@ -117,16 +117,16 @@ def locate(zero: Any, stage: int, parameter: Any, rank: int) -> Place | None:
 
 
 def own_shard(parameter: Any, whole: Tensor, rank: int) -> Tensor:
-    """ZeRO-3's safe_set_full functions fail on a size that the ranks do not divide, so the local ones get this."""
+    """Returns this rank's padded shard of `whole`. ZeRO-3's safe_set_full functions fail on uneven shards."""
     length = parameter.ds_tensor.numel()
     part = whole.flatten()[rank * length :][:length]
     return nn.functional.pad(part, (0, length - len(part)))
 
 
 def write_shard(parameter: Any, shard: Tensor) -> None:
-    """No safe_set function reaches the 16-bit weight, or a frozen one."""
+    """Writes this rank's shard of the model's weight. No safe_set function can write a 16-bit or frozen weight."""
     parameter.ds_tensor.data.copy_(shard)
-    if parameter.numel():  # a small weight stays gathered, and is now stale
+    if parameter.numel():  # ZeRO-3 keeps small weights gathered, and that copy is now stale
         parameter.partition(has_been_updated=False)
 
 
@@ -142,7 +142,7 @@ def set_loss_scale(zero: Any, scale: LossScale) -> None:
 
 
 def before_collectives(zero: Any, objective: nn.Module, reach: Callable[[str], None]) -> None:
-    """Calls `reach` with where ZeRO-3 is, before each exchange between the ranks. It has no hook for that."""
+    """Patches ZeRO-3, which has no hook for it, to call `reach` with a description before each collective."""
     modules = {module: name for name, module in objective.named_modules()}
     weights: Mapping[Tensor, str] = {weight: name for name, weight in objective.named_parameters()}
 
@@ -159,6 +159,6 @@ def before_collectives(zero: Any, objective: nn.Module, reach: Callable[[str], N
     watch(zero.parameter_offload.get_param_coordinator(), "fetch_sub_module", fetching)
     watch(zero, "reduce_ready_partitions_and_remove_grads", lambda p: f"the gradient of {weights[p]}")
     watch(zero, "overlapping_partition_gradients_reduce_epilogue", lambda: "the end of the backward pass")
-    for weight, name in weights.items():  # one that is read outside its module's forward
+    for weight, name in weights.items():  # covers a weight that is read outside its module's forward
         watch(weight, "all_gather", lambda *_, name=name, **__: f"a read of {name}")
     objective.register_forward_hook(lambda *_: reach("the end of the loss"), prepend=True)

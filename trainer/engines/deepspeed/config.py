@@ -1,4 +1,4 @@
-"""The settings as DeepSpeed's JSON."""
+"""Translates `Settings` into DeepSpeed's JSON config."""
 
 from typing import Any
 
@@ -9,8 +9,8 @@ OFFLOADED = {"none": (), "optimizer": ("optimizer",), "all": ("optimizer", "para
 
 
 def base_config(settings: Settings, train: Train, count: int, parameters: int) -> dict[str, Any]:
-    """For `count` ranks, and a model with this many trained `parameters`."""
-    # DeepSpeed's defaults, 5e8 and 1e9 elements, are allocated whole, and can cost more than ZeRO saves.
+    """Returns DeepSpeed's config for `count` ranks and a model with this many trainable `parameters`."""
+    # DeepSpeed's default buffers, of 5e8 and 1e9 elements, are allocated in full, and can cost more than ZeRO saves.
     bucket = min(max(parameters // 64, 2**16), 2**25)
     bucket -= bucket % 2  # DeepSpeed takes only an even size
     zero: dict[str, Any] = {
@@ -30,12 +30,12 @@ def base_config(settings: Settings, train: Train, count: int, parameters: int) -
     for part in OFFLOADED[settings.offload]:
         zero[f"offload_{part}"] = {"device": "cpu", "pin_memory": settings.pin_memory}
     generated = {
-        # The loop makes the micro-batches itself, and a step has as many micro-batches as they need.
+        # The loop makes the micro-batches itself, and their number varies by step, so the size here is a placeholder.
         "train_micro_batch_size_per_gpu": 1,
         "managed_gradient_accumulation": False,
         "gradient_clipping": train.clip,
         "zero_force_ds_cpu_optimizer": False,  # DeepSpeed's own AdamW needs a compiler
-        "zero_allow_untested_optimizer": True,  # it knows optimizers by their class
+        "zero_allow_untested_optimizer": True,  # DeepSpeed refuses optimizer classes that it does not know
         "zero_optimization": zero,
     }
     if settings.precision == "bf16":

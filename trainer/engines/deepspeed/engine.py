@@ -31,7 +31,7 @@ class DeepSpeedEngine(BaseEngine):
         super().__init__(objective, train, group)
         if config is None:
             config = base_config(self.settings, train, group.size, sum(map(elements, self.trainable.values())))
-        with ExitStack() as undo:  # at once if DeepSpeed fails to start, and otherwise at `close`
+        with ExitStack() as undo:  # undone at once if DeepSpeed fails to start, and otherwise at `close`
             undo.enter_context(compat.adapted(self.settings, group))
             undo.enter_context(compat.process_group(group))
             self._initialize(copy.deepcopy(config))
@@ -53,7 +53,7 @@ class DeepSpeedEngine(BaseEngine):
         frozen = [p for p in self.model.parameters() if not p.requires_grad and settings.zero_stage < 3]
         in_fp32 = [(p, p.data) for p in frozen if p.dtype == torch.float32]
         self.module, self.zero, _, _ = deepspeed.initialize(model=objective, optimizer=self.optimizer, config=config)
-        for parameter, values in in_fp32:  # DeepSpeed has cast every weight to 16 bits
+        for parameter, values in in_fp32:  # restore the frozen fp32 weights, which DeepSpeed has cast to 16 bits
             parameter.data = values
         compat.leave_overflow_to_the_loop(self.zero, settings.zero_stage)
         while loaded:
@@ -73,7 +73,7 @@ class DeepSpeedEngine(BaseEngine):
             return super().forward(batch)
 
     def backward(self, loss: Tensor) -> None:
-        if loss.grad_fn is None:  # a constant; this rank still takes its part in the reduction
+        if loss.grad_fn is None:  # the loss is a constant, but this rank must still join the gradient reduction
             loss = loss.detach().requires_grad_().clone()
         if self._order:
             self._order.before_backward(loss)
@@ -138,7 +138,7 @@ class DeepSpeedEngine(BaseEngine):
             self.optimizer.finish_copies()
 
     def _follow_edits(self, parameter: Tensor) -> None:
-        """ZeRO's masters would overwrite what a task has done to a weight. At stage 3, the guard refuses an edit."""
+        """Copies a task's in-place edits of a weight to its master. Under ZeRO-3, `WeightGuard` refuses edits."""
         task = self.objective.task
         if task.may_edit_weights and self.settings.zero_stage < 3 and (place := self._locate(parameter)):
             master = place.tensor.detach()[place.span]

@@ -1,4 +1,4 @@
-"""ZeRO assumes that all ranks run the same modules in the same order. These keep that true, or stop the run."""
+"""Guards that enforce ZeRO's assumptions, such as that all ranks run the same modules in order, or stop the run."""
 
 import re
 import zlib
@@ -24,20 +24,20 @@ def _property(name: str, method: str = "__get__") -> Any:
 
 
 CURE = "Set plan.zero_stage=2, or lower."
-# What can be done with a weight while ZeRO-3 holds only a shard of it.
+# Operations that do not read a weight's values, and so are safe while ZeRO-3 holds only a shard of it.
 NEED_NO_VALUES = {
     *map(_property, ("device", "dtype", "requires_grad", "is_leaf", "is_cuda", "is_cpu", "is_meta")),
     *(Tensor.is_floating_point, Tensor.is_complex, Tensor.new_zeros, Tensor.new_ones, Tensor.new_full),
     *(Tensor.new_empty, Tensor.new_tensor),
-    *(Tensor.element_size, Tensor.requires_grad_, _property("requires_grad", "__set__")),  # as peft's switches do
-    _property("data", "__set__"),  # by which ZeRO-3 fills a weight
+    *(Tensor.element_size, Tensor.requires_grad_, _property("requires_grad", "__set__")),  # for peft's adapter switch
+    _property("data", "__set__"),  # ZeRO-3 itself sets `.data` when it gathers a weight
 }
 NEED_THE_SHAPE = {_property("shape"), _property("ndim"), Tensor.size, Tensor.dim, Tensor.numel}
 
 
 def takes_one_path(task: Task, model: nn.Module) -> bool:
     """Whether every batch is known to run the same modules: the task says so, and the model has no branches."""
-    # Experts that share one module, as transformers has most of them, are fetched together.
+    # Separate expert modules may be skipped. Experts fused in one module, as in most of transformers, never are.
     branches = any(
         re.search(r"experts?[._]\d", name) or getattr(m, "layerdrop", 0) for name, m in model.named_modules()
     )
@@ -45,9 +45,9 @@ def takes_one_path(task: Task, model: nn.Module) -> bool:
 
 
 class Lockstep:
-    """Under ZeRO-3, ranks that run different modules would gather pieces of different weights, or hang.
+    """Stops the run if ranks run different modules, since ZeRO-3 would then mix up different weights or hang.
 
-    Their paths are compared before each update and, if `eager`, at each place that they reach.
+    Ranks compare a hash of their collectives so far before each update and, if `eager`, before each collective.
     """
 
     def __init__(self, group: Group, eager: bool) -> None:
@@ -70,17 +70,17 @@ class Lockstep:
 
 
 class WeightGuard(TorchFunctionMode):
-    """Refuses two uses of a weight that ZeRO-3 would get wrong, with no error.
+    """Refuses two uses of a weight that ZeRO-3 would silently get wrong: reading it while sharded, and editing it.
 
-    Outside its module's forward a weight is an empty tensor, so a sum over it would be 0. Inside, it is a copy that
-    was gathered, so an edit of it would be lost.
+    Outside its module's forward, a weight is an empty tensor, so a sum over it would be 0. Inside, it is a gathered
+    copy, so an in-place edit would be lost.
     """
 
     def __init__(self, model: nn.Module, compiled: bool) -> None:
         super().__init__()
         self._weights = dict(model.named_parameters())
         self._names = {id(weight): name for name, weight in self._weights.items()}
-        self._run_eagerly = compiled  # once, since the guard cannot see into compiled blocks
+        self._run_eagerly = compiled  # run the first forward eagerly, since the guard cannot see into compiled blocks
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -106,14 +106,14 @@ class WeightGuard(TorchFunctionMode):
                     f"shard of it. {CURE}"
                 )
             if func == _property("data"):
-                return value.detach()  # the same, but an edit of it is counted
+                return value.detach()  # like `.data`, but an in-place edit of it raises the weight's `_version`
         return func(*args, **kwargs or {})
 
 
 class ReductionOrder:
-    """ZeRO-1 and 2 reduce gradients by their place in a bucket, so every rank must hand them over in one order.
+    """Makes all ranks reduce gradients in the same order, as ZeRO-1 and ZeRO-2 match them by position in a bucket.
 
-    Every parameter has its turn in each reduction, with a gradient of zero if this rank's loss does not reach it.
+    Every parameter takes part in each reduction, with a gradient of zero if this rank's loss does not depend on it.
     """
 
     def __init__(self, zero: Any, parameters: Mapping[str, Tensor], group: Group) -> None:
@@ -123,7 +123,7 @@ class ReductionOrder:
         self._waiting: deque[Tensor] = deque()
         self._unfinished: set[Tensor] = set()
         self._process = zero.process_gradients
-        if zero.partition_gradients:  # ZeRO-2 reduces in each backward pass, from hooks that now come here first
+        if zero.partition_gradients:  # ZeRO-2 reduces from hooks in each backward pass, so intercept those
             swap(zero, "process_gradients", self._on_gradient)
             self._finish = swap(zero, "overlapping_partition_gradients_reduce_epilogue", self._on_end)
 
@@ -133,7 +133,7 @@ class ReductionOrder:
         reached = gradient_order(loss)
         if reached is None:
             reached = list(self._parameters.values())[::-1]
-        if not self._order:  # a gradient that waits for its turn takes memory, so follow the first backward pass
+        if not self._order:  # use the first backward pass's order, since gradients that wait their turn take memory
             names = {parameter: name for name, parameter in self._parameters.items()}
             orders = [*self._group.gather([names[p] for p in reached if p in names]), list(self._parameters)]
             self._order = list(dict.fromkeys(self._parameters[name] for order in orders for name in order))
@@ -141,7 +141,7 @@ class ReductionOrder:
         self._unfinished = set(reached)
 
     def before_step(self) -> None:
-        """ZeRO-1 reduces at the step, in its own order, but leaves out a parameter that has no gradient."""
+        """Under ZeRO-1, gives a zero gradient to each parameter without one, since its reduction would skip those."""
         if not self._zero.partition_gradients:
             for parameter in self._parameters.values():
                 if self._zero.get_gradient_for_reduction(parameter) is None:
@@ -164,7 +164,7 @@ class ReductionOrder:
 
 
 def gradient_order(loss: Tensor) -> list[Tensor] | None:
-    """The leaves that `loss` reaches, as their gradients finish. None if a reentrant checkpoint hides some."""
+    """Lists the leaves of `loss` in the order their gradients finish. None if a reentrant checkpoint hides any."""
     first_use: dict[Tensor, int] = {}
     for node in graph_nodes(loss):
         if is_reentrant_checkpoint(node):
