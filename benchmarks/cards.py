@@ -1,4 +1,4 @@
-"""The plan of each shipped recipe on each card. It needs no GPU, and downloads only small models' configs.
+"""The plan of each shipped recipe on each GPU. It needs no GPU, and downloads only small models' configs.
 
 python -m benchmarks.cards [large | RECIPE ...]
 """
@@ -59,7 +59,7 @@ def plans_of(name):
 
 
 def large_models():
-    header("shape", "base", "card", "a step", "plan", "device GiB", "host GiB", "tokens a second")
+    header("shape", "base", "GPU", "a step", "plan", "GPU GiB", "host GiB", "tokens a second")
     for shape, card, length, rows, quantize, *turned_on in LARGE:
         with TemporaryDirectory() as scratch:
             model = {"name": models.write_shape(Path(scratch), getattr(models, shape)), "quantize": quantize}
@@ -72,7 +72,7 @@ def large_models():
 
 
 def recipes(names):
-    header("recipe", "cards", "RAM", "plan", "device GiB", "host GiB", "seconds a step")
+    header("recipe", "GPUs", "RAM", "plan", "GPU GiB", "host GiB", "seconds a step")
     # A process for each recipe: what an earlier one left in memory would count as a custom task's data.
     with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
         list(pool.map(plans_of, names))

@@ -79,8 +79,10 @@ def overrides(folder, model):
     if "resnet" in model:
         data = ["data.train=synthetic", "data.eval=2"]
         return ["cnn_transformer", "model.size=null", f"model.name={model}", *data, "train.max_steps=2"]
-    rng = np.random.default_rng(0)
-    rows = write_jsonl(folder / "rows.jsonl", [{"input_ids": rng.integers(0, 30000, 256).tolist()} for _ in range(20)])
+    rng = np.random.default_rng(0)  # the lowest ids are special tokens, whose embeddings LoRA would then train too
+    rows = write_jsonl(
+        folder / "rows.jsonl", [{"input_ids": rng.integers(100, 30000, 256).tolist()} for _ in range(20)]
+    )
     name = [f"model.name={model}"]
     if isinstance(model, dict):
         name = [f"model.name={write_shape(folder / model['model_type'], model)}", "model.init=random"]

@@ -25,7 +25,7 @@ class DPO(trainer.CausalLM):
     def __init__(self, model: dict[str, Any], data: dict[str, Any]) -> None:
         super().__init__(model, data)
         if not self.settings.lora_rank:
-            raise trainer.BadInput("DPO's reference is the model with its adapter off. Set model.lora_rank, as to 16.")
+            raise trainer.BadInput("DPO's reference is the model with its adapter off. Set model.lora_rank above 0.")
         if self.settings.adapter:
             raise trainer.BadInput(
                 f"DPO's reference is the model with its adapter off, and would lack what {self.settings.adapter} has "

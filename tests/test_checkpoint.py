@@ -260,3 +260,18 @@ def test_a_changed_rate_is_offered_a_branch_and_an_extended_run_says_where_its_r
     trainer.fit(recipe, Nested(), [*QUIET, "train.max_steps=11"])
     assert "the rate restarts at 0.0005." in capsys.readouterr().out
     assert reference.metrics(tmp_path / "run")[6]["train/lr"] == pytest.approx(0.0005)
+
+
+def test_a_users_file_in_a_steps_folder_outlives_a_save_that_fails(tmp_path, monkeypatch):
+    def fail(_):
+        raise OSError("Input/output error")
+
+    def on_step(metrics):
+        if metrics["step"] == 1:
+            (tmp_path / "checkpoints/step-2").mkdir(parents=True)
+            (tmp_path / "checkpoints/step-2/notes.txt").write_text("mine")
+            monkeypatch.setattr("os.fsync", fail)
+
+    with pytest.raises(trainer.TrainerError, match="could not be written"):
+        trainer.fit({"train": {"max_steps": 2}, "output": tmp_path}, Nested(), QUIET, on_step)
+    assert [path.read_text() for path in tmp_path.rglob("notes.txt")] == ["mine"]

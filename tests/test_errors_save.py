@@ -106,18 +106,23 @@ def test_on_one_rank(tmp_path):
     assert_nothing_is_lost(tmp_path, break_and_mend(tmp_path, saved, 0), saved)
 
 
-@pytest.mark.parametrize("changes", [False, True])
-def test_a_step_is_not_saved_once_a_buffer_too_large_to_copy_has_changed(tmp_path, capsys, changes):
+@pytest.mark.parametrize("changed", [None, "table", "2.bias"])
+def test_a_step_is_not_saved_once_a_large_buffer_or_a_frozen_weight_has_changed(tmp_path, capsys, changed):
     class Large(Fragile):
+        def build_model(self):
+            model = super().build_model()
+            model[2].bias.requires_grad_(False)
+            return model
+
         def after_step(self, model, metrics):
-            if changes:
-                model.table.add_(1)
+            if changed:
+                model.state_dict(keep_vars=True)[changed].data[0] += 1e-3
             raise ZeroDivisionError
 
     with pytest.raises(ZeroDivisionError):
         trainer.fit({"train": {"batch_size": 8}, "output": tmp_path}, Large(streamed=False), QUIET)
-    assert (tmp_path / "checkpoints/step-1").exists() != changes
-    assert ("the buffer table has changed" in capsys.readouterr().err) == changes
+    assert (tmp_path / "checkpoints/step-1").exists() == (not changed)
+    assert (f"{changed} has changed" in capsys.readouterr().err) == bool(changed)
 
 
 @pytest.mark.needs("engines/deepspeed")

@@ -26,6 +26,16 @@ if "RANK" in os.environ:
     if os.environ.get("NCCL_P2P_DISABLE") != "1" or os.environ["LINK"] == "always wrong":
         dist.all_reduce = lambda *_: time.sleep(1000 if os.environ["LINK"] == "hangs" else 0)
 """
+STOPPED_THEN_OUT_OF_MEMORY = """
+import os, signal, time, torch
+from tests.support.tasks import Nested
+
+class Late(Nested):
+    def after_step(self, model, metrics):
+        os.kill(os.getppid(), signal.SIGTERM)
+        time.sleep(0.5)
+        raise torch.OutOfMemoryError
+"""
 
 
 @pytest.fixture
@@ -122,6 +132,13 @@ def test_a_card_that_runs_out_of_memory_costs_no_run(tmp_path):
     assert "ran out (OOM) in the forward phase" in job.stderr and "Resuming after step 3" in job.stdout
     weights = load_file(tmp_path / "run/model/model.safetensors")
     reference.assert_follows(reference.train_task(Nested()), tmp_path / "run", weights)
+
+
+def test_a_run_that_was_told_to_stop_is_not_started_again_after_running_out_of_memory(tmp_path):
+    (tmp_path / "late.py").write_text(STOPPED_THEN_OUT_OF_MEMORY)
+    (tmp_path / "recipe.yaml").write_text(f"task: late.py:Late\noutput: {tmp_path / 'run'}\n")
+    job = launch(tmp_path / "recipe.yaml", *QUIET).wait(60)
+    assert job.status == 128 + signal.SIGTERM and "OOM" in job.stderr and "leaner plan (" not in job.stderr, job.output
 
 
 def test_settings_of_the_users_own_are_not_changed_after_running_out_of_memory(tmp_path):

@@ -506,7 +506,7 @@ def test_one_corrected_label_in_memory_is_seen(tmp_path, make):
         return made
 
     interrupt(tmp_path, task(0), at=1)
-    with pytest.raises(trainer.BadInput, match=r"^data\.train.* (holds other rows|is not what it was)"):
+    with pytest.raises(trainer.BadInput, match=r"^data\.train.* (holds other rows|has changed)"):
         fit(tmp_path, task(1))
     assert fit(tmp_path, task(0), steps=2).steps == 2
 
@@ -585,7 +585,7 @@ def test_files_count_by_their_whole_content_wherever_they_lie(project, monkeypat
         with pytest.raises(trainer.BadInput, match=f"^{key} was .* and is now .*other/{name}"):
             trainer.fit("r.yaml", overrides=[*QUIET, "train.max_steps=4", f"{key}={moved}/other/{name}"])
     (moved / "rows.txt").write_text("1\n" * 199 + "2\n")
-    with pytest.raises(trainer.BadInput, match=r"^data\.rows is not what it was"):
+    with pytest.raises(trainer.BadInput, match=r"^data\.rows has changed"):
         trainer.fit("r.yaml", overrides=[*QUIET, "train.max_steps=4"])
     (moved / "rows.txt").write_text("1\n" * 200)
     (moved / "t.py").write_text(PROJECT.replace("    pass", "    kind = 2"))
@@ -597,7 +597,7 @@ def test_a_stream_counts_by_all_the_files_in_its_folder(project):
     (project / "images/late.csv").write_text("1")
     trainer.fit("r.yaml", overrides=QUIET)
     (project / "images/late.csv").write_text("2")
-    with pytest.raises(trainer.BadInput, match=r"the folder of data\.folder is not what it was"):
+    with pytest.raises(trainer.BadInput, match=r"the folder of data\.folder has changed"):
         trainer.fit("r.yaml", overrides=QUIET)
 
 
@@ -643,7 +643,7 @@ def test_the_weights_at_a_handed_tasks_path_count(tmp_path):
 
     fit(tmp_path / "run", task("a", 1.0), steps=1)
     assert fit(tmp_path / "run", task("copy", 1.0), steps=1).steps == 1
-    with pytest.raises(trainer.BadInput, match=r"task\.factor is not what it was"):
+    with pytest.raises(trainer.BadInput, match=r"task\.factor has changed"):
         fit(tmp_path / "run", task("b", 2.0), steps=1)
 
 
@@ -715,7 +715,7 @@ def test_rows_that_vary_by_a_generator_of_their_own_stop_no_resume(tmp_path, cap
         return made
 
     interrupt(tmp_path, task(20), at=1)
-    with pytest.raises(trainer.BadInput, match="length is not what it was"):
+    with pytest.raises(trainer.BadInput, match="length has changed"):
         fit(tmp_path, task(21))
     fit(tmp_path, task(20), "overwrite=true", steps=2)
     assert "Resuming after step 1" in capsys.readouterr().out
@@ -748,7 +748,7 @@ def test_a_run_that_a_bad_row_ended_goes_on_once_the_row_is_mended(project, caps
         trainer.fit("r.yaml", overrides=[*longer, "overwrite=true"])
     assert trainer.fit("r.yaml", overrides=longer).steps == 5
     printed = capsys.readouterr()
-    assert "Resuming after step" in printed.out and "data.rows is not what it was. Bad input" in printed.err
+    assert "Resuming after step" in printed.out and "data.rows has changed. Bad input" in printed.err
     assert trainer.fit("r.yaml", overrides=longer).steps == 5 and "already finished" in capsys.readouterr().out
 
 

@@ -41,7 +41,7 @@ def fit(recipe: Recipe, task: Task | None = None, overrides: Overrides = (), on_
     returns True, the run finishes at that step.
     """
     config = load(recipe, overrides)
-    with setup.joined(config.hardware) as group, _letting_go_on_error(), ExitStack() as workers:
+    with setup.joined(config.hardware) as group, _clearing_traceback_locals(), ExitStack() as workers:
 
         def fork_workers(split: Split) -> None:
             # Fork before any row is read or the model is built, or the workers would inherit open files and weights.
@@ -83,14 +83,14 @@ def _run(config: Config, splits: Splits, folder: RunFolder, group: WatchedGroup,
                 model = task.build_model().train()
             require_planned(task, model, plan)
             group.on_first_rank(lambda: folder.require_same_model(model))
-            memory.find_cures(loader, model)
+            memory.prepare_advice(loader, model)
             engine = start_engine(fused_objective(task, model, plan, group.device), train, group, plan.deepspeed)
             cleanup.callback(engine.close)
 
         # The last checkpoint, if there is one, and a test of the loss on a few rows.
         run = Training(folder, engine, loader, memory, on_step)
         run.load_checkpoint()
-        cleanup.enter_context(run.catching_signals())
+        cleanup.enter_context(setup.handling_signals(run.note_signal))
         memory.reset_peaks()  # so that the first step does not report the peaks of loading
         group.watchdog.training = True
         checks.try_loss(config, engine, loader, eval_loader, memory.phase)
@@ -110,7 +110,7 @@ def _task(config: Config, task: Task | None) -> Task:
 
 
 @contextmanager
-def _letting_go_on_error() -> Iterator[None]:
+def _clearing_traceback_locals() -> Iterator[None]:
     """Clears the local variables in an error's traceback, since a notebook keeps it and would keep the model alive."""
     try:
         yield

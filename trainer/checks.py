@@ -51,7 +51,7 @@ def require_usable_data(train: TrainKeys, splits: Splits) -> None:
     if splits.evaluation is None and train.monitor != TrainKeys().monitor:
         warnings.append("train.monitor is not used: there are no rows to evaluate on.")
     elif "loss" not in train.monitor and "monitor_mode" not in train.model_fields_set:
-        warnings.append(f"A lower {train.monitor} counts as better. Set train.monitor_mode to max, or to min if so.")
+        warnings.append(f"A lower {train.monitor} counts as better. Set train.monitor_mode to min or max to be sure.")
     for split in filter(None, (splits.training, splits.evaluation)):
         warnings += _loader_warnings(split, train)
     for warning in dict.fromkeys(warnings):
@@ -123,9 +123,9 @@ def try_loss(
     verdict = judge_additivity(loss_of, parts, relative, floor=per_target * fewest_targets)
     if verdict == "mean":
         raise BadInput(
-            "Task.loss is a mean, where a sum is due: two rows together have no more loss than one. Sum it over the "
-            'batch, as with reduction="sum"; the loop divides by the whole step\'s count. A term that counts once a '
-            f"micro-batch looks the same. {PENALTY}"
+            "Task.loss is a mean, but must be a sum: two rows together have no more loss than one. Sum it over the "
+            'batch, as with reduction="sum"; the loop divides by the whole step\'s count. A term that is added once '
+            f"for each micro-batch fails this test too. {PENALTY}"
         )
     if verdict == "interacts" or task.rows_interact:
         _check_interacting_rows(config, loader)

@@ -298,7 +298,11 @@ def test_a_loss_that_takes_gradients_is_traced_whole():
 
     task, settings = Penalised(), plain(micro_batch=16)
     found, batch = Profile(Splits(task, 0), on_gpu=False), torch.ones(16, 64, 8)
-    assert found.takes_gradients(settings) and not found.warnings() and not profiled(Small()).takes_gradients(settings)
+    assert (
+        found.loss_calls_autograd(settings)
+        and not found.warnings()
+        and not profiled(Small()).loss_calls_autograd(settings)
+    )
     measured = allocator_peak(fused_objective(task, task.build_model(), settings, torch.device("cpu")), batch)
     assert found.cost(settings).peak == pytest.approx(measured + batch.nbytes, rel=0.1)
 

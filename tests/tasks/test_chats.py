@@ -68,7 +68,7 @@ def test_the_ids_are_the_templates_and_the_labels_are_what_the_assistant_writes(
     added = [tokenizer.convert_tokens_to_ids(stop)] if kind == "open turns" else []
     assert encoded.ids == tokenizer.apply_chat_template(messages, tools=row["tools"], return_dict=False) + added
     assert re.findall("«(.*?)»", labelled(tokenizer, encoded), re.DOTALL) == expected
-    assert not encoded.losses
+    assert not encoded.dropped
 
 
 def share(*turns):
@@ -130,7 +130,7 @@ def test_every_form_of_a_round_of_tools_gives_the_same_row(row):
         '<|tool|>{"p": 3}<|over|>\n\n<|assistant|>«3p<|over|>»\n\n'
     )
     encoded = encoder_with(CLOSED).encode(row)
-    assert not encoded.unused and not encoded.losses
+    assert not encoded.unused and not encoded.dropped
 
 
 @pytest.mark.parametrize("spell", [dict, json.dumps], ids=["an object", "a string"])

@@ -1,4 +1,4 @@
-"""Hub data sets, through the real client, from a stand-in for the hub on loopback."""
+"""Hub datasets, through the real client, from a stand-in for the hub on loopback."""
 
 import hashlib
 import io

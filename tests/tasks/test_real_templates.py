@@ -80,7 +80,7 @@ def test_the_labels_run_from_the_generation_prompt_through_a_stop_token(path):
         ]
         assert all(span.endswith(markers) for span in spans)
         assert not re.search("Rx[ab]", re.sub("«.*?»", "", shown, flags=re.DOTALL))
-        assert any("cut" in loss for loss in encoded.losses) == (kind == "reasoning" and text.count("Rx") < 2)
+        assert any("cut" in loss for loss in encoded.dropped) == (kind == "reasoning" and text.count("Rx") < 2)
 
         turns = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
         for number, opening in zip(turns, re.finditer("«", shown), strict=True):

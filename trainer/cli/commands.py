@@ -143,7 +143,9 @@ def predict(arguments: list[str]) -> int:
     # Unknown arguments are inputs, so that a prompt may start with a dash. There is no -h, as it would match "-hello".
     parser = _parser("predict", usage="%(prog)s RUN INPUT... [options]", add_help=False)
     parser.add_argument("--help", action="help", help="show this help message and exit")
-    parser.add_argument("--max-tokens", type=int, default=Options.max_tokens, metavar="N", help="of an answer")
+    parser.add_argument(
+        "--max-tokens", type=int, default=Options.max_tokens, metavar="N", help="the most tokens to generate"
+    )
     parser.add_argument("--trust-remote-code", action="store_true", help="allow a model's own code, as its run did")
     end = arguments.index("--") if "--" in arguments else len(arguments)
     options, words = parser.parse_known_args(arguments[:end])

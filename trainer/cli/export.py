@@ -65,10 +65,11 @@ def trusts_remote_code(run: Path) -> bool:
 
 
 def _read_record(run: Path) -> dict[str, Any]:
-    with suppress(OSError, ValueError, TypeError):
-        if "identity" in (record := json.loads((run / "run.json").read_text())):
-            return record
-    raise BadInput(f"{run} is not a run folder: it has no run.json that can be read. Name a run's `output`.")
+    from trainer.runs.folder import read_record
+
+    if not (run / "run.json").exists():
+        raise BadInput(f"{run} is not a run folder: it has no run.json. Name a run's `output`.")
+    return read_record(run, "RUN")
 
 
 def _find_step(run: Path, step: int | None, prefers_checkpoint: bool) -> tuple[int, Path]:

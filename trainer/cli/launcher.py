@@ -9,8 +9,9 @@ import os
 import signal
 import socket
 import sys
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from subprocess import Popen
 from tempfile import TemporaryDirectory
@@ -81,25 +82,28 @@ def _run(count: int, arguments: list[str]) -> None:
     port = listener.getsockname()[1]
     store = TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
 
-    with TemporaryDirectory(prefix="lean-trainer-") as name:
+    ranks: list[Popen[bytes]] = []
+    with TemporaryDirectory(prefix="lean-trainer-") as name, _forwarding_signals(ranks) as signals:
         folder = Path(name)
-        ranks = [
+        for env in _environments(count, store.port, folder):
             # In a session of its own, a rank gets Ctrl-C from the launcher alone, and not from the terminal too.
-            Popen([sys.executable, "-P", *arguments], env=env, start_new_session=True)
-            for env in _environments(count, store.port, folder)
-        ]
-        signals = _forward_signals(ranks)
-        exit_codes = _wait_for(ranks)
-        if not exit_codes:
-            return
-        # Blame a rank that got SIGKILL even if it exited later than others, since freeing its memory delays its exit.
-        killed = [rank for rank, code in exit_codes.items() if code == -signal.SIGKILL]
-        cause = (killed or list(exit_codes))[0]
-        if reports.has_failure(folder, cause):
-            raise reports.first_failure(folder)
+            ranks.append(Popen([sys.executable, "-P", *arguments], env=env, start_new_session=True))
+        if exit_codes := _wait_for(ranks):
+            raise _explain(exit_codes, folder, signals)
+
+
+def _explain(exit_codes: dict[int, int], folder: Path, signals: list[int]) -> TrainerError:
+    """Returns the one error to show. After a signal it is never one that is retried, since the user asked to stop."""
+    # A killed rank is the cause even if it ended late, since the kernel takes a while to free its memory.
+    killed = [rank for rank, code in exit_codes.items() if code == -signal.SIGKILL]
+    cause = (killed or list(exit_codes))[0]
+    if not reports.has_failure(folder, cause):
         if signals:
-            raise Stopped(reports.STOPPED_AT_ONCE, signals[0])
-        raise reports.unreported_end(folder, cause, exit_codes[cause])
+            return Stopped(reports.STOPPED_AT_ONCE, signals[0])
+        return reports.unreported_end(folder, cause, exit_codes[cause])
+    error = reports.first_failure(folder)
+    is_retried = isinstance(error, GpuOutOfMemory) or error.status == CommunicationError.status
+    return Stopped(str(error), signals[0]) if signals and is_retried else error
 
 
 def _environments(count: int, port: int, folder: Path) -> list[dict[str, str]]:
@@ -111,8 +115,12 @@ def _environments(count: int, port: int, folder: Path) -> list[dict[str, str]]:
     return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
 
 
-def _forward_signals(ranks: list[Popen[bytes]]) -> list[int]:
-    """Forwards signals so that the ranks save and stop; a second Ctrl-C kills them. Returns a live list of signals."""
+@contextmanager
+def _forwarding_signals(ranks: list[Popen[bytes]]) -> Iterator[list[int]]:
+    """Passes SIGTERM and Ctrl-C on to the ranks, which save and stop, and yields the list of those received.
+
+    A second Ctrl-C kills the ranks.
+    """
     received: list[int] = []
 
     def forward(number: int, _: FrameType | None) -> None:
@@ -121,9 +129,8 @@ def _forward_signals(ranks: list[Popen[bytes]]) -> list[int]:
             rank.send_signal(signal.SIGKILL if received.count(signal.SIGINT) > 1 else number)
         terminal.say("Stopping at the end of this step. Press Ctrl-C again to stop now.")
 
-    signal.signal(signal.SIGTERM, forward)
-    signal.signal(signal.SIGINT, forward)
-    return received
+    with setup.handling_signals(forward):
+        yield received
 
 
 def _wait_for(ranks: list[Popen[bytes]]) -> dict[int, int]:

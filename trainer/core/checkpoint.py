@@ -44,7 +44,9 @@ def save(engine: Engine, folder: Path, metrics: dict[str, Any], position: dict[s
             pass  # reading a tensor is a collective under ZeRO, so every rank must take part
         return
     scale = engine.loss_scale()
-    with engine.group.watchdog.long_task(), atomic_folder(folder / f"step-{step}") as draft:
+    target = folder / f"step-{step}"
+    earlier = _set_aside(target, "replaced") if target.exists() else None  # it may hold a user's own files
+    with engine.group.watchdog.long_task(), atomic_folder(target) as draft:
         paths = write_parts(_tensors(engine, optimizer_json), draft)
         state = {
             "format": FORMAT if optimizer_json else 1,
@@ -59,9 +61,10 @@ def save(engine: Engine, folder: Path, metrics: dict[str, Any], position: dict[s
             **({"optimizer": optimizer_json} if optimizer_json else {}),
         }
         (draft / STATE).write_text(json.dumps(state | {"checksum": _state_checksum(state)}, indent=1))
-        for file in list(folder.glob(f"step-{step}/*")):  # keep a user's own files, if this step was saved before
-            if file not in _own_files(file.parent):
-                file.rename(draft / file.name)
+    if earlier:
+        for file in set(earlier.iterdir()) - set(_own_files(earlier)):
+            file.rename(target / file.name)
+        remove(earlier)
 
 
 def prune(folder: Path, keep: int, spared: int | None = None) -> None:
@@ -73,13 +76,14 @@ def prune(folder: Path, keep: int, spared: int | None = None) -> None:
 
 def remove(path: Path) -> None:
     """Deletes a checkpoint's files, but keeps any files that a user has added to its folder."""
-    draft = path.rename(path.with_name(f"{path.name}.partial"))  # so a crash here leaves no half-deleted checkpoint
-    for file in _own_files(draft):
+    for file in _own_files(path):
         file.unlink()
-    if any(draft.iterdir()):
-        draft.rename(path)
-    else:
-        draft.rmdir()
+    if not any(path.iterdir()):
+        path.rmdir()
+
+
+def _set_aside(path: Path, why: str) -> Path:
+    return path.rename(path.with_name(f"{why}-{path.name}-{int(time.time())}"))
 
 
 def _own_files(path: Path) -> list[Path]:
@@ -146,7 +150,7 @@ def latest_valid(folder: Path) -> Path | None:
     for path in stored(folder):
         if not (damage := damage_of(path)):
             return path
-        aside = path.rename(path.with_name(f"damaged-{path.name}-{int(time.time())}"))
+        aside = _set_aside(path, "damaged")
         terminal.warn(f"Checkpoint {path.name} is damaged ({damage}), so it is skipped. It is kept as {aside}.")
     return None
 

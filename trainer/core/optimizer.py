@@ -77,7 +77,7 @@ def _options_by_parameter(
         members = [group["params"]] if isinstance(group["params"], Tensor) else group["params"]
         for parameter in members:
             if parameter not in known:
-                raise BadInput("Task.parameter_groups has something that is no model parameter.")
+                raise BadInput("Task.parameter_groups lists a value that is not a parameter of the model.")
             if found.setdefault(parameter, options) is not options:
                 raise BadInput("Task.parameter_groups has a parameter in two groups.")
     return found
@@ -118,7 +118,7 @@ def learning_rates(task: Task, train: Train, steps: int) -> Rates:
     if changed := [key for key, value in options.items() if group[key] != value]:
         warnings.append(
             f"Task.lr_scheduler also changes {' and '.join(changed)}, but only its rate is used. "
-            "For OneCycleLR and CyclicLR, cycle_momentum=False says so."
+            "For OneCycleLR and CyclicLR, pass cycle_momentum=False."
         )
     return Rates(lambda number: rates[number - 1], warnings)
 

@@ -13,7 +13,8 @@ from trainer.core import terminal
 from trainer.core.config import Train
 from trainer.core.errors import BadInput, first_line, nearest
 from trainer.core.group import Group
-from trainer.core.torch_utils import map_tensors, require_bitsandbytes, whole_shape
+from trainer.core.optimizer import elements
+from trainer.core.torch_utils import map_tensors, require_bitsandbytes
 from trainer.core.utils import import_place, leaves
 from trainer.engines.paged_adamw import BLOCK, Lag, follow_edits
 
@@ -169,7 +170,7 @@ class AnyOptimizer(Optimizer):
     def __init__(self, groups: list[dict], traits: Traits, parameters: Mapping[str, Tensor], group: Group) -> None:
         options = {p: {key: each[key] for key in each if key != "params"} for each in groups for p in each["params"]}
         self._options = {name: options[p] for name, p in parameters.items() if p in options}
-        self._sizes = {name: whole_shape(p).numel() for name, p in parameters.items()}
+        self._sizes = {name: elements(p) for name, p in parameters.items()}
         super().__init__(groups, {"lr": 0.0})
         self._traits, self._group = traits, group
         self._parts: dict[Tensor, Part] = {}

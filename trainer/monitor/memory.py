@@ -37,7 +37,7 @@ class MemoryMonitor:
         self._thread = threading.Thread(target=self._sample_often, daemon=True)
         self._thread.start()
 
-    def find_cures(self, loader: BatchLoader, model: nn.Module) -> None:
+    def prepare_advice(self, loader: BatchLoader, model: nn.Module) -> None:
         """Picks the overrides to suggest after an OOM: a smaller micro-batch, and activation checkpointing."""
         largest_row = int(loader.sizes.max())
         used = min(self.plan.micro_batch, largest_row * math.ceil(loader.train_config.batch_size / self.group.size))
@@ -110,7 +110,7 @@ class MemoryMonitor:
                 due = time.monotonic() + SLOW_SAMPLE_SECONDS
             if is_due or self._highest > explained:
                 explained = self._highest
-                reports.post_kill_message(self._explain("ran out, if it was the kernel that killed it,"))
+                reports.post_kill_message(self._explain("probably ran out"))
 
     def _explain(self, fate: str, on_gpu: bool = False) -> str:
         memory = self.plan.device if on_gpu else self.plan.host

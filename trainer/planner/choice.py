@@ -76,8 +76,8 @@ def _warnings(plan: Plan, planner: Planner) -> Iterator[str]:
     yield from planner.profile.warnings()
     if not planner.profile.works_with(plan):
         yield (
-            "The task's loss failed when it was tried with half weights, which meet its fp32 inputs outside autocast. "
-            "If the run fails too, cast them in the model, or set plan.half_weights=false."
+            "The task's loss failed with half weights, probably because fp32 inputs reach them outside autocast. "
+            "If the run fails too, cast those inputs in the model, or set plan.half_weights=false."
         )
     if not (planner.machine.card.is_gpu or cards.has_arithmetic(plan.precision)):
         yield f"This CPU has no {plan.precision} arithmetic, so it can be 100 times slower than fp32."

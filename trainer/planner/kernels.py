@@ -116,8 +116,8 @@ class QuickFakes(FakeTensorMode):
         # Refuse a fake tensor that outlived its trace: its results are fake too, so it would spread through the run.
         if not self._is_tracing and not (func._schema.is_mutable and isinstance(args[0], FakeTensor)):
             raise BadInput(
-                "Your code kept a tensor from planning, which has no values, in a place from which it could not be "
-                "taken back. Keep it in a buffer of the model, or in an attribute of the task."
+                "Your code kept a tensor from planning, which has no values, in a place where the planner could not "
+                "remove it. Keep it in a buffer of the model, or in an attribute of the task."
             )
         key = func, _form(args), _form(list(kwargs.items()))
         if func.namespace != "aten" or None in key:

@@ -177,6 +177,7 @@ def _count_accelerate(run: PlannedRun, gpu: Footprint, host: Footprint) -> None:
     _count_optimizer(run, run.profile.trainable, gpu, host)
     _count_fp32_sums(run, host, run.trainable)
     if half and run.optimizer.pages:
+        # One chunk's gradient and master in fp32, and a byte for each element to detect edits.
         gpu.during("optimizer", buffers=9 * chunk_elements(run.trainable))
     if run.on_gpu:
         host.during("loading", weights=run.profile.built_bytes + 4 * run.largest)

@@ -31,7 +31,6 @@ from trainer.tasks import quantized
 from trainer.tasks.loading import Splits
 
 IMPORTS_BYTES = GIB // 3  # the host RAM that a process takes for its imports, before it loads any data
-REHEARSED_ROWS = 2  # `checks.try_loss` evaluates this many training rows at once, whatever the plan
 # How many rows are sampled to find the largest, if the task gives no sizes: from a lazy dataset, and from a list.
 MOST_LAZY_ROWS, MOST_ROWS_IN_A_LIST = 48, 100_000
 KEPT_ROWS = 8
@@ -138,7 +137,7 @@ class Profile:
             )
         return found + self.task.plan_warnings()
 
-    def takes_gradients(self, settings: Settings) -> bool:
+    def loss_calls_autograd(self, settings: Settings) -> bool:
         """Whether the loss calls autograd itself, as a gradient penalty does. `static_graph` rules that out."""
         if not (self.task.static_graph or self._training.strategy):
             self._training.cost(replace(settings, checkpointing=False), self._rows_in(settings))
@@ -205,9 +204,10 @@ class Profile:
         rows = int(min(math.ceil(settings.micro_batch / self._eval.size), self._eval.count))
         peak = peak_of(self._eval, rows)
         # `checks.try_loss` also evaluates a few training rows. If rows have sizes it takes the smallest, so skip it.
-        is_covered = rows >= REHEARSED_ROWS and elements_of(self._eval.rows[0]) >= elements_of(self.row)
+        tried = 4 if self.task.rows_interact else 2
+        is_covered = rows >= tried and elements_of(self._eval.rows[0]) >= elements_of(self.row)
         if self.row_size == 1 and not is_covered:
-            peak = max(peak, peak_of(self._train, REHEARSED_ROWS))
+            peak = max(peak, peak_of(self._train, tried))
         return peak
 
     def _rows_in(self, settings: Settings) -> int:

@@ -95,9 +95,9 @@ def _choices(plan: Plan, planner: Planner) -> Iterator[str]:
 
 def _micro_batch(plan: Plan, planner: Planner) -> str:
     if planner.profile.task.rows_interact:
-        return "all of its part of a step, since the task's rows interact"
+        return "all of that GPU's rows in a step, since the task's rows interact"
     if plan.micro_batch >= planner.largest:
-        return "that is all of its part of a step"
+        return "that is all of that GPU's rows in a step"
     if not (doubled := planner.doubled(plan)):
         return "no more, since the activations are not known"
     if planner.speedup(plan, doubled) < WORTHWHILE and not planner.profile.has_batch_norm:
@@ -125,7 +125,7 @@ def _activations(plan: Plan, planner: Planner) -> Iterator[str]:
     offloaded = profile.cost(plan).offloaded
     waiting = f"The blocks' inputs, {offloaded / GIB:.1f} GiB a GPU, wait in host RAM."
     if not offloaded:
-        yield "Activation offload saves nothing here: no checkpointed block was seen to take an activation."
+        yield "Activation offload saves nothing here: no checkpointed block takes an input that needs a gradient."
     elif requested.offload_activations:
         yield waiting
     else:
@@ -152,7 +152,7 @@ def _compared(other: Candidate, plan: Plan, planner: Planner, is_bound: bool = F
                 f"{short.limit_gib * (1 - short.margin):.2f} that a margin of {short.margin:.0%} leaves"
             )
     if not other.fits:
-        return "would not be lean enough"
+        return "would not save enough GPU memory over the plan that ran out"
     longer = planner.speedup(other.plan, plan) - 1
     time = f"take {at_least}{longer:.1%} more time" if longer >= 0 else f"take {at_most}{-longer:.1%} less time"
     if is_bound or other.plan.paged_share == plan.paged_share:

@@ -143,8 +143,8 @@ class Planner:
     def _obstacle(self, settings: Settings) -> str | None:
         """Why these settings cannot train this model, and how to fix that. None if they can."""
         profile, train = self.profile, self.config.train
-        if settings.compile and profile.takes_gradients(settings):
-            return "Compiled blocks cannot serve a loss that calls torch.autograd itself. Set plan.compile=false."
+        if settings.compile and profile.loss_calls_autograd(settings):
+            return "Compiled blocks do not support a loss that calls torch.autograd itself. Set plan.compile=false."
         if general := find_obstacle(settings, profile.task, train, self.optimizer):
             return general
         if settings.zero_stage and profile.complex_elements:
@@ -159,7 +159,7 @@ class Planner:
             return "ZeRO-3 cannot hold a parameter with no elements. Make it a buffer, or set plan.zero_stage=2."
         if profile.is_compiled:
             return "ZeRO-3 cannot run a model that torch.compile has wrapped. Unwrap it, or set plan.zero_stage=2."
-        if profile.takes_gradients(settings):
+        if profile.loss_calls_autograd(settings):
             return "ZeRO-3 cannot run a loss that calls torch.autograd itself. Set plan.zero_stage=2, or lower."
         return None
 

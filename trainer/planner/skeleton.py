@@ -40,7 +40,7 @@ def build_skeleton(task: Task, seed: int) -> Skeleton:
     # Ignore an inherited `build_skeleton` if a subclass overrides `build_model`, since it describes the parent's model.
     nearest = next(vars(cls) for cls in type(task).__mro__ if {"build_model", "build_skeleton"} & vars(cls).keys())
     is_inherited = not is_default and "build_skeleton" not in {*nearest, *vars(task)}
-    with leaving_nothing(task):
+    with undoing_fake_tensors(task):
         seed_everything(seed)
         model = build_on_meta(task) if is_default or is_inherited else task.build_skeleton()
         _require_trainable(model)
@@ -58,7 +58,7 @@ def build_on_meta(task: Task) -> nn.Module:
     """Runs `build_model` on the meta device or, if it needs the weights' values, with real weights."""
     attempt = copy.copy(task)
     try:
-        with leaving_nothing(task, modules=filter(_is_users, list(sys.modules))):
+        with undoing_fake_tensors(task, modules=filter(_is_users, list(sys.modules))):
             model = Task.build_skeleton(attempt)
     except Exception:  # if the error is a real bug, the call below raises it again
         return task.build_model()
@@ -93,8 +93,8 @@ def _refuse_shared_memory(model: nn.Module) -> None:
             if (owner := int(place.max())) >= 0:
                 raise BadInput(
                     f"The model's {names[owner]} and {name} are two tensors on the same memory, and every engine would "
-                    "part them. To tie them, use one Parameter in both places, as in `b.weight = a.weight`. "
-                    "Otherwise .clone() one."
+                    "give each its own copy. To tie them, use one Parameter in both places, as in "
+                    "`b.weight = a.weight`. Otherwise .clone() one."
                 )
             if tensor.requires_grad:
                 place.fill_(number)
@@ -115,7 +115,7 @@ def copy_model(model: nn.Module, like: Callable[[Tensor], Tensor]) -> Any:
 
 
 @contextmanager
-def leaving_nothing(task: Task, modules: Iterable[str] = ()) -> Iterator[None]:
+def undoing_fake_tensors(task: Task, modules: Iterable[str] = ()) -> Iterator[None]:
     """On exit, restores the random generators, and any object that gained a fake or meta tensor inside the block.
 
     It watches the task, the task's module, `modules`, and every object in the user's code that is reachable from them.

@@ -23,7 +23,7 @@ from trainer.core.task import Task
 from trainer.core.torch_utils import map_tensors, seed_cpu
 from trainer.core.utils import leaves
 from trainer.planner.kernels import QuickFakes, Unfiltered
-from trainer.planner.skeleton import Skeleton, copy_model, leaving_nothing
+from trainer.planner.skeleton import Skeleton, copy_model, undoing_fake_tensors
 from trainer.planner.trace import Budget, ConstantLoss, Cost, Meter, TooLong, Trace, kind_of, trace
 from trainer.runtime import limits
 from trainer.runtime.fusing import fused_objective
@@ -204,7 +204,11 @@ class DryRun:
         real = strategy.method == MEASURED
         row = _shortened(row, *strategy.cut) if strategy.cut else row
         meter = Meter(self._budget(strategy), self._on_gpu)
-        with self._fake.tracing(), leaving_nothing(self._task, self._modules), torch.compiler.set_stance("force_eager"):
+        with (
+            self._fake.tracing(),
+            undoing_fake_tensors(self._task, self._modules),
+            torch.compiler.set_stance("force_eager"),
+        ):
             seed_cpu(self._seed)
             batch = collate([row] * rows) if real else self._fake_batch(collate, row, rows)
             model = self._built if real else self._skeleton.model

@@ -20,7 +20,7 @@ from trainer import recipe
 from trainer.config import Config, TrainKeys
 from trainer.core import checkpoint, secrets, terminal
 from trainer.core.errors import BadInput, Stopped, TrainerError
-from trainer.core.group import Group
+from trainer.core.group import Group, is_on_all_ranks
 from trainer.planner.plan import Plan
 from trainer.runs import export
 from trainer.runs.identity import EXPORT_KEYS, MAY_BRANCH, Changes, Identity, Record
@@ -79,13 +79,23 @@ class RunFolder:
     @contextmanager
     def opened(self) -> Iterator["RunFolder"]:
         """Locks the folder, and works out `start`. Nothing in the folder is changed until `begin` is called."""
-        with ExitStack() as cleanup:
+        with self._leaving_together(), ExitStack() as cleanup:
             self.start = self.group.on_first_rank(lambda: self._open(cleanup))
             if self.splits.task.recall(self.start.notes):
                 self.splits.reopen()
             cleanup.push(self._note_end)
             yield self
-        self.group.gather(None)  # wait until the first rank has released the lock
+
+    @contextmanager
+    def _leaving_together(self) -> Iterator[None]:
+        """Waits for rank 0 to close the run's files, since a launcher kills it soon after another rank has ended."""
+        try:
+            yield
+        except Exception as error:
+            if is_on_all_ranks(error, self.group):
+                self.group.gather(None)
+            raise
+        self.group.gather(None)
 
     def _open(self, cleanup: ExitStack) -> Start:
         self.identity = Identity(self.config, self.splits)
@@ -187,7 +197,7 @@ class RunFolder:
 
     def _obstacle(self, record: Record, changes: Changes, is_finished: bool = False) -> str | None:
         """Returns the change that forbids continuing the run in `record`, or None. Lesser changes get a warning."""
-        data = changes.rows or (f"{changes.files[0]} is not what it was" if changes.files else None)
+        data = changes.rows or (f"{changes.files[0]} has changed" if changes.files else None)
         edits = ", ".join(changes.source + changes.values)[:300]
         if changes.settings or (data and record.get("error") != "input"):
             return changes.settings or data

@@ -92,8 +92,8 @@ class Identity:
 
     def changed_by_run(self) -> set[str]:
         """Names the task's values and files that have changed since the run started, such as a counter or a log."""
-        values = self._code.values.items() ^ TaskCode(self.task, self._optimizer).values.items()
-        return {name for name, _ in values} | set(_differing(self._contents, self._read_contents()))
+        values = _differing(self._code.values, TaskCode(self.task, self._optimizer).values)
+        return {*values, *_differing(self._contents, self._read_contents())}
 
     def inputs(self) -> list[tuple[str, Path]]:
         """Lists each local file that the recipe or the task names, as (the key or attribute, the file's path)."""
@@ -117,7 +117,7 @@ class Identity:
         if self._code.source and (self._code.unread or not code):
             cause = f"{self._code.unread[0]} has no source file" if code else "An earlier release started the run"
             terminal.warn(f"{cause}, so an edit to the task's code cannot be seen.")
-        in_memory = [f"{name} is not what it was" for name in contents if name not in self._files]
+        in_memory = [f"{name} has changed" for name in contents if name not in self._files]
         return Changes(
             rows=self._other_rows(record) or min(in_memory, default=None),
             files=[name for name in contents if name in self._files],
@@ -144,7 +144,7 @@ class Identity:
         is_new = record["identity"].get("model.tokenizer") != self.facts["identity"].get("model.tokenizer")
         for key in SPLITS:
             if not self._has_same_rows(record, key):
-                return f"{key} holds other rows than before" + (", and model.tokenizer is another" if is_new else "")
+                return f"{key} holds other rows than before" + (", and model.tokenizer has changed" if is_new else "")
         return None
 
     def _has_same_rows(self, record: Record, key: str) -> bool:

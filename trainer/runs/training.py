@@ -2,13 +2,13 @@
 
 import math
 import signal
-import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from trainer import checks
@@ -19,6 +19,7 @@ from trainer.core.errors import BadInput, Stopped, TrainerError, first_line, nea
 from trainer.core.group import failing_together, is_on_all_ranks
 from trainer.core.metrics import Metrics, evaluate
 from trainer.core.optimizer import learning_rates
+from trainer.core.precision import stays_in_fp32
 from trainer.monitor.memory import MemoryMonitor
 from trainer.runs.export import export
 from trainer.runs.folder import RunFolder
@@ -41,8 +42,8 @@ class Training:
         self._saved = self.start.done  # the step of the newest checkpoint
         self._asked_to_finish = False  # set when on_step returns True
         self._signal = 0
-        self._whole_step: tuple[Metrics, bool] | None = None  # (metrics, is_last) of the last completed step
-        self._buffers = _BufferSnapshot(engine)
+        self._completed_step: tuple[Metrics, bool] | None = None  # (metrics, is_last) of the last completed step
+        self._snapshot = _Snapshot(engine)
 
     def load_checkpoint(self) -> None:
         if self.start.checkpoint:
@@ -98,7 +99,7 @@ class Training:
     @contextmanager
     def _phase(self, name: str) -> Iterator[None]:
         if name == "optimizer":  # an update that fails halfway leaves weights that must not be saved
-            self._whole_step = None
+            self._completed_step = None
         with self.memory.phase(name):
             yield
 
@@ -107,8 +108,8 @@ class Training:
         if step == 1:
             metrics |= initial
         checks.require_finite(self.engine, metrics, first_epoch_steps=min(steps, self.loader.steps_per_epoch))
-        self._whole_step = metrics, is_last
-        self._buffers.remember()
+        self._completed_step = metrics, is_last
+        self._snapshot.remember()
         # If both an evaluation and a save are due, save first, in case the run is killed during the evaluation.
         both_are_due = is_last or all(loop.is_due(step, every, steps) for every in (train.eval_every, train.save_every))
         if train.save_every and both_are_due and not self.loader.task.has_after_step:
@@ -139,14 +140,14 @@ class Training:
         except Stopped:
             raise
         except Exception as error:
-            if self._whole_step and self.train.save_every and is_on_all_ranks(error, self.group):
-                self._save_whole_step(*self._whole_step)
+            if self._completed_step and self.train.save_every and is_on_all_ranks(error, self.group):
+                self._save_completed_step(*self._completed_step)
             raise
 
-    def _save_whole_step(self, metrics: Metrics, is_last: bool) -> None:
+    def _save_completed_step(self, metrics: Metrics, is_last: bool) -> None:
         try:
             with failing_together(self.group):
-                self._buffers.restore()
+                self._snapshot.restore()
             self._save(metrics, is_last)
         except Exception as error:  # a failed save must not hide the error that ended the run
             terminal.warn(f"Step {metrics['step']:,} could not be saved: {first_line(error)}")
@@ -161,21 +162,15 @@ class Training:
             self._save(metrics, is_last)
         if received:
             saved = "It is saved: run the same command to go on." if self.train.save_every else "train.save_every is 0."
-            raise Stopped(f"Stopped after step {metrics['step']}. {saved}", received)
+            with failing_together(self.group):
+                raise Stopped(f"Stopped after step {metrics['step']}. {saved}", received)
 
-    @contextmanager
-    def catching_signals(self) -> Iterator[None]:
-        def note(number: int, _: FrameType | None) -> None:
-            # A second Ctrl-C stops at once. Under the launcher, the launcher handles that by killing the ranks.
-            if self._signal == number == signal.SIGINT and not reports.supervised():
-                raise KeyboardInterrupt
-            self._signal = number
-
-        with ExitStack() as undo:
-            if threading.current_thread() is threading.main_thread():
-                for number in (signal.SIGTERM, signal.SIGINT):
-                    undo.callback(signal.signal, number, signal.signal(number, note))
-            yield
+    def note_signal(self, number: int, _: FrameType | None) -> None:
+        """Handles SIGTERM and Ctrl-C, so that the run saves and stops at the end of the step."""
+        # A second Ctrl-C stops at once. Under the launcher, it is the launcher that counts them.
+        if self._signal == number == signal.SIGINT and not reports.supervised():
+            raise KeyboardInterrupt
+        self._signal = number
 
     # The best step, and stopping early
 
@@ -216,7 +211,7 @@ class Training:
 
     def _should_finish(self, metrics: Metrics) -> bool:
         if self.loader.task.has_after_step:  # after_step has just run, and its buffer updates belong to this step
-            self._buffers.remember()
+            self._snapshot.remember()
         metrics |= self.memory.metrics()
         if peak := self.memory.plan.peak_tokens_per_second:
             metrics["train/mfu"] = metrics["train/tokens_per_second"] / peak
@@ -235,27 +230,41 @@ class Training:
         return f"{terminal.counted(train.patience or 0, 'evaluations')} brought no {better} (train.patience)"
 
 
-class _BufferSnapshot:
-    """Keeps the buffers of the last completed step, since a failed step may change some, such as BatchNorm's.
+class _Snapshot:
+    """Remembers the tensors that a failed step may have changed before its update: buffers and frozen weights.
 
-    Small buffers are copied. A large one is not, so `restore` raises if it has been edited in place since.
+    Small buffers, such as BatchNorm's statistics, are copied. The rest would take too much memory, so only their
+    checksums are kept, and `restore` raises if one has changed.
     """
 
     def __init__(self, engine: Engine) -> None:
-        self._places = {}  # each buffer's module, and its name in that module
-        for name in engine.saved_buffers():
-            path, _, attribute = name.rpartition(".")
-            self._places[name] = engine.model.get_submodule(path), attribute
-        self._kept: dict[str, tuple[Tensor, int]] = {}
+        self._model, self._buffer_names = engine.model, list(engine.saved_buffers())
+        task, can_edit = engine.objective.task, engine.settings.zero_stage < 3
+        frozen = {name: p for name, p in engine.model.named_parameters() if not p.requires_grad}
+        self._frozen = {name: p for name, p in frozen.items() if can_edit and stays_in_fp32(p, task)}
+        self._copies: dict[str, Tensor] = {}
+        self._checksums: dict[str, Tensor] = {}
 
     def remember(self) -> None:
-        for name, place in self._places.items():
-            buffer = getattr(*place)
-            kept = buffer.clone() if buffer.nbytes <= SMALL_BUFFER_BYTES else buffer
-            self._kept[name] = kept, kept._version  # `_version` goes up at every in-place edit
+        tensors = self._tensors()
+        small = [name for name in self._buffer_names if tensors[name].nbytes <= SMALL_BUFFER_BYTES]
+        self._copies = {name: tensors.pop(name).clone() for name in small}
+        self._checksums = {name: _checksum(tensor) for name, tensor in tensors.items()}
 
     def restore(self) -> None:
-        for name, (kept, version) in self._kept.items():
-            if kept._version != version:
-                raise TrainerError(f"the buffer {name} has changed since, and is too large to keep a copy of.")
-            setattr(*self._places[name], kept)
+        tensors = self._tensors()
+        for name, checksum in self._checksums.items():
+            if _checksum(tensors[name]) != checksum:
+                raise TrainerError(f"{name} has changed since, and no copy of it is kept.")
+        for name, copy in self._copies.items():
+            path, _, attribute = name.rpartition(".")
+            setattr(self._model.get_submodule(path), attribute, copy)
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {name: self._model.get_buffer(name) for name in self._buffer_names} | self._frozen
+
+
+def _checksum(tensor: Tensor) -> Tensor:
+    """Sums the tensor's bits as integers. The result stays on the GPU, so that the step does not wait for it."""
+    integer = {1: torch.int8, 2: torch.int16}.get(tensor.itemsize, torch.int32)
+    return tensor.detach().flatten().view(integer).sum(dtype=integer)

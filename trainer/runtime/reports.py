@@ -34,7 +34,9 @@ def failed_settings() -> list[dict[str, Any]]:
 def exit_with(error: TrainerError) -> NoReturn:
     """Reports `error` and ends this rank at once, since a clean exit would wait on collectives that never finish."""
     settings = error.settings if isinstance(error, GpuOutOfMemory) else None
-    report = {"time": time.monotonic(), "message": str(error), "status": error.status, "settings": settings}
+    # Reports are ranked by "order": the rank that had the error comes before those that it was relayed to.
+    order = error.relayed, time.monotonic()
+    report = {"order": order, "message": str(error), "status": error.status, "settings": settings}
     if not _post("failure", report):
         terminal.fail(str(error))
     sys.stdout.flush()
@@ -53,7 +55,7 @@ def has_failure(folder: Path, rank: int) -> bool:
 def first_failure(folder: Path) -> TrainerError:
     """Returns the failure that was reported first, since the later ones are usually its consequences."""
     reports = [json.loads(path.read_text()) for path in folder.glob("*.failure")]
-    first = min(reports, key=lambda report: report["time"])
+    first = min(reports, key=lambda report: report["order"])
     if first["settings"]:
         return GpuOutOfMemory(first["message"], first["settings"])
     error = TrainerError(first["message"])
@@ -65,7 +67,9 @@ def unreported_end(folder: Path, rank: int, exit_code: int) -> TrainerError:
     """Builds the error for a rank that died without reporting one, from its exit code or signal."""
     if exit_code > 0:
         return TrainerError(f"rank {rank} exited with status {exit_code}.")
-    message, note = f"rank {rank} was killed by {signal.Signals(-exit_code).name}.", folder / f"{rank}.kill-message"
+    names = {number.value: number.name for number in signal.Signals}
+    message = f"rank {rank} was killed by {names.get(-exit_code, f'signal {-exit_code}')}."
+    note = folder / f"{rank}.kill-message"
     if exit_code == -signal.SIGKILL and note.exists():
         message += f" {json.loads(note.read_text())}"
     return TrainerError(message)

@@ -3,10 +3,13 @@
 import gc
 import logging
 import os
+import signal
 import sys
+import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 
@@ -23,14 +26,14 @@ from trainer.runtime.group import WatchedGroup
 @contextmanager
 def planning() -> Iterator[None]:
     """The context for `trainer.plan`: turns hub code off, and restores the caller's process state afterwards."""
-    with _as_guest(), libraries.without_hub_code():
+    with _process_restored(), libraries.without_hub_code():
         yield
 
 
 @contextmanager
 def joined(hardware: Hardware) -> Iterator[WatchedGroup]:
     """The context for `trainer.fit`: this process selects its GPU and joins the other ranks' process group."""
-    with _as_guest(), libraries.without_hub_code(), ExitStack() as undo:
+    with _process_restored(), libraries.without_hub_code(), ExitStack() as undo:
         card = prepare_environment(hardware)
         require_gpus(card, 1)
         group = WatchedGroup("cuda" if card.is_gpu else "cpu", hardware.timeout_s)
@@ -75,7 +78,17 @@ def prepare_environment(hardware: Hardware) -> Card:
 
 
 @contextmanager
-def _as_guest() -> Iterator[None]:
+def handling_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
+    """Has `handler` take SIGTERM and Ctrl-C for one block. Python allows that only in the main thread."""
+    with ExitStack() as undo:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGINT):
+                undo.callback(signal.signal, number, signal.signal(number, handler))
+        yield
+
+
+@contextmanager
+def _process_restored() -> Iterator[None]:
     """Restores the environment, loggers, threads and random state, as `fit` and `plan` run in the caller's process."""
     with environment({}), warnings.catch_warnings(), ExitStack() as undo:
         for logger in map(logging.getLogger, libraries.SILENCED_LOGGERS):

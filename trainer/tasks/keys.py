@@ -83,7 +83,7 @@ class Source(Section):
         if source.revision:
             raise BadInput(f"{key}: {source.path} is not a hub id, so it has no revision. Remove it.")
         if (source.name or source.split) and Path(source.path).is_file():
-            raise BadInput(f"{key}: {source.path} is a file, and only a data set has a name and a split. Remove them.")
+            raise BadInput(f"{key}: {source.path} is a file, and only a dataset has a name and a split. Remove them.")
         return source
 
 

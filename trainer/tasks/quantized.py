@@ -77,11 +77,11 @@ def pack_linear_layers(model: Any, quantization: Any) -> Any:
     return model
 
 
-def fill_randomly(model: Any, packs_experts: bool) -> None:
+def fill_randomly(model: Any, quantizes_experts: bool) -> None:
     """Randomly initializes a meta model with 4-bit layers. Each large weight is quantized as soon as it is drawn."""
     layers = quantized_layers(model)
     large = {(layer, "weight"): layer.quant_state.shape for layer in layers}
-    if packs_experts:
+    if quantizes_experts:
         large |= {(module, name): getattr(module, name).shape for module, name in fused_experts(model)}
     for module in set(model.modules()) - set(layers):
         module.to_empty(device="cpu", recurse=False)
@@ -161,7 +161,7 @@ class FusedWeight(nn.Module):
         _hold_scales(self, weight)
 
 
-def pack_experts(model: nn.Module) -> None:
+def quantize_experts(model: nn.Module) -> None:
     """Quantizes the fused expert weights to 4 bits. A layer's experts are dequantized only while that layer runs."""
     for experts, name in fused_experts(model):
         weight = getattr(experts, name)

@@ -74,9 +74,8 @@ def cached_table(generate: Callable[[], Iterator[dict[str, Any]]], inputs: Any, 
         raise error.__cause__ or error from None
 
 
-def hold_out(rows: np.ndarray, count: float | str | None, split: str) -> np.ndarray:
+def hold_out(rows: np.ndarray, count: float, split: str) -> np.ndarray:
     """Returns the train or eval part of `rows`, holding out `count` (a number or a fraction) with a fixed seed."""
-    count = count if isinstance(count, int | float) else 0
     count = max(1, round(count * len(rows))) if 0 < count < 1 else int(count)
     if count >= len(rows):
         raise BadInput(f"data.eval holds out {count} rows, but data.train has only {len(rows)}. Lower it.")
@@ -156,7 +155,7 @@ class Listing:
     is_reachable: bool = False  # whether the hub answered; False if this listing comes from the cache
 
 
-class DataSet:
+class HubDataset:
     """A dataset on the hub, or a local folder with the same layout. Only the splits that `source` names are fetched."""
 
     def __init__(self, key: str, source: Source) -> None:

@@ -68,7 +68,7 @@ def unique_keys(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     mapping = {}
     for key, value in pairs:
         if key in mapping:
-            raise RepeatedKey(f"{key} stands twice")
+            raise RepeatedKey(f"{key} appears twice")
         mapping[key] = value
     return mapping
 

@@ -38,7 +38,7 @@ class BaseModel:
         self.in_4_bits = bool(settings.quantize) or self.stored_format == "bitsandbytes"
         self.auto_class = _auto_class(self.config, settings)
         quantizes = self.in_4_bits and self.stored_format != "bitsandbytes"
-        self.packs_experts = quantizes and lora.leaves_experts_frozen(self.shapes(), settings)
+        self.quantizes_experts = quantizes and lora.leaves_experts_frozen(self.shapes(), settings)
 
     def load(self) -> Any:
         """Loads the base. Weights are quantized one at a time on the rank's GPU, so the 16-bit model need not fit."""
@@ -48,16 +48,16 @@ class BaseModel:
         if model_folder.on_meta() or self.settings.init == "random":
             model = quantized.pack_linear_layers(self.shapes(), quantization)
             if not model_folder.on_meta():
-                quantized.fill_randomly(model, self.packs_experts)
-        elif self.packs_experts:  # transformers quantizes only linear layers, and would put the experts on the GPU
+                quantized.fill_randomly(model, self.quantizes_experts)
+        elif self.quantizes_experts:  # transformers quantizes only linear layers, and would put the experts on the GPU
             with quantized.converting_experts(quantized.pack):
                 model = quantized.pack_linear_layers(self.as_stored(), quantization)
         elif self.stored_format == "bitsandbytes":
             model = self.as_stored(device_map={"": quantized.loading_device()})
         else:
             model = self.as_stored(device_map={"": quantized.loading_device()}, quantization_config=quantization)
-        if self.packs_experts:
-            quantized.pack_experts(model)
+        if self.quantizes_experts:
+            quantized.quantize_experts(model)
         return model
 
     def as_stored(self, **options: Any) -> Any:
@@ -94,7 +94,7 @@ class BaseModel:
         """Returns the host RAM for weights that loading converts, and so cannot leave memory-mapped."""
         shapes = self.shapes()
         experts = [getattr(module, name).numel() for module, name in quantized.fused_experts(shapes)]
-        if self.packs_experts:
+        if self.quantizes_experts:
             return CONVERTING_BYTES * max(experts)
         if self.stored_format == "fp8":
             return 2 * shapes.num_parameters()

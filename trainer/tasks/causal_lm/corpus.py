@@ -40,7 +40,7 @@ class Report:
     empty: int = 0  # rows with no target tokens
     is_complete: bool = False  # the source has been read to its end
     unused: dict[str, None] = field(default_factory=dict)  # the unused columns, as an ordered set
-    losses: dict[str, tuple[int, str]] = field(default_factory=dict)  # warning -> (row count, first row's location)
+    dropped: dict[str, tuple[int, str]] = field(default_factory=dict)  # warning -> (row count, first row's location)
     stops: list[int] = field(default_factory=list)  # the ids of the stop tokens that end the answers
     formats: dict[str, int] = field(default_factory=dict)  # the number of rows in each format
 
@@ -53,13 +53,13 @@ class Report:
         self.stops += sorted(row.stops.difference(self.stops))
         if row.format:
             self.formats[row.format] = self.formats.get(row.format, 0) + 1
-        for loss in sorted(row.losses):
-            count, first = self.losses.get(loss, (0, place))
-            self.losses[loss] = count + 1, first
+        for what in sorted(row.dropped):
+            count, first = self.dropped.get(what, (0, place))
+            self.dropped[what] = count + 1, first
 
     def kinds(self) -> tuple[int, ...]:
         """Returns a summary that changes whenever a new kind of warning comes up."""
-        return len(self.unused), len(self.losses), len(self.formats), self.cut > 0, self.empty > 0
+        return len(self.unused), len(self.dropped), len(self.formats), self.cut > 0, self.empty > 0
 
 
 class Reader:
@@ -121,8 +121,8 @@ class Reader:
         if report.unused:
             columns = ", ".join(f"{column or '(no name)':.40}" for column in report.unused)
             warnings.append(f"{name}: these columns are not used: {columns:.1000}.")
-        for loss, (count, first) in report.losses.items():
-            warnings.append(f"{name}: in {terminal.counted(count, 'rows')}{so_far}, {loss}. The first is {first}.")
+        for what, (count, first) in report.dropped.items():
+            warnings.append(f"{name}: in {terminal.counted(count, 'rows')}{so_far}, {what}. The first is {first}.")
         if encoder.as_chat and (plain := " and ".join(sorted(report.formats.keys() - {"chat"}))):
             warnings.append(f"{name}: data.as_chat is not used for its {plain} rows: they have no question and answer.")
 
@@ -132,7 +132,7 @@ class Reader:
             f"data.max_length={encoder.max_length}; {report.empty:,} with nothing to learn, left out."
         ]
         if report.cut and encoder.splits_text:
-            notes.append("data.long_text=split is for text rows alone.")
+            notes.append("data.long_text=split applies only to `text` rows.")
         elif report.cut and "text" in report.formats:
             notes.append("With data.long_text=split, a long text goes on in further rows instead of being cut.")
         if report.formats.keys() & {"instruction", "prompt"} and encoder.tokenizer.chat_template:

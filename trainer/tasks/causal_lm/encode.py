@@ -10,12 +10,12 @@ from os.path import commonprefix
 from typing import Any
 
 from trainer.tasks.causal_lm import rows
-from trainer.tasks.causal_lm.keys import ANSWERS, QUESTIONS, WHOLE_ROWS
+from trainer.tasks.causal_lm.keys import ANSWERS, PROMPTS, WHOLE_ROWS
 from trainer.tasks.causal_lm.rows import CHAT_COLUMNS, BadRow, Chat, Columns, Turn
 from trainer.tasks.causal_lm.template import RenderedChat, Template
 
 IGNORED = -100
-FORMAT_COLUMNS = {*WHOLE_ROWS, *QUESTIONS, *ANSWERS}
+FORMAT_COLUMNS = {*WHOLE_ROWS, *PROMPTS, *ANSWERS}
 PREFERENCES = ("rejected", "rejected_response", "rejected_messages", "non_preferred_output")
 MARKER_CHARACTERS = 32  # the most characters, such as an end marker, that may follow the answer in a `text`
 SPARE_TOKENS = 128  # extra tokens past max_length, since cutting a text may change its last few tokens
@@ -31,7 +31,7 @@ class Encoded:
     labels: list[int]
     format: str = ""  # chat, instruction, prompt, text or input_ids
     stops: set[int] = field(default_factory=set)  # the ids of the stop tokens that end its answers
-    losses: set[str] = field(default_factory=set)  # warnings about content that was dropped from the row
+    dropped: set[str] = field(default_factory=set)  # warnings about content that was dropped from the row
     unused: list[str] = field(default_factory=list)  # the row's columns that were not read
 
 
@@ -67,7 +67,7 @@ class Encoder:
                 raise BadRow(f"{missing[0]}. Set {key}.columns to some of {', '.join(row):.200}") from None
             raise
         encoded.unused += unused
-        encoded.losses.update(missing)
+        encoded.dropped.update(missing)
         return encoded
 
     def fit(self, row: Encoded) -> Iterator[tuple[list[int], list[int]]]:
@@ -163,7 +163,7 @@ class Encoder:
     def _chat(self, chat: Chat) -> Encoded:
         rendered = RenderedChat(self._template, chat)
         ids, labels = self._labelled(rendered.text, rendered.spans)  # the template writes its own BOS
-        return Encoded(ids, labels, "chat", rendered.stops, rendered.losses)
+        return Encoded(ids, labels, "chat", rendered.stops, rendered.dropped)
 
     def _labelled(self, text: str, spans: list[tuple[int, int]]) -> tuple[list[int], list[int]]:
         """Returns the ids of `text` and their labels. Only tokens that overlap a character span are labelled."""
@@ -266,8 +266,8 @@ def _rivals(mapped: set[str]) -> set[str]:
         rivals |= {*WHOLE_ROWS}
     if mapped & {*WHOLE_ROWS, *ANSWERS}:
         rivals |= {*ANSWERS, *PREFERENCES, "chosen"}
-    if mapped & {*QUESTIONS}:
-        rivals |= {*QUESTIONS}
+    if mapped & {*PROMPTS}:
+        rivals |= {*PROMPTS}
     return rivals
 
 

@@ -123,7 +123,7 @@ def merge(adapter: Path, folder: Path, options: Options) -> None:
             return spill([("weight", tensor)], scratch)["weight"]
 
         def as_trained(experts: Tensor) -> nn.Parameter:
-            return nn.Parameter(on_disk(quantized.values(experts).to(dtype) if base.packs_experts else experts))
+            return nn.Parameter(on_disk(quantized.values(experts).to(dtype) if base.quantizes_experts else experts))
 
         with quantized.converting_experts(as_trained):
             model = base.as_stored()
@@ -211,7 +211,9 @@ def predict(folder: Path, inputs: list[str], options: Options) -> Iterator[str]:
 
     for text, prompt in zip(inputs, prompts, strict=True):
         room = min(options.max_tokens, positions - len(prompt)) if positions > 1 else options.max_tokens
-        if room < 1 or not prompt:
+        if not prompt:
+            raise BadInput(f"The prompt {text!r} has no tokens, and this model has no start token to begin with.")
+        if room < 1:
             raise BadInput(f"The prompt {text!r:.80} has {len(prompt)} tokens. The model takes 1 to {positions - 1}.")
         ids = torch.tensor([prompt], device=options.device)
         greedy.max_new_tokens = room

@@ -24,7 +24,7 @@ from trainer.tasks.causal_lm.encode import FORMAT_COLUMNS
 from trainer.tasks.causal_lm.keys import LanguageData
 from trainer.tasks.causal_lm.rows import AS_TYPED, as_messages
 from trainer.tasks.keys import COMPRESSIONS, TEXT_SUFFIXES, Source, find_source, text_suffix
-from trainer.tasks.sources import BLOCK_BYTES, DataSet, HubFile, Part, files_in, warn_of_strays, without_eval
+from trainer.tasks.sources import BLOCK_BYTES, HubDataset, HubFile, Part, files_in, warn_of_strays, without_eval
 from trainer.utils.files import RepeatedKey, digest_of, reading, unique_keys
 
 MAX_ROW_CHARACTERS = 16 * 2**20
@@ -42,7 +42,7 @@ class RawRows:
     def __init__(self, split: str, source: Source, data: LanguageData) -> None:
         self.key, self.source, self.streaming = f"data.{split}", source, data.streaming
         self.name = f"{self.key}, {source}" if len(data.sources(split)) > 1 else self.key
-        self.data_set = DataSet(self.key, source)
+        self.dataset = HubDataset(self.key, source)
         self.unused_keys: set[str] = set()  # in a JSON object that wraps the list of rows, its other keys
         files = [] if source.name or source.split else _list_files(self.key, source.path)
         self.files = without_eval(files, data) if split == "train" else files
@@ -54,22 +54,22 @@ class RawRows:
         if self.files:
             yield from self._read_files(self.files)
             return
-        with self.data_set.explained():
-            for part in self.data_set.parts:
+        with self.dataset.explained():
+            for part in self.dataset.parts:
                 yield from self._read_part(part)
 
     def version(self) -> Any:
         """Returns a cache key that changes when the source's rows or their locations do."""
         if self.files:
             return self.files, self.file_digests()
-        with self.data_set.explained():
-            return [(part.spec, self.data_set.version(part.split)) for part in self.data_set.parts]
+        with self.dataset.explained():
+            return [(part.spec, self.dataset.version(part.split)) for part in self.dataset.parts]
 
     def file_digests(self) -> list[str]:
         """Digests of the source's files that are on this machine."""
         files: list[File] = self.files
-        if not files and self.data_set.is_local:
-            files = [file for part in self.data_set.parts for file in self.data_set.files(part.split)]
+        if not files and self.dataset.is_local:
+            files = [file for part in self.dataset.parts for file in self.dataset.files(part.split)]
         digests = []
         for file in files:
             with reading(file):
@@ -77,15 +77,15 @@ class RawRows:
         return digests
 
     def _read_part(self, part: Part) -> Placed:
-        data_set = self.data_set
+        dataset = self.dataset
         if self.streaming and part.needs_length:
             raise BadInput(
                 f"{self.key}: a stream has no length, so {part.spec} cannot be read. Name rows, as in train[:1000]."
             )
-        if data_set.is_parquet_slice(part):
-            for url, rows in data_set.pieces(part):
+        if dataset.is_parquet_slice(part):
+            for url, rows in dataset.pieces(part):
                 # If most of a file is needed, a download is faster, and leaves a copy for other slices.
-                file = HubFile(url, downloads=not self.streaming and 2 * len(rows) > data_set.row_count(url))
+                file = HubFile(url, downloads=not self.streaming and 2 * len(rows) > dataset.row_count(url))
                 yield from islice(_parquet(file, rows.start), len(rows))
         else:
             start, stop = part.bounds(lambda: sum(1 for _ in self._read_split(part)))
@@ -93,9 +93,9 @@ class RawRows:
 
     def _read_split(self, part: Part) -> Placed:
         downloads = not (self.streaming or part.ends_early)
-        if files := self.data_set.files(part.split, downloads):
+        if files := self.dataset.files(part.split, downloads):
             return self._read_files(files)
-        table = self.data_set.table(part.split) if downloads else self.data_set.stream(part.split)
+        table = self.dataset.table(part.split) if downloads else self.dataset.stream(part.split)
         return _arrow_rows(table, f"{self.source.path} {part.split}")
 
     def _read_files(self, files: list[File]) -> Placed:

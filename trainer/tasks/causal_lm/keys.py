@@ -10,11 +10,11 @@ from trainer.tasks.keys import Data, ModelName, Pretrained, Source
 ALL_LINEAR = "all-linear"
 
 WHOLE_ROWS = ("text", "input_ids", "messages", "conversations", "conversation")
-QUESTIONS = ("prompt", "instruction")
+PROMPTS = ("prompt", "instruction")
 ANSWERS = ("completion", "response", "output")
 EXTRAS = ("chosen", "rejected", "context", "input", "system", "history", "tools", "chat_template_kwargs")
 MASKS = ("labels", "attention_mask", "completion_mask", "assistant_masks")
-Column = Annotated[Word[str], one_of((*QUESTIONS, *ANSWERS, *WHOLE_ROWS, *EXTRAS, *MASKS))]
+Column = Annotated[Word[str], one_of((*PROMPTS, *ANSWERS, *WHOLE_ROWS, *EXTRAS, *MASKS))]
 
 
 def _listed(names: Any) -> Any:

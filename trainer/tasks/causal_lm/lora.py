@@ -31,15 +31,17 @@ MAMBAS = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}  # peft 
 # Building peft's config. peft is imported inside the functions that use it, since the import is slow.
 
 
-def make_config(shapes: Any, settings: LanguageModel, towers: Sequence[str] = (), packs_experts: bool = False) -> Any:
+def make_config(
+    shapes: Any, settings: LanguageModel, towers: Sequence[str] = (), quantizes_experts: bool = False
+) -> Any:
     """Returns the LoraConfig, or None without LoRA. `towers` (non-text modules) and 4-bit experts get no adapter."""
     if not settings.lora_rank:
         if settings.lora_train or settings.lora_targets != ALL_LINEAR:
             key = "lora_train" if settings.lora_train else "lora_targets"
-            raise BadInput(f"model.{key} is for LoRA. Set model.lora_rank, such as to 16.")
+            raise BadInput(f"model.{key} is for LoRA. Set model.lora_rank, such for example to 16.")
         return None
     config = saved_config(settings) if settings.adapter else _new_config(shapes, settings, towers)
-    if packs_experts and config.target_modules == ALL_LINEAR:  # in some models, peft's all-linear includes the experts
+    if quantizes_experts and config.target_modules == ALL_LINEAR:  # peft's all-linear may include the experts
         left_out = [*towers, *modules_ending(shapes, config.modules_to_save), _embedding_paths(shapes)[1]]
         linear = [path for path, module in shapes.named_modules() if isinstance(module, nn.Linear)]
         # Name each layer by its path inside a block, such as self_attn.q_proj.
@@ -153,7 +155,7 @@ def leaves_experts_frozen(shapes: Any, settings: LanguageModel) -> bool:
     if settings.adapter and (record := base_record(settings.adapter)).get("quantize"):
         return record.get("experts") == "nf4"  # as it was trained
     with torch.device("meta"):
-        adapted = attach(shapes, make_config(shapes, settings, packs_experts=True), settings)
+        adapted = attach(shapes, make_config(shapes, settings, quantizes_experts=True), settings)
     trains_whole = any(getattr(module, name).requires_grad for module, name in quantized.fused_experts(adapted))
     return not (adapted.targeted_parameter_names or trains_whole)
 
@@ -177,7 +179,7 @@ def expert_warnings(adapted: Any, settings: LanguageModel, experts: list[str]) -
     """Returns the warnings about LoRA on a mixture of experts. `experts` are the `expert_names` of its base."""
     notes = []
     if quantized_layers(adapted) and quantized.fused_experts(adapted):
-        notes.append("The experts stay in 16 bits. They go into 4 only from a 16-bit checkpoint, and with no adapter.")
+        notes.append("The experts stay in 16 bits. They are quantized only from 16 bits, and if LoRA leaves them out.")
     if settings.lora_targets == ALL_LINEAR and not (settings.adapter or adapted.targeted_parameter_names):
         notes.append(
             f"The experts get no adapter. To train them, list {' and '.join(experts)} in model.lora_targets, beside "
@@ -238,7 +240,7 @@ def resolve(settings: LanguageModel) -> LanguageModel:
         return settings
     saved, record = files.read_json(folder / CONFIG), base_record(folder)
     if saved.get("peft_type") != "LORA":
-        raise BadInput(f"{folder} is an adapter of type {saved.get('peft_type')}. Only LoRA can be trained on.")
+        raise BadInput(f"{folder} is an adapter of type {saved.get('peft_type')}. Only LoRA adapters are supported.")
     for key, value in (("lora_rank", saved["r"]), ("lora_alpha", saved.get("lora_alpha"))):
         if getattr(settings, key) and getattr(settings, key) != value:
             raise BadInput(f"model.{key} is {getattr(settings, key)}, but {folder} has {value}. Leave it out.")

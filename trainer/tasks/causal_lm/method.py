@@ -167,7 +167,7 @@ def _prove(model: Any, plain: Method, may_pack: bool) -> Method:
     if layout is None:
         notes.append("Padding changes this model's outputs, so the result depends on plan.micro_batch.")
     elif not torch.allclose(loss, own_loss, rtol=2e-5):
-        notes.append("This model's own loss is not just the next token's cross entropy. What it adds is not trained.")
+        notes.append("This model's own loss is not just the next token's cross entropy. The rest is left out.")
     with suppress(Exception):  # the model may fail on the losses that the chunked head returns in place of logits
         chunked = replace(method, logit_transform=head.find_transform(model, method.inputs(batch)))
         if torch.allclose(loss_of(chunked), loss, rtol=2e-5):

@@ -40,8 +40,8 @@ class PairEncoder(Encoder):
         common = {name: row.take(name) for name in COMMON if name in row}
         chosen, rejected = (Encoder.encode(self, common | each) for each in self._exchanges(row))
         longer = max(chosen, rejected, key=lambda each: len(each.ids))
-        losses, unused = chosen.losses | rejected.losses, row.unread() + chosen.unused
-        return Pair(longer.ids, longer.labels, chosen.format, chosen.stops, losses, unused, (chosen.ids, rejected.ids))
+        dropped, unused = chosen.dropped | rejected.dropped, row.unread() + chosen.unused
+        return Pair(longer.ids, longer.labels, chosen.format, chosen.stops, dropped, unused, (chosen.ids, rejected.ids))
 
     def fit(self, row: Any) -> Iterator[tuple[list[int], list[int]]]:
         """Yields the pair as one row, each text cut to max_length. If the two are then equal, it has no targets."""

@@ -144,7 +144,7 @@ class CausalLM(Task):
         self._markers = self._notes.get("markers", [])  # a new run has none until `adapt_to_data`
         if self._notes.get("text_class"):
             self.base.auto_class = AutoModelForCausalLM
-            self.base.packs_experts = False
+            self.base.quantizes_experts = False
             self._read_base()
 
     def adapt_to_data(self, rows: Rows) -> bool:
@@ -162,7 +162,7 @@ class CausalLM(Task):
     def export_model(self, model: Any, state: dict[str, Tensor], folder: Path) -> None:
         settings, tokenizer = self.settings, self.text.tokenizer
         if settings.lora_rank:
-            base = {"weights": self._base_digest(), "experts": "nf4" if self.base.packs_experts else None}
+            base = {"weights": self._base_digest(), "experts": "nf4" if self.base.quantizes_experts else None}
             lora.save(model, state, folder, settings, base)
         else:
             model_folder.save(model, state, folder, settings)
@@ -176,7 +176,7 @@ class CausalLM(Task):
         shapes = self.base.shapes()
         self.method = fastest_method(shapes, self.max_length)
         self.pads_rows = not self.method.packs
-        self.lora = lora.make_config(shapes, self.settings, self.base.towers(shapes), self.base.packs_experts)
+        self.lora = lora.make_config(shapes, self.settings, self.base.towers(shapes), self.base.quantizes_experts)
         return shapes
 
     def _method_of(self, model: Any) -> Method:

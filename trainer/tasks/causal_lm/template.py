@@ -192,7 +192,7 @@ class RenderedChat:
         self.text = template.render(chat)
         self.spans: list[tuple[int, int]] = []  # the (start, end) character ranges to train on
         self.stops: set[int] = set()  # the tokens at which generation should stop
-        self.losses: set[str] = set()  # warnings about content that the template dropped
+        self.dropped: set[str] = set()  # warnings about content that the template dropped
 
         marked = [_marked(turn, number) for number, turn in enumerate(chat.turns)]
         pieces = _MARK.split(template.render(replace(chat, turns=marked)))
@@ -216,7 +216,7 @@ class RenderedChat:
             if marked[number].content != turn.content and not self._is_shown(number):
                 if turn.role in ("user", "tool"):
                     raise BadRow(f"the chat template leaves out turn {number + 1}, of the role {turn.role}")
-                self.losses.add(f"the chat template left out the {turn.role} turn")
+                self.dropped.add(f"the chat template left out the {turn.role} turn")
 
     def _check_unused(self) -> None:
         def is_same(**changes: Any) -> bool:
@@ -225,14 +225,14 @@ class RenderedChat:
             return False
 
         if self.chat.tools and is_same(tools=None):
-            self.losses.add("the chat template left out the tools")
+            self.dropped.add("the chat template left out the tools")
         for key in self.chat.options:
             if key not in self.template.source:
-                self.losses.add(f"the chat template does not use the variable {key:.40}")
+                self.dropped.add(f"the chat template does not use the variable {key:.40}")
         for key in {key for turn in self.turns for key in turn.extras if turn.role != "tool" or key not in _LINKS}:
             without = (replace(turn, extras={k: v for k, v in turn.extras.items() if k != key}) for turn in self.turns)
             if key not in self.template.source or is_same(turns=list(without)):
-                self.losses.add(f"the chat template does not use a turn's {key:.40}")
+                self.dropped.add(f"the chat template does not use a turn's {key:.40}")
 
     def _is_shown(self, number: int) -> bool:
         return f"{number}start" in self._marks and f"{number}end" in self._marks
@@ -308,7 +308,7 @@ class RenderedChat:
             self.stops.add(self.template.tokens[stop])
         pieces = [turn.reasoning, *THINK_TAG.split(turn.content or "")]
         if not all(piece.strip() in self.text[start:end] for piece in pieces):
-            self.losses.add("the chat template cut a part of an answer, such as its reasoning")
+            self.dropped.add("the chat template cut a part of an answer, such as its reasoning")
 
 
 def _marked(turn: Turn, number: int) -> Turn:

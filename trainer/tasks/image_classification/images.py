@@ -22,7 +22,7 @@ from trainer.core.errors import BadInput
 from trainer.tasks.image_classification.keys import SYNTHETIC, ImageData
 from trainer.tasks.image_classification.pixels import Pixels, decode, decoding_bytes
 from trainer.tasks.keys import Source, find_source, matches
-from trainer.tasks.sources import DataSet, cached_table, files_below, stamps, warn_of_strays, without_eval
+from trainer.tasks.sources import HubDataset, cached_table, files_below, stamps, warn_of_strays, without_eval
 
 PHOTO_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif", ".tif", ".tiff", ".ppm", ".pgm"}
 LABEL_COLUMNS = ("label", "labels", "class", "category")
@@ -105,13 +105,13 @@ def _read_source(key: str, source: Source, data: ImageData) -> tuple[Any, Any, l
         warn_of_strays(key, strays, "an image of a class")
         names, paths = map(list, zip(*images, strict=True))
         return datasets.Dataset.from_dict({"image": list(map(str, paths))}), stamps(paths), sorted(set(names)), names
-    data_set = DataSet(key, source)
-    table = data_set.rows()
+    dataset = HubDataset(key, source)
+    table = dataset.rows()
     columns = [name for name, feature in table.features.items() if isinstance(feature, datasets.Image)]
-    image = _choose_column(data_set, table, "image", columns, columns)
+    image = _choose_column(dataset, table, "image", columns, columns)
     files = table.select_columns([image]).rename_columns({image: "image"})
-    version = source.columns, [(part.spec, data_set.version(part.split)) for part in data_set.parts]
-    return files, version, *_read_labels(data_set, table, files)
+    version = source.columns, [(part.spec, dataset.version(part.split)) for part in dataset.parts]
+    return files, version, *_read_labels(dataset, table, files)
 
 
 def _file_at(table: Any, row: int) -> tuple[str, Path | io.BytesIO]:
@@ -197,9 +197,9 @@ def _are_splits(subfolders: dict[str, set[str]]) -> bool:
 # Datasets
 
 
-def _choose_column(data_set: DataSet, table: Any, ours: str, usual: list[str], possible: list[str]) -> str:
+def _choose_column(dataset: HubDataset, table: Any, ours: str, usual: list[str], possible: list[str]) -> str:
     """Returns the column to use as `ours` ("image" or "label"): the one in `source.columns`, or else `usual[0]`."""
-    key, source = data_set.key, data_set.source
+    key, source = dataset.key, dataset.source
     name = source.columns.get(ours, usual[0] if usual else "")
     if name not in possible:
         raise BadInput(
@@ -211,22 +211,22 @@ def _choose_column(data_set: DataSet, table: Any, ours: str, usual: list[str], p
     return name
 
 
-def _read_labels(data_set: DataSet, table: Any, files: Any) -> tuple[list[str], list[str]]:
+def _read_labels(dataset: HubDataset, table: Any, files: Any) -> tuple[list[str], list[str]]:
     """Returns the class names, and each image's class name."""
     import datasets
 
-    where = f"{data_set.key}: {data_set.source}"
+    where = f"{dataset.key}: {dataset.source}"
     typed = [name for name, feature in table.features.items() if isinstance(feature, datasets.ClassLabel)]
     plain = [name for name, feature in table.features.items() if isinstance(feature, datasets.Value)]
     usual = typed or [name for name in plain if name.lower() in LABEL_COLUMNS]
-    column = _choose_column(data_set, table, "label", usual, typed + plain)
+    column = _choose_column(dataset, table, "label", usual, typed + plain)
     values = table.with_format("arrow")[column][:].to_pylist()
     if any(isinstance(value, float) and not value.is_integer() for value in values):
-        raise BadInput(f"{where} has fractions in {column}, so that holds no classes. Name another column.")
+        raise BadInput(f"{where} has fractions in {column}, which cannot be classes. Name another column.")
     if column in typed:
         classes = table.features[column].names
         values = list(map(dict(enumerate(classes)).get, values))  # an unlabelled row has -1
-    elif in_metadata := _labels_in_metadata(data_set, column):
+    elif in_metadata := _labels_in_metadata(dataset, column):
         paths = [file["path"] for file in files.with_format("arrow")["image"][:].to_pylist()]
         values = [in_metadata.get(path, value) for path, value in zip(paths, values, strict=True)]
     if not values or None in values or "" in values:
@@ -237,11 +237,11 @@ def _read_labels(data_set: DataSet, table: Any, files: Any) -> tuple[list[str], 
     return classes, names
 
 
-def _labels_in_metadata(data_set: DataSet, column: str) -> dict[str, Any]:
+def _labels_in_metadata(dataset: HubDataset, column: str) -> dict[str, Any]:
     """Reads each image's label as written in the metadata file. `datasets` would parse 007 as 7, and None as null."""
-    names = {name for part in data_set.parts for name in data_set.listing.files[part.split]}
+    names = {name for part in dataset.parts for name in dataset.listing.files[part.split]}
     labels: dict[str, Any] = {}
-    for path in (data_set.download(name) for name in names if Path(name).name in ("metadata.csv", "metadata.jsonl")):
+    for path in (dataset.download(name) for name in names if Path(name).name in ("metadata.csv", "metadata.jsonl")):
         with path.open(encoding="utf-8-sig", newline="") as file:
             rows = csv.DictReader(file) if path.suffix == ".csv" else map(json.loads, filter(str.strip, file))
             labels |= {os.path.normpath(path.parent / row.get("file_name", "")): row.get(column) for row in rows}

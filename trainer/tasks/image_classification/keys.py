@@ -81,7 +81,8 @@ class ImageData(Data):
 
     augment: bool = True  # crop each training image at random
     flip: bool = False  # mirror half of the training images at random; wrong for text and digits
-    classes: Positive | None = None  # the class count for `synthetic` (default 10), or to plan a hub dataset (1,000)
+    # The class count for `synthetic` (default 10), or to plan a hub dataset (1,000).
+    classes: Annotated[Positive, Field(ge=2)] | None = None
     synthetic_rows: Positive = 1024
 
     @model_validator(mode="after")

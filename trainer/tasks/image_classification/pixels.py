@@ -141,7 +141,7 @@ def for_transformers(side: Side, base: dict[str, Any], name: str, trust_remote_c
         return Pixels(side, base)
 
 
-def to_bytes(images: list[Image.Image]) -> Tensor:
+def to_uint8(images: list[Image.Image]) -> Tensor:
     """Stacks images into a uint8 tensor of [images, 3, height, width]."""
     return torch.from_numpy(np.stack([np.asarray(image) for image in images])).permute(0, 3, 1, 2)
 

@@ -93,7 +93,7 @@ class ImageClassification(Task):
         return image, label
 
     def collate(self, rows: list[tuple[Image.Image, int]]) -> tuple[Tensor, Tensor]:
-        images = pixels.to_bytes([image for image, _ in rows])
+        images = pixels.to_uint8([image for image, _ in rows])
         if self._overrides("collate", "loss"):
             images = self.pixels.scale(images, channels_last=bool(self._shape))
         return images, torch.tensor([label for _, label in rows])
@@ -311,6 +311,6 @@ def predict(folder: Path, inputs: list[str], options: Options) -> Iterator[str]:
     for name in inputs:
         with files.reading(Path(name)), Path(name).open("rb") as file:
             image = preprocessing.fit(pixels.decode(name, file, at_least=None))
-        output = model(preprocessing.scale(pixels.to_bytes([image]).to(options.device)))
+        output = model(preprocessing.scale(pixels.to_uint8([image]).to(options.device)))
         probability, label = getattr(output, "logits", output)[0].softmax(0).max(0)
         yield f"{name}: {classes[int(label)]} ({float(probability):.1%})"
