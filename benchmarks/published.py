@@ -37,6 +37,8 @@ NVLINK_GBS = {"a100_80gb": 240, "h100": 360}  # 80% of NVIDIA's figure, each way
 
 
 class Published(trainer.Task):
+    saves_frozen = False  # so that the base of a LoRA run is held in 16 bits, as it was in those runs
+
     def __init__(self, run):
         self.run, self.kind = run, run.get("task", "lm")
 

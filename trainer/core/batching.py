@@ -37,7 +37,7 @@ class Step:
     row_count: int
     size: int  # in the task's unit, such as tokens
     target_count: float  # what the summed loss is divided by: the number of rows, or of target tokens
-    failure: HeldError  # holds this rank's error in fetching a row, until all ranks can stop together
+    failure: HeldError  # if a row fails to load, the error waits here until all ranks can stop together
     data_seconds: float  # the time spent waiting for this step's rows so far
     micro_batches: Iterator[MicroBatch] = field(init=False)  # must be exhausted before the next step is taken
 

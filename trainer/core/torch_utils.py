@@ -32,8 +32,8 @@ def whole_shape(parameter: torch.Tensor) -> torch.Size:
 def wrap_forward(module: Any, wrapper: Callable[..., Any]) -> None:
     """Replaces `module.forward` with a call of `wrapper(module, old_forward, *args, **kwargs)`.
 
-    The new forward is a method. With a closure over `module`, a deep copy of the model would run the original's
-    weights. With a `partial`, torch.compile would compile each of the model's blocks anew.
+    It is a bound method because the alternatives fail. A closure would leave a deep copy of the model using the
+    original's weights, and a `partial` would make torch.compile compile every block again.
     """
     former = module.forward
     is_method = getattr(former, "__self__", None) is module

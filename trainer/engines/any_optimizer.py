@@ -231,7 +231,7 @@ class AnyOptimizer(Optimizer):
         """Does nothing, since this optimizer pages no state to host RAM."""
 
     def saved_state(self) -> Iterator[tuple[str, Any]]:
-        """Yields each instance's name and unsharded `state_dict`. All ranks must iterate over it together."""
+        """Yields (name, whole `state_dict`) for each wrapped optimizer. All ranks iterate together, to gather it."""
         for name in self._options if self._sharded else self._instances:
             own = self._instances[name][0].state_dict() if name in self._instances else None
             if own and name == ALL:

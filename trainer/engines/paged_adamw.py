@@ -174,7 +174,7 @@ class PagedAdamW(torch.optim.Optimizer):
         )
 
     def _master(self, weight: Tensor, state: dict[str, Tensor]) -> Tensor:
-        """Returns the fp32 master for a piece of a weight, rebuilding it from the remainder if the weight is bf16."""
+        """Returns the fp32 master of a slice of a weight. A bf16 weight is its high bits, and "remainder" the rest."""
         if "remainder" in state:
             # master = (weight's bits << 16) + remainder. `shift` is an int32 tensor, so that the result has 32 bits.
             shift = torch.full([1], 2**16, dtype=torch.int32, device=weight.device)

@@ -185,7 +185,8 @@ class AsOnGpu(TorchFunctionMode):
         elif func is F.multi_head_attention_forward and not kwargs["need_weights"]:
             args = (*args[:10], 0.0, *args[11:])
         elif func in (F.rms_norm, torch.rms_norm) and not torch.is_autocast_enabled("cpu"):
-            return F.layer_norm(args[0], args[1], kwargs.get("weight", *args[2:3]))  # one kernel, as it is on a GPU
+            # rms_norm is one kernel on a GPU but several on the CPU. Only costs matter here, so layer_norm stands in.
+            return F.layer_norm(args[0], args[1], kwargs.get("weight", *args[2:3]))
         elif func in self.IN_FP32 and torch.is_autocast_enabled("cpu"):
             args, kwargs = map_tensors((args, kwargs), Tensor.float)
         return func(*args, **kwargs)

@@ -65,7 +65,7 @@ def find_transform(model: Any, inputs: dict[str, Any]) -> LogitTransform | None:
 def cross_entropy(
     model: Any, inputs: dict[str, Any], indices: Tensor, targets: Tensor, transform: LogitTransform | None, summed: bool
 ) -> tuple[Tensor, Any]:
-    """Returns the loss and the model's output. `targets` are the next tokens at `indices` of the flattened input."""
+    """Returns (loss, model output). `targets[i]` is the token that follows position `indices[i]` of the flat input."""
     install(model)  # resizing the vocabulary, or peft, may have made a new head
     head = model.get_output_embeddings()
     # If the head is in modules_to_save, peft forwards each call to either its trained copy or the original.

@@ -198,7 +198,7 @@ def prompt_ids(folder: Path, tokenizer: Any, text: str) -> list[int]:
 
 
 def _longest_row(source: str) -> int:
-    """Returns an upper bound on a row's characters: the largest file's size if local and uncompressed, or the limit."""
+    """Bounds a row's length: by the largest file's size for local text files, and otherwise by MAX_ROW_CHARACTERS."""
     files = files_in(matches(source))
     if not files or any(file.suffix.lower() in (".parquet", *COMPRESSIONS) or not file.exists() for file in files):
         return MAX_ROW_CHARACTERS

@@ -121,7 +121,7 @@ def _file_at(table: Any, row: int) -> tuple[str, Path | io.BytesIO]:
 
 
 def _checked_digests(table: Any, version: Any, threads: int) -> np.ndarray:
-    """Hashes and decodes every image, so that a broken one is reported before training. Cached for each `version`."""
+    """Hashes each image, and decodes it to find a broken one early. Cached until the dataset's `version` changes."""
 
     def check(row: int) -> dict[str, int]:
         name, file = _file_at(table, row)
