@@ -107,6 +107,15 @@ def test_an_evaluation_changes_no_gradient(precision, tolerance, base, tmp_path)
         assert (gradients(objective.model)[name] - expected).norm() < tolerance * expected.norm(), name
 
 
+def test_a_pass_outside_the_loop_changes_no_weight(base, monkeypatch):
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
+    task = task_of(base, lora_rank=4, quantize="nf4")
+    model = task.build_model().eval()
+    before = {name: tensor.clone() for name, tensor in model.named_parameters()}
+    task.loss(model, batch_of(task, ROWS[:2])).backward()
+    torch.testing.assert_close(dict(model.named_parameters()), before, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(
     "changes",
     [{}, {"bnb_4bit_quant_storage": "bfloat16"}, {"bnb_4bit_quant_type": "fp4", "bnb_4bit_use_double_quant": False}],

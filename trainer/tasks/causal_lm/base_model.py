@@ -14,6 +14,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 from transformers.quantizers import HfQuantizer
 
 from trainer.core.errors import BadInput
+from trainer.core.precision import quantized_layers
 from trainer.core.torch_utils import require_bitsandbytes
 from trainer.tasks import model_folder, quantized
 from trainer.tasks.causal_lm import lora
@@ -58,6 +59,9 @@ class BaseModel:
             model = self.as_stored(device_map={"": quantized.loading_device()}, quantization_config=quantization)
         if self.quantizes_experts:
             quantized.quantize_experts(model)
+        # On a CPU with bf16 arithmetic, bitsandbytes would repack the weights for a kernel with no backward pass.
+        for layer in quantized_layers(model):
+            layer.support_avx512bf16_for_cpu = False
         return model
 
     def as_stored(self, **options: Any) -> Any:
