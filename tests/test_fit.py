@@ -52,7 +52,7 @@ def test_the_result_and_the_run_folder(tmp_path):
 
 @pytest.mark.parametrize(
     ("reduction", "message"),
-    [("mean", "a mean, where a sum is due"), ("none", r"shape \(\d+,\), which is not a scalar")],
+    [("mean", "is a mean, but must be a sum"), ("none", r"shape \(\d+,\), which is not a scalar")],
 )
 def test_a_loss_that_is_not_a_sum_is_refused(tmp_path, reduction, message):
     class Wrong(Normed):

@@ -269,7 +269,7 @@ def test_a_bad_optimizer_is_named_before_the_model_is_built(tmp_path, train, mes
     [
         (lambda m: [{"params": m.parameters(), "rate": 2}], "sets rate"),
         (lambda m: [{"params": m.parameters()}, {"params": m[0].bias}], "in two groups"),
-        (lambda m: [{"params": m.named_parameters()}], "no model parameter"),
+        (lambda m: [{"params": m.named_parameters()}], "not a parameter of the model"),
         (lambda m: m.parameters(), "list of dicts"),
     ],
 )

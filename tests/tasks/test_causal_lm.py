@@ -71,7 +71,7 @@ def test_a_router_is_balanced_under_lora_and_checkpointing(kind, tmp_path):
         ("mixtral", {}, None),
         ("mixtral", {"output_router_logits": False}, "output_router_logits is false"),
         ("llama4_text", {"output_router_logits": True, **LLAMA4}, "transformers computes none"),
-        ("bamba", {"z_loss_coefficient": 0.1, "mamba_n_heads": 4, "mamba_chunk_size": 8}, "What it adds is not"),
+        ("bamba", {"z_loss_coefficient": 0.1, "mamba_n_heads": 4, "mamba_chunk_size": 8}, "The rest is left out"),
     ],
 )
 def test_a_part_of_the_loss_that_is_not_trained_is_named(kind, changes, warning, tmp_path):

@@ -295,8 +295,8 @@ def test_a_subclass_may_edit_the_model_and_pick_the_rows_of_a_data_set(tmp_path)
         def dataset(self, split):
             return list(super().dataset(split))[:3]
 
-    features = datasets.Features(img=datasets.Image(), kind=datasets.ClassLabel(names=["cat", "dog"]))
-    table = datasets.Dataset.from_dict({"img": [Image.new("L", (9, 9), 7)] * 4, "kind": [1, 0] * 2}, features)
+    features = datasets.Features(img=datasets.Image(), kind=datasets.ClassLabel(names=["cat", "dog", "fox"]))
+    table = datasets.Dataset.from_dict({"img": [Image.new("L", (9, 9), 7)] * 4, "kind": [1, 0, 2, 0]}, features)
     table.to_parquet(tmp_path / "pets/train.parquet")
 
     def fit(output, **data):
@@ -307,7 +307,7 @@ def test_a_subclass_may_edit_the_model_and_pick_the_rows_of_a_data_set(tmp_path)
 
     assert fit("run").metrics["train/rows"] == 3
     with pytest.raises(trainer.BadInput, match=r"Set data\.classes"):
-        fit("too few", classes=1)
+        fit("too few", classes=2)
 
 
 def test_a_data_set_gives_the_config_the_slice_and_the_columns_that_are_named(tmp_path, capsys):

@@ -145,7 +145,8 @@ def test_a_key_that_does_nothing_for_a_kind_of_row_says_so(tiny_lm, tmp_path, ca
     data = {"train": str(models.write_jsonl(tmp_path / "a.jsonl", rows)), "max_length": 20}
     CausalLM({"name": str(tiny_lm)}, data | {"as_chat": True, "long_text": "split"}).dataset("train")
     printed = capsys.readouterr()
-    assert "as_chat is not used for its input_ids and text rows" in printed.err and "text rows alone" in printed.out
+    assert "as_chat is not used for its input_ids and text rows" in printed.err
+    assert "long_text=split applies only to `text` rows" in printed.out
 
 
 def test_a_template_that_is_absent_or_for_another_tokenizer_is_named(tiny_lm, tmp_path):

@@ -120,7 +120,8 @@ def _parts(plan: Plan) -> Iterator[Text | Table]:
             rows.add_row(memory.name, _bar(memory))
             large = {name: gib for name, gib in memory.parts.items() if gib >= 0.005}
             parts = (f"{name} {gib:.2f}".replace(" ", "\N{NO-BREAK SPACE}") for name, gib in large.items())
-            rows.add_row("", Text(f"{memory.phase} phase: {', '.join(parts)}", "dim"))
+            if large:
+                rows.add_row("", Text(f"{memory.phase} phase: {', '.join(parts)}", "dim"))
     if plan.step_seconds and plan.tokens_per_second:
         decimals = 0 if plan.tokens_per_second > 10 else 2
         speed = f"{plan.tokens_per_second:,.{decimals}f} {plan.size_unit}/s"

@@ -84,20 +84,20 @@ def _choices(plan: Plan, planner: Planner) -> Iterator[str]:
         paged = plan.paged_share * planner.planned_run(plan).pageable_bytes / GIB
         resident = planner.assess(replace(plan, paged_share=0.0))
         yield (
-            f"{plan.paged_share:.0%} of the optimizer's state, {paged:.1f} GiB a GPU, is paged to host RAM. "
+            f"{plan.paged_share:.0%} of the optimizer's state, {paged:.1f} GiB per rank, is paged to host RAM. "
             f"With none paged, this plan {_compared(resident, plan, planner)}."
         )
     if not plan.pin_memory and planner.machine.card.is_gpu and requested.pin_memory is None:
         yield f"Nothing is pinned, because with the allocator's rounding {_otherwise(plan, planner, pin_memory=True)}."
     if requested.micro_batch is None:
-        yield f"Micro-batches of {counted(plan.micro_batch, plan.size_unit)} a GPU: {_micro_batch(plan, planner)}."
+        yield f"Micro-batches of {counted(plan.micro_batch, plan.size_unit)} per rank: {_micro_batch(plan, planner)}."
 
 
 def _micro_batch(plan: Plan, planner: Planner) -> str:
     if planner.profile.task.rows_interact:
-        return "all of that GPU's rows in a step, since the task's rows interact"
+        return "all of a rank's rows in a step, since the task's rows interact"
     if plan.micro_batch >= planner.largest:
-        return "that is all of that GPU's rows in a step"
+        return "that is all of a rank's rows in a step"
     if not (doubled := planner.doubled(plan)):
         return "no more, since the activations are not known"
     if planner.speedup(plan, doubled) < WORTHWHILE and not planner.profile.has_batch_norm:
@@ -123,7 +123,7 @@ def _activations(plan: Plan, planner: Planner) -> Iterator[str]:
     if not plan.offload_activations:
         return
     offloaded = profile.cost(plan).offloaded
-    waiting = f"The blocks' inputs, {offloaded / GIB:.1f} GiB a GPU, wait in host RAM."
+    waiting = f"The blocks' inputs, {offloaded / GIB:.1f} GiB per rank, wait in host RAM."
     if not offloaded:
         yield "Activation offload saves nothing here: no checkpointed block takes an input that needs a gradient."
     elif requested.offload_activations:
@@ -169,11 +169,11 @@ def _what_zero_saves(plan: Plan, planner: Planner) -> str:
         return UNPROVEN_OPTIMIZER.format(name)
     if plan.count == 1 and plan.zero_stage in (1, 2) and not run.offloads and plan.micro_batch >= planner.largest:
         return (
-            "On one GPU ZeRO has nothing to shard, but it frees the gradients after each step. In a step of one "
+            "On one rank ZeRO has nothing to shard, but it frees the gradients after each step. In a step of one "
             "micro-batch, the activations can then use their memory, which Accelerate keeps for them throughout."
         )
     if plan.count == 1 and plan.size_unit != "rows":
-        return "On one GPU ZeRO has nothing to shard; only paging or offload can move the model's states."
+        return "On one rank ZeRO has nothing to shard; only paging or offload can move the model's states."
     if planner.profile.quantized:  # 4-bit weights rule out stage 3
         return "ZeRO can shard only the adapter's gradients and optimizer state, and no 4-bit weight."
     width = weight_dtype(plan).itemsize
@@ -182,11 +182,11 @@ def _what_zero_saves(plan: Plan, planner: Planner) -> str:
         state_bytes = state_width(weight_dtype(plan), optimizer.moments)
     states = (plan.trainable * (2 * width + state_bytes) + run.frozen_bytes) / GIB
     others = states * (1 - 1 / plan.count)  # the other ranks' shards
-    saving = f"ZeRO could save at most {others:.1f} GiB a GPU, of {states:.1f} GiB of model states"
+    saving = f"ZeRO could save at most {others:.1f} GiB per rank, of {states:.1f} GiB of model states"
     whole = planner.profile.cost(plan).peak * planner.largest / max(plan.micro_batch, planner.profile.row_size) / GIB
     if plan.size_unit == "rows" and whole > max(states, 0.1):
         return (
-            f"Activations dominate: a GPU's whole part of a step would take about {whole:.1f} GiB of them. {saving}, "
+            f"Activations dominate: a rank's whole part of a step would take about {whole:.1f} GiB of them. {saving}, "
             "and does not shrink activations; micro-batches and activation checkpointing do."
         )
     return f"{saving}, and none of the activations."
@@ -210,7 +210,7 @@ def explain_time(plan: Plan, time: StepTime, planner: Planner) -> Iterator[str]:
         (f"Paging{over_pcie}", time.paging, f"{larger_step}, or {less_paging}{pinning}"),
         (f"Activation offload{over_pcie}", time.activations, f"{larger_gpu}{pinning}"),
         (offload, time.offload, f"{larger_step}, or {no_offload}{pinning}"),
-        (f"The exchange between GPUs{link}", time.exchange, less_exchange),
+        (f"The exchange between ranks{link}", time.exchange, less_exchange),
     ]:
         if seconds > NOTABLE * time.total:
             yield f"{name} adds {seconds / time.total:.0%} of a step. That fraction falls with {cure}."
