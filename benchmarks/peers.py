@@ -100,7 +100,8 @@ def plain_torch(size, image_size, batch_size, steps, micro_batch):
         started, total = time.perf_counter(), 0.0
         for start in range(step * batch_size, (step + 1) * batch_size, micro_batch):
             images, labels = task.collate([rows[index] for index in range(start, start + micro_batch)])
-            loss = torch.nn.functional.cross_entropy(model(images), labels, reduction="sum") / batch_size
+            logits = model(task.pixels.scale(images, channels_last=True))
+            loss = torch.nn.functional.cross_entropy(logits, labels, reduction="sum") / batch_size
             loss.backward()
             total += loss.item()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

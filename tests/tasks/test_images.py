@@ -11,6 +11,7 @@ from sklearn.datasets import load_digits
 from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageClassification
 
 import trainer
+from benchmarks import peers, speed
 from tests.support.reference import metrics
 from trainer.cli import commands, export
 from trainer.tasks.image_classification.model import CNNTransformer
@@ -283,6 +284,14 @@ def test_a_data_set_is_read_by_its_features(tmp_path):
     source = {"path": str(tmp_path), "name": "default"}
     held = ImageClassification({"size": "tiny"}, {"train": source, "eval": source}).dataset("eval")
     assert (len(held), held.classes, held[0][1], held[0][0].getpixel((0, 0))) == (1, ["cat", "dog"], 1, (7, 7, 7))
+
+
+def test_the_speed_benchmark_has_the_losses_of_its_plain_loop(tmp_path):
+    recipe, *overrides = speed.IMAGES
+    small = ["model.size=tiny", "model.image_size=16", "train.max_steps=3", "hardware.card=cpu", "wandb.mode=disabled"]
+    trainer.fit(recipe, overrides=[*overrides, *speed.SAME, *small, f"output={tmp_path}"])
+    expected = peers.plain_torch("tiny", image_size=16, batch_size=8, steps=3, micro_batch=8)["losses"]
+    assert [line["train/loss"] for line in metrics(tmp_path)] == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_subclass_may_edit_the_model_and_pick_the_rows_of_a_data_set(tmp_path):
