@@ -99,11 +99,11 @@ def test_a_task_with_after_step_is_refused_zero_3(plan):
 
 
 @pytest.mark.needs("engines/deepspeed")
-def test_zero_on_one_gpu_says_what_it_gains(plan):
+def test_one_gpu_needs_no_zero_to_free_the_gradients_for_the_forward_pass(plan):
     tight = ["hardware.card=v100_16gb", "hardware.device_gib=7", "train.batch_size=1"]
-    found, rival = (plan(Stack(tokens=2**15), *tight, *more) for more in ([], ["plan.engine=accelerate"]))
-    assert found.zero_stage == 1 and "frees the gradients after each step" in " ".join(found.reasons)
-    assert found.paged_share < rival.paged_share and found.step_seconds < rival.step_seconds
+    found, rival = (plan(Stack(tokens=2**15), *tight, *more) for more in ([], ["plan.zero_stage=1"]))
+    assert found.engine == "accelerate" and found.paged_share <= rival.paged_share
+    assert found.device.phase == "forward" and "gradients" not in found.device.parts
 
 
 def test_heavy_paging_says_what_8_bit_moments_would_save(plan):

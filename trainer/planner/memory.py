@@ -134,7 +134,7 @@ def predict(run: PlannedRun, cost: Cost, accumulates: bool) -> tuple[Memory, Mem
     if run.stage:
         _count_zero(run, gpu, host, accumulates)
     else:
-        _count_accelerate(run, gpu, host)
+        _count_accelerate(run, gpu, host, accumulates)
     if profile.quantized:
         _count_quantizing(run, gpu)
     # The data is read before the model is loaded, so that phase subtracts everything counted above.
@@ -169,11 +169,13 @@ def predict_disk(run: PlannedRun) -> Memory:
 # The engines
 
 
-def _count_accelerate(run: PlannedRun, gpu: Footprint, host: Footprint) -> None:
+def _count_accelerate(run: PlannedRun, gpu: Footprint, host: Footprint, accumulates: bool) -> None:
     """Adds the Accelerate engine's memory, with nothing sharded. Gradients are views of DDP's buckets, not copies."""
     half = run.settings.half_weights
     trained_bytes = weight_dtype(run.settings).itemsize * run.trainable
     gpu.hold(weights=trained_bytes + run.frozen_bytes, gradients=trained_bytes)
+    if run.ranks == 1 and not accumulates:  # a lone rank frees its gradients after each step
+        gpu.during("forward", "evaluation", gradients=-trained_bytes)
     _count_optimizer(run, run.profile.trainable, gpu, host)
     _count_fp32_sums(run, host, run.trainable)
     if half and run.optimizer.pages:

@@ -167,11 +167,6 @@ def _what_zero_saves(plan: Plan, planner: Planner) -> str:
         return f"ZeRO is left out, since {name} does not work element by element."
     if not optimizer.known_elementwise:
         return UNPROVEN_OPTIMIZER.format(name)
-    if plan.count == 1 and plan.zero_stage in (1, 2) and not run.offloads and plan.micro_batch >= planner.largest:
-        return (
-            "On one rank ZeRO has nothing to shard, but it frees the gradients after each step. In a step of one "
-            "micro-batch, the activations can then use their memory, which Accelerate keeps for them throughout."
-        )
     if plan.count == 1 and plan.size_unit != "rows":
         return "On one rank ZeRO has nothing to shard; only paging or offload can move the model's states."
     if planner.profile.quantized:  # 4-bit weights rule out stage 3
