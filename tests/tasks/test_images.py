@@ -11,7 +11,6 @@ from sklearn.datasets import load_digits
 from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageClassification
 
 import trainer
-from benchmarks import peers, speed
 from tests.support.reference import metrics
 from trainer.cli import commands, export
 from trainer.tasks.image_classification.model import CNNTransformer
@@ -286,7 +285,10 @@ def test_a_data_set_is_read_by_its_features(tmp_path):
     assert (len(held), held.classes, held[0][1], held[0][0].getpixel((0, 0))) == (1, ["cat", "dog"], 1, (7, 7, 7))
 
 
+@pytest.mark.needs("tasks/causal_lm")
 def test_the_speed_benchmark_has_the_losses_of_its_plain_loop(tmp_path):
+    from benchmarks import peers, speed  # speed imports the language task, which a fork may delete
+
     recipe, *overrides = speed.IMAGES
     small = ["model.size=tiny", "model.image_size=16", "train.max_steps=3", "hardware.card=cpu", "wandb.mode=disabled"]
     trainer.fit(recipe, overrides=[*overrides, *speed.SAME, *small, f"output={tmp_path}"])
