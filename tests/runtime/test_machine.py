@@ -101,6 +101,11 @@ def test_tf32_and_the_allocators_cap_last_as_long_as_the_run(monkeypatch, reques
     with setup.as_planned(recipe.load({"hardware": {"device_gib": 11}}), plan, group):
         assert not (torch.backends.cuda.matmul.allow_tf32 or torch.backends.cudnn.allow_tf32)
     assert torch.backends.cuda.matmul.allow_tf32 and torch.backends.cudnn.allow_tf32 and caps == [0.9, 0.25, 0.9]
+    for precision in ("highest", "high", "medium"):
+        torch.set_float32_matmul_precision(precision)
+        with setup.as_planned(recipe.load({}), plan, group):
+            assert torch.get_float32_matmul_precision() == "highest"
+        assert torch.get_float32_matmul_precision() == precision
 
 
 def test_slurms_allocation_counts(monkeypatch):

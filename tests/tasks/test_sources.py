@@ -119,6 +119,16 @@ def test_a_long_text_has_the_tokens_that_it_has_when_tokenized_at_once(kind):
     assert rows == [expected[start : start + 100] for start in range(0, len(expected) - 1, 99)]
 
 
+def test_a_long_text_with_no_spaces_is_tokenized_in_pieces_too():
+    text, backend = "\u5929\u662f\u84dd\u7684\uff0c\u6d77\u4e5f\u662f\u3002\n\n" * 20000, ByteLevelBPETokenizer()
+    backend.train_from_iterator([text[:300]], 300, special_tokens=["</s>"], show_progress=False)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(backend.to_str()), eos_token="</s>")
+    encoder, lengths = Encoder(tokenizer, 100, splits_text=True), []
+    tokenize = encoder._without_offsets
+    encoder._without_offsets = lambda piece: lengths.append(len(piece)) or tokenize(piece)
+    assert encoder.encode({"text": text}).ids == tokenizer(text + "</s>")["input_ids"] and max(lengths) < 70_000
+
+
 def test_instructions_go_through_a_named_template_which_the_export_carries(tiny_lm, tmp_path, capsys):
     (tmp_path / "chat.jinja").write_text(TEMPLATE)
     rows = [

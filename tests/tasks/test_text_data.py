@@ -60,6 +60,15 @@ def test_reading_is_planned_by_the_longest_row_that_there_can_be(tiny_lm, token_
     assert 0 < small < 2**26 and absent == hub > 2**28
 
 
+def test_reading_is_planned_at_8_kib_for_each_token_of_the_longest_row(tmp_path, token_file):
+    shape = models.write_shape(tmp_path, models.QWEN_1P8B)
+    short, long = (
+        CausalLM({"name": str(shape)}, {"train": str(token_file), "max_length": length}).reading_bytes()
+        for length in (1024, 2048)
+    )
+    assert long - short == 8 * 2**20
+
+
 def test_a_base_model_taught_to_chat_stops_at_the_marker_that_it_was_taught(tmp_path):
     tokenizer = tokenizer_with(each("{{ m.role[0] }}:{{ m.content }}<end>", "{{ 'a:' if add_generation_prompt }}"))
     tokenizer.save_pretrained(tmp_path / "chatty")

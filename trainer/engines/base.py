@@ -33,7 +33,8 @@ class BaseEngine(Engine):
 
     def __init__(self, objective: Objective, train: Train, group: Group) -> None:
         super().__init__(objective, train, group)
-        if obstacle := find_obstacle(self.settings, objective.task, train, traits(train)):
+        self._traits = traits(train)
+        if obstacle := find_obstacle(self.settings, objective.task, train, self._traits):
             raise BadInput(obstacle)
         pinning_failures.clear()  # so that each run warns once if pinning memory fails
         self._reached: set[str] = set()  # the parameters that have had a gradient in this step
@@ -92,7 +93,7 @@ class BaseEngine(Engine):
         return {name: p.grad for name, p in self.trainable.items() if p.grad is not None}
 
     def _make_optimizer(self, most_elements: float = math.inf) -> PagedAdamW | AnyOptimizer:
-        train, kind = self.train_config, traits(self.train_config)
+        train, kind = self.train_config, self._traits
         groups = parameter_groups(self.objective.task, self.model, train, kind.group_options, most_elements)
         if not kind.pages:
             return AnyOptimizer(groups, kind, self.trainable, self.group)

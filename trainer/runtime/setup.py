@@ -104,14 +104,16 @@ def _process_restored() -> Iterator[None]:
 
 @contextmanager
 def _tf32(allowed: bool) -> Iterator[None]:
-    def allow(products: bool, convolutions: bool) -> None:
-        torch.set_float32_matmul_precision("high" if products else "highest")
-        torch.backends.cudnn.allow_tf32 = convolutions
-
     # Read the newer properties, since torch's older getters raise once any code has used the newer ones.
-    before = torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
-    allow(allowed, allowed)
+    backends: Any = torch.backends
+    products = "high" if backends.cuda.matmul.fp32_precision == "tf32" else "highest"
+    if backends.mkldnn.matmul.fp32_precision == "bf16":
+        products = "medium"
+    convolutions = backends.cudnn.conv.fp32_precision == "tf32"
+    torch.set_float32_matmul_precision("high" if allowed else "highest")
+    backends.cudnn.allow_tf32 = allowed
     try:
         yield
     finally:
-        allow(*(precision == "tf32" for precision in before))
+        torch.set_float32_matmul_precision(products)
+        backends.cudnn.allow_tf32 = convolutions

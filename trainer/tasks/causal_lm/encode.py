@@ -19,8 +19,9 @@ FORMAT_COLUMNS = {*WHOLE_ROWS, *PROMPTS, *ANSWERS}
 PREFERENCES = ("rejected", "rejected_response", "rejected_messages", "non_preferred_output")
 MARKER_CHARACTERS = 32  # the most characters, such as an end marker, that may follow the answer in a `text`
 SPARE_TOKENS = 128  # extra tokens past max_length, since cutting a text may change its last few tokens
-# A long text is tokenized in pieces of 64K characters or more. Each ends between two words, so no token is split.
-_STRETCH = re.compile(r".{65536}.*?(?<=\w)(?= \w)|.+", re.DOTALL)
+# A long text is tokenized in pieces of 64K characters or more. So that no token is split, each piece ends between two
+# words or, since Chinese and Japanese have no spaces, between a letter and their comma or full stop.
+_STRETCH = re.compile(r".{65536}.*?(?<=[^\W_])(?= \w|[\uff0c\u3001\u3002])|.+", re.DOTALL)
 
 
 @dataclass

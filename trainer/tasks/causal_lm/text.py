@@ -30,7 +30,7 @@ FORMAT_FILE = "training_format.json"  # saved in an export: the prompt format th
 LIBRARY_BYTES = 16 * 2**20
 BYTES_PER_CHARACTER = 40  # for each character of the longest row, with its copies
 BYTES_PER_TOKEN = 8 * 2**10  # for each token of max_length: the tokenizer's work, and rows not yet written
-BYTES_PER_TOKEN = 512  # for each token of the vocabulary, which is hashed for the cache's key
+BYTES_PER_VOCABULARY_ENTRY = 512  # the vocabulary is hashed for the cache's key
 
 
 class TextData:
@@ -95,7 +95,7 @@ class TextData:
     def reading_bytes(self) -> int:
         """Estimates the host RAM for reading the data. Rows are read one at a time, so the longest one decides it."""
         longest = max(_longest_row(source.path) for source in self.data.sources("train") + self.data.sources("eval"))
-        fixed = LIBRARY_BYTES + BYTES_PER_TOKEN * self.vocabulary
+        fixed = LIBRARY_BYTES + BYTES_PER_VOCABULARY_ENTRY * self.vocabulary
         return fixed + BYTES_PER_CHARACTER * longest + BYTES_PER_TOKEN * self.max_length
 
     def decode(self, ids: list[int]) -> str:
