@@ -1,6 +1,7 @@
-"""What a run says when memory runs out."""
+"""How often memory is measured, and what a run says when it runs out."""
 
 import re
+import time
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ from torch import nn
 
 import trainer
 from tests.support.processes import QUIET
+from tests.support.tasks import Nested
+from trainer.monitor import memory
 
 
 class Failing(trainer.Task):
@@ -56,3 +59,13 @@ def test_an_error_of_cuda_itself_is_known_by_its_code(tmp_path, code, raised):
     error.error_code = code
     with pytest.raises(raised):
         fit(tmp_path, Failing(error))
+
+
+def test_other_processes_are_counted_less_often_when_that_is_slow(tmp_path, monkeypatch):
+    counts = []  # each takes a minute of the sampling thread's CPU time
+    monkeypatch.setattr(memory, "SLOW_SAMPLE_SECONDS", 0)
+    monkeypatch.setattr(time, "thread_time", lambda: 60 * len(counts))
+    monkeypatch.setattr(memory.limits, "held_by_helpers", lambda with_launcher: counts.append(1) or 0)
+    recipe = {"train": {"max_steps": 2}, "output": tmp_path}
+    trainer.fit(recipe, Nested(), QUIET, on_step=lambda _: time.sleep(0.2))
+    assert len(counts) == 1

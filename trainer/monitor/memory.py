@@ -18,7 +18,8 @@ from trainer.planner.plan import Plan
 from trainer.runtime import limits, reports
 
 SAMPLE_SECONDS = 0.02  # on a busy CPU, each sample delays one of the training threads by about 0.2 ms
-SLOW_SAMPLE_SECONDS = 1.0
+# Counting other processes' memory takes longer the more RAM a run holds, so it is done less often if it is slow.
+SLOW_SAMPLE_SECONDS, SLOW_SAMPLE_TIME_FRACTION = 1.0, 0.02
 CUDA_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
 
@@ -106,8 +107,10 @@ class MemoryMonitor:
             self._sample()
             is_due = time.monotonic() > due
             if is_due:
+                started = time.thread_time()
                 self._other_processes = limits.held_by_helpers(with_launcher=self.group.is_local_main)
-                due = time.monotonic() + SLOW_SAMPLE_SECONDS
+                took = time.thread_time() - started
+                due = time.monotonic() + max(SLOW_SAMPLE_SECONDS, took / SLOW_SAMPLE_TIME_FRACTION)
             if is_due or self._highest > explained:
                 explained = self._highest
                 reports.post_kill_message(self._explain("probably ran out"))

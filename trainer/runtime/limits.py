@@ -135,22 +135,28 @@ def resident() -> int:
 
 
 def held_by_helpers(with_launcher: bool) -> int:
-    """Returns the bytes held by child processes (wandb's, say) and optionally the launcher. Shared pages count once."""
-    pids = [child.pid for child in psutil.Process().children(recursive=True)]
+    """Returns the bytes held by child processes, such as wandb's, and optionally by the launcher."""
+    pids = {child.pid for child in psutil.Process().children(recursive=True)}
     if with_launcher and reports.supervised():
-        pids.append(os.getppid())
-    # `resident` already counts all the pages shared with forked workers, so subtract the workers' part of those.
-    shared = max(0, resident() - _proportional(os.getpid())) if pids else 0
-    return max(0, sum(map(_proportional, pids)) - shared)
+        pids.add(os.getppid())
+    return _held_by_others(pids)
 
 
 def held_by_run() -> int:
     """Returns the host RAM bytes of this process and its children or, under our launcher, of its whole process tree."""
     top = psutil.Process(os.getppid() if reports.supervised() else None)
-    return sum(_proportional(process.pid) for process in (top, *top.children(recursive=True)))
+    pids = {process.pid for process in (top, *top.children(recursive=True))}
+    return resident() + _held_by_others(pids - {os.getpid()})
+
+
+def _held_by_others(pids: set[int]) -> int:
+    # `resident` already counts all the pages shared with forked workers, so subtract the workers' part of those.
+    shared = max(0, resident() - _proportional(os.getpid())) if pids else 0
+    return max(0, sum(map(_proportional, pids)) - shared)
 
 
 def _proportional(pid: int) -> int:
+    """Returns a process's bytes, with shared pages split among their users. It is slow: Linux visits every page."""
     with suppress(OSError):  # the process has just exited
         return _total(_PROPORTIONAL, Path(f"/proc/{pid}/smaps_rollup").read_bytes())
     return 0
