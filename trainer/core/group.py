@@ -65,6 +65,13 @@ class Group:
         dist.all_gather_object(values, value, group=self._cpu_group)
         return values
 
+    def agree(self, number: int) -> bool:
+        """Whether every rank has this same `number`. It takes one collective, where `gather` takes two."""
+        numbers = [torch.tensor([number]) for _ in range(self.size)]
+        if self.size > 1:
+            dist.all_gather(numbers, torch.tensor([number]), group=self._cpu_group)
+        return all(other.item() == number for other in numbers)
+
     def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
         """Returns rank 0's `tensor` on every rank."""
         if self.size > 1:

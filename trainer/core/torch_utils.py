@@ -60,6 +60,13 @@ def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
     return value
 
 
+def tensors_in(value: Any) -> list[Tensor]:
+    """Returns the dense tensors among an operation's arguments or results."""
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return [value] if isinstance(value, Tensor) and value.layout == torch.strided else []
+
+
 def pinned(tensor: Tensor, pin: Callable[[Tensor], Tensor] = Tensor.pin_memory) -> Tensor:
     """Returns `tensor` in pinned memory. If pinning fails, it warns once and returns `tensor` unpinned."""
     try:

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from trainer.core.errors import BadInput
-from trainer.core.torch_utils import map_tensors
+from trainer.core.torch_utils import map_tensors, tensors_in
 
 aten = torch.ops.aten
 # A dispatch mode sees these private kernels, and not the public functions that call them.
@@ -289,13 +289,6 @@ def work_of(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Work:
 def storage_id(storage: torch.UntypedStorage) -> int:
     """Returns a unique id for a storage. The data pointer would not do, since fake and meta storages have none."""
     return storage._cdata
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    """The dense tensors among an operation's arguments or results."""
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return [value] if isinstance(value, Tensor) and value.layout == torch.strided else []
 
 
 def _flops(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> float:

@@ -123,7 +123,7 @@ def undoing_fake_tensors(task: Task, modules: Iterable[str] = ()) -> Iterator[No
     homes = {type(task).__module__, *modules}
     imported = set(sys.modules)
     roots = [task, *map(sys.modules.get, homes)]
-    holders = list(_reachable(roots, enters=lambda module: module in homes or _is_users(module)))
+    holders = list(_reachable(roots, enters=functools.cache(lambda module: module in homes or _is_users(module))))
     snapshots = [(holder, contents) for holder in holders if (contents := _contents(holder)) is not None]
     try:
         with random_state_kept(holders):

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from trainer.core.objective import Objective
-from trainer.core.torch_utils import map_tensors
+from trainer.core.torch_utils import map_tensors, tensors_in
 from trainer.planner import kernels
 from trainer.planner.kernels import Work
 
@@ -125,7 +125,7 @@ class Meter(TorchDispatchMode):
             return result
         before = self.live
         if func.name() != kernels.TO_HOST:
-            for tensor in kernels.tensors_in(result):
+            for tensor in tensors_in(result):
                 self._count(tensor.untyped_storage())
         workspace = kernels.workspace(func, args, kwargs, self.live - before, self.on_gpu)
         self.spans[-1].peak = max(self.spans[-1].peak, self.live + workspace)

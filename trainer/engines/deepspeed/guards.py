@@ -14,8 +14,8 @@ from torch.overrides import TorchFunctionMode
 from trainer.core.errors import BadInput
 from trainer.core.group import Group
 from trainer.core.task import Task
-from trainer.core.torch_utils import whole_shape
-from trainer.core.utils import leaves, swap
+from trainer.core.torch_utils import tensors_in, whole_shape
+from trainer.core.utils import swap
 from trainer.engines.gradients import graph_nodes, is_reentrant_checkpoint
 
 
@@ -59,8 +59,8 @@ class Lockstep:
             self.compare(place)
 
     def compare(self, place: str) -> None:
-        paths, places = zip(*self._group.gather((self._path, place)), strict=True)
-        if len(set(paths)) > 1:
+        if not self._group.agree(self._path):
+            paths, places = zip(*self._group.gather((self._path, place)), strict=True)
             other = next(rank for rank, path in enumerate(paths) if path != paths[0])
             where = f": rank 0 is at {places[0]}, and rank {other} at {places[other]}" if self._eager else ""
             raise BadInput(
@@ -95,7 +95,7 @@ class WeightGuard(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_compiling() or func in NEED_NO_VALUES:
             return func(*args, **kwargs or {})
-        for value in leaves((args, kwargs)):
+        for value in tensors_in([*args, *(kwargs or {}).values()]):
             if id(value) not in self._names:
                 continue
             if func in NEED_THE_SHAPE:
