@@ -40,6 +40,11 @@ def test_a_mean_is_told_from_a_sum(terms):
     assert judge(lambda x: TERMS[terms](x).mean()) == "mean"
 
 
+def test_a_plain_sum_is_known_from_eleven_rows():
+    sizes = []
+    assert judge(lambda x: sizes.append(len(x)) or x.square().sum()) == "sum" and sum(sizes) <= 11
+
+
 def test_a_sum_with_wild_noise_is_a_sum():
     for power in range(1, 30, 4):
         assert judge(lambda x, power=power: np.abs(np.random.randn(len(x), power)[:, -1] ** power).sum()) == "sum"

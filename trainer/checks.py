@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, Literal
 
 import numpy as np
@@ -207,19 +208,22 @@ def judge_additivity(loss_of: LossOf, parts: Sequence[list[Any]], tolerance: flo
     The two may differ by a relative error of `tolerance` or an absolute error of `floor`, to allow for rounding.
     """
 
-    def trial(number: int) -> list[float]:
-        first, second = parts[number % len(parts)], parts[(number + 1) % len(parts)]
-        return [loss_of(first), loss_of(second), loss_of(first + second)]
+    def loss(*numbers: int) -> float:
+        return loss_of([row for number in numbers for row in parts[number % len(parts)]])
 
     seed_everything(0)
-    repeats = [loss_of(parts[0] + parts[-1]) for _ in range(3)]
+    cached_loss = cache(loss)
+    repeats = [cached_loss(0, 1), loss(0, 1), loss(0, 1)]
     is_noisy = max(repeats) - min(repeats) > tolerance / 10 * abs(repeats[0])  # stochastic, like a diffusion loss
     if is_noisy:
-        return _judge_noisy(trial)
+        return _judge_noisy(lambda number: [loss(number), loss(number + 1), loss(number, number + 1)])
 
+    # The pairs vote, since one may mislead. Voting ends as soon as half of them have found a sum.
     verdicts: list[Verdict] = []
     for number in range(len(parts)):
-        one, other, both = trial(number)
+        if 2 * verdicts.count("sum") >= len(parts):
+            break
+        one, other, both = cached_loss(number), cached_loss(number + 1), cached_loss(number, number + 1)
         if not math.isfinite(both) or one == other == both == 0:
             continue
         rounding = tolerance * (abs(one) + abs(other))
@@ -229,7 +233,7 @@ def judge_additivity(loss_of: LossOf, parts: Sequence[list[Any]], tolerance: flo
             verdicts.append("mean")
         else:
             verdicts.append("sum" if abs(both - one - other) <= floor else "interacts")
-    if 2 * verdicts.count("sum") >= len(verdicts):  # a majority vote, since one pair of parts may mislead
+    if 2 * verdicts.count("sum") >= len(verdicts):
         return "sum"
     return "interacts" if "interacts" in verdicts else "mean"
 
