@@ -13,10 +13,11 @@ from tests.support.processes import FIT_MANY, QUIET, Job, free_port, torchrun
 from tests.support.tasks import Faulty, Nested, named
 
 BIN = Path(sys.executable).parent
-# A host name stands in for a machine. The first attempt stops at step 3, with a checkpoint at step 2.
+# A host name and a cache stand in for a machine. The first attempt stops at step 3, with a checkpoint at step 2.
 ON_A_MACHINE = """
-import os, socket, sys, time, trainer
+import datasets, os, pathlib, socket, sys, time, trainer
 socket.gethostname = lambda: os.environ["MACHINE"]
+datasets.config.HF_DATASETS_CACHE = pathlib.Path(f"cache-{socket.gethostname()}").absolute()
 def on_step(metrics):
     while metrics["step"] == 3 and not os.path.exists("lost"):
         open("waiting", "w").close()
@@ -81,8 +82,8 @@ def test_two_machines_lose_one_and_resume_to_the_unbroken_runs_result(tmp_path, 
 
     def start():
         port, jobs = free_port(), []
-        for node, cache in enumerate(caches):
-            env = {"MACHINE": node, "HF_HOME": cache, "HF_DATASETS_CACHE": cache, "GLOO_SOCKET_IFNAME": "lo"}
+        for node in (0, 1):
+            env = {"MACHINE": node, "GLOO_SOCKET_IFNAME": "lo"}
             command = torchrun("--nnodes=2", f"--node-rank={node}", "train.py", "recipe.yaml", *QUIET, port=port)
             jobs.append(Job(command, env, cwd=tmp_path))
         return jobs

@@ -62,6 +62,13 @@ def test_no_imports_run_in_a_circle():
     assert order.index("trainer.core.loop") < order.index("trainer.api")
 
 
+def test_no_module_sets_a_constant_twice():
+    for module, path in FILES.items():
+        assignments = [node for node in ast.parse(path.read_text()).body if isinstance(node, ast.Assign)]
+        names = [name.id for node in assignments for name in ast.walk(node.targets[0]) if isinstance(name, ast.Name)]
+        assert len(names) == len(set(names)), module
+
+
 def test_the_core_knows_no_engine_no_model_library_and_no_logger():
     libraries = "accelerate", "deepspeed", "transformers", "peft", "datasets", "wandb"
     names = {name for module in FILES if is_in(module, "trainer.core") for name in imports(module)}

@@ -24,6 +24,7 @@ from functools import cache
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
 from pathlib import Path
+from types import ModuleType
 
 LIBRARIES = [
     "torch",
@@ -37,6 +38,7 @@ LIBRARIES = [
     "datasets",
     "peft",
     "deepspeed",
+    "deepspeed.runtime.zero.muon.muon_optimizer",  # deepspeed.initialize imports it, and with it all of Inductor
     "matplotlib.figure",
     "matplotlib.backends.backend_agg",
 ]
@@ -166,7 +168,7 @@ def _can_fork(arguments, env):
     first = next((word for word in arguments if word not in ("-P", "-u")), "-")
     own = {module.name for module in pkgutil.iter_modules(env.get("PYTHONPATH", "").split(":"))}
     return (
-        (first == "-m" or not first.startswith("-"))
+        (first in ("-m", "-c") or not first.startswith("-"))
         and not any(name in _read or name.startswith(READ_AT_START) for name in changed)
         and not own & sys.modules.keys() - {"trainer", "tests", "sitecustomize"}
     )
@@ -176,8 +178,8 @@ def _fork_exec(*call):
     """Under `subprocess.Popen` in a launcher: a rank is forked, and anything else is started as usual."""
     command, _, _, _, cwd, pairs, stdin, _, _, stdout, _, stderr, _, _, _, new_session, *_ = call
     env = dict(os.fsdecode(pair).split("=", 1) for pair in pairs or ())
-    is_rank = command[0] == sys.executable and "RANK" in env and "RANK" not in os.environ
-    if not (is_rank and _can_fork(command[1:], env)):
+    is_launched = ("RANK" in env or "deepspeed.launcher.launch" in command) and "RANK" not in os.environ
+    if not (command[0] == sys.executable and is_launched and _can_fork(command[1:], env)):
         return _real_fork_exec(*call)
     sys.stdout.flush()
     sys.stderr.flush()
@@ -249,7 +251,8 @@ def _run(arguments):
     flags = []
     while arguments[0] in ("-P", "-u", "-m"):
         flags.append(arguments.pop(0))
-    here = [] if "-P" in flags else [str(Path.cwd() if "-m" in flags else Path(arguments[0]).resolve().parent)]
+    is_script = "-m" not in flags and arguments[0] != "-c"
+    here = [] if "-P" in flags else [str(Path(arguments[0]).resolve().parent if is_script else Path.cwd())]
     sys.path[:] = [*here, *filter(None, os.environ.get("PYTHONPATH", "").split(":")), *_LIBRARY_PATH]
     sys.argv, sys.dont_write_bytecode = arguments, bool(os.environ.get("PYTHONDONTWRITEBYTECODE"))
     if "-u" in flags:
@@ -260,8 +263,11 @@ def _run(arguments):
     if "-m" in flags:
         sys.modules.pop(arguments[0], None)
         runpy.run_module(arguments[0], run_name="__main__", alter_sys=True)
-    else:
+    elif is_script:
         runpy.run_path(arguments[0], run_name="__main__")
+    else:
+        main = sys.modules["__main__"] = ModuleType("__main__")
+        exec(arguments.pop(1), vars(main))
 
 
 if __name__ == "__main__" and not os.fork():
