@@ -593,10 +593,12 @@ def test_files_count_by_their_whole_content_wherever_they_lie(project, monkeypat
         trainer.fit("r.yaml", overrides=[*QUIET, "train.max_steps=3"])
 
 
-def test_a_stream_counts_by_all_the_files_in_its_folder(project):
-    (project / "images/late.csv").write_text("1")
+@pytest.mark.parametrize(("count", "edited"), [(1, "2"), (101, "22")])
+def test_a_stream_counts_by_all_the_files_in_its_folder(project, count, edited):
+    for number in range(count):
+        (project / f"images/{number}.csv").write_text("1")
     trainer.fit("r.yaml", overrides=QUIET)
-    (project / "images/late.csv").write_text("2")
+    (project / f"images/{count - 1}.csv").write_text(edited)
     with pytest.raises(trainer.BadInput, match=r"the folder of data\.folder has changed"):
         trainer.fit("r.yaml", overrides=QUIET)
 

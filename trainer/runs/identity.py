@@ -194,7 +194,7 @@ class Identity:
         contents = {}
         for name, values in self._files.items():
             with suppress(OSError):  # if the task needs the file, it will say so
-                parts = [list(map(files.digest_of, files.files_named(leaf))) or secrets.mask(leaf) for leaf in values]
+                parts = [files.digests_of(files.files_named(leaf)) or secrets.mask(leaf) for leaf in values]
                 contents[name] = digest(parts)
         if not self._has_default_fingerprint:
             return contents
@@ -206,7 +206,7 @@ class Identity:
         if self.splits.training.is_streamed:  # a stream's fingerprint covers only its first rows, so hash its files
             for key, value in flatten(self.config.data, "data.").items():
                 if files.is_folder(value) and (found := files.files_named(value, files.DATA_SUFFIXES)):
-                    contents[f"the folder of {key}"] = digest(list(map(files.digest_of, found)))
+                    contents[f"the folder of {key}"] = digest(files.digests_of(found))
         return contents
 
     def _describe_model(self) -> dict[str, Any] | None:

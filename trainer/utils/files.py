@@ -22,7 +22,7 @@ MAX_VALUES = 10_000  # counted with YAML's aliases expanded
 
 WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt"}
 DATA_SUFFIXES = {".txt", ".json", ".jsonl", ".csv", ".tsv", ".parquet", ".arrow", ".npy", ".npz", ".bin", ".tar", ".gz"}
-MAX_FOLDER_FILES = 100  # a folder with more files is not hashed, since that would slow every start
+MAX_READ_FILES = 100  # more files than this count by their names and sizes, as reading them would slow every start
 
 
 def shipped(folder: str) -> dict[str, Path]:
@@ -126,9 +126,14 @@ def files_named(text: Any, suffixes: set[str] = WEIGHT_SUFFIXES) -> list[Path]:
         if path.is_file():
             return [path.absolute()]
         if is_folder(text):
-            found = sorted(file.absolute() for file in path.iterdir() if file.suffix in suffixes and file.is_file())
-            return found if len(found) <= MAX_FOLDER_FILES else []
+            return sorted(file.absolute() for file in path.iterdir() if file.suffix in suffixes and file.is_file())
     return []
+
+
+def digests_of(paths: list[Path]) -> list[str]:
+    if len(paths) > MAX_READ_FILES:
+        return [f"{path.name} {path.stat().st_size}" for path in paths]
+    return list(map(digest_of, paths))
 
 
 def digest_of(path: Path) -> str:
