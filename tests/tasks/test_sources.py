@@ -1,6 +1,7 @@
 """Lists of sources, their weights and columns, long texts, chats from instructions, and streams."""
 
 import json
+import random
 import shutil
 import tracemalloc
 from collections import Counter, deque
@@ -110,23 +111,18 @@ def test_every_token_of_a_split_text_is_learnt_once(tiny_lm, tmp_path, length):
 
 
 @pytest.mark.parametrize("kind", [ByteLevelBPETokenizer, SentencePieceBPETokenizer])
-def test_a_long_text_has_the_tokens_that_it_has_when_tokenized_at_once(kind):
-    text, backend = "So it goes,  and\n\nso on: 12 é. " * 5000, kind()
-    backend.train_from_iterator([text[:300], "a a"], 300, special_tokens=["</s>", "<unk>"], show_progress=False)
+@pytest.mark.parametrize("words", ["So|it| goes,|  and|\n\n| so on:| 12| é. ", "天是蓝|的。|海也|是、|很深|\n\n|</s>"])
+def test_a_long_text_is_tokenized_in_pieces_and_has_the_tokens_that_it_has_at_once(kind, words, monkeypatch):
+    text, backend = "".join(random.Random(0).choices(words.split("|"), k=8000)) + ".", kind()
+    backend.train_from_iterator([text[:300], "."], 300, special_tokens=["</s>", "<unk>"], show_progress=False)
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(backend.to_str()), eos_token="</s>")
     encoder, expected = Encoder(tokenizer, 100, splits_text=True), tokenizer(text + "</s>")["input_ids"]
+    monkeypatch.setattr("trainer.tasks.causal_lm.encode.PIECE_CHARACTERS", 200)
+    tokenize, lengths = encoder._without_offsets, []
+    encoder._without_offsets = lambda piece: lengths.append(len(piece)) or tokenize(piece)
     rows = [ids for ids, _ in encoder.fit(encoder.encode({"text": text}))]
     assert rows == [expected[start : start + 100] for start in range(0, len(expected) - 1, 99)]
-
-
-def test_a_long_text_with_no_spaces_is_tokenized_in_pieces_too():
-    text, backend = "\u5929\u662f\u84dd\u7684\uff0c\u6d77\u4e5f\u662f\u3002\n\n" * 20000, ByteLevelBPETokenizer()
-    backend.train_from_iterator([text[:300]], 300, special_tokens=["</s>"], show_progress=False)
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(backend.to_str()), eos_token="</s>")
-    encoder, lengths = Encoder(tokenizer, 100, splits_text=True), []
-    tokenize = encoder._without_offsets
-    encoder._without_offsets = lambda piece: lengths.append(len(piece)) or tokenize(piece)
-    assert encoder.encode({"text": text}).ids == tokenizer(text + "</s>")["input_ids"] and max(lengths) < 70_000
+    assert max(lengths) < 1000
 
 
 def test_instructions_go_through_a_named_template_which_the_export_carries(tiny_lm, tmp_path, capsys):

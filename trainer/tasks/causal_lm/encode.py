@@ -19,9 +19,9 @@ FORMAT_COLUMNS = {*WHOLE_ROWS, *PROMPTS, *ANSWERS}
 PREFERENCES = ("rejected", "rejected_response", "rejected_messages", "non_preferred_output")
 MARKER_CHARACTERS = 32  # the most characters, such as an end marker, that may follow the answer in a `text`
 SPARE_TOKENS = 128  # extra tokens past max_length, since cutting a text may change its last few tokens
-# A long text is tokenized in pieces of 64K characters or more. So that no token is split, each piece ends between two
-# words or, since Chinese and Japanese have no spaces, between a letter and their comma or full stop.
-_STRETCH = re.compile(r".{65536}.*?(?<=[^\W_])(?= \w|[\uff0c\u3001\u3002])|.+", re.DOTALL)
+PIECE_CHARACTERS = 2**16  # a longer text is tokenized in pieces of about this size, to bound the tokenizer's memory
+CONTEXT_CHARACTERS = 64  # how far on either side of a cut the text is taken to affect the tokens there
+_WORD_END = re.compile(r"\w\b")
 
 
 @dataclass
@@ -199,10 +199,24 @@ class Encoder:
         return self._tokenize(text, self._without_offsets)["input_ids"]
 
     def _all_ids(self, text: str) -> list[int]:
+        """Tokenizes all of `text`, in pieces. Each piece ends after a word, at a place where a token ends too."""
+
+        def before(place: int) -> str:
+            return text[max(0, place - CONTEXT_CHARACTERS) : place]
+
+        def ends_token(place: int) -> bool:
+            alone = self._ids(before(place))
+            return self._ids(before(place) + text[place : place + CONTEXT_CHARACTERS])[: len(alone)] == alone
+
         ids: list[int] = []
-        for stretch in _STRETCH.finditer(text):
-            word = "a" if ids else ""  # a dummy word, since some tokenizers treat the start of a text specially
-            ids += self._without_offsets(word + stretch[0])["input_ids"][len(self._ids(word)) :]
+        start = 0
+        while start < len(text):
+            word_ends = (match.end() for match in _WORD_END.finditer(text, start + PIECE_CHARACTERS))
+            end = next(filter(ends_token, word_ends), len(text))
+            # Lead in with the text before the piece, since some tokenizers treat the start of a text specially.
+            piece = self._without_offsets(before(start) + text[start:end])["input_ids"]
+            ids += piece[self._position(piece, before(start)) :]
+            start = end
         return ids
 
     def _tokenize(self, text: str, tokenize: Callable[[str], Any]) -> Any:
