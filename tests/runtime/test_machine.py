@@ -106,6 +106,11 @@ def test_tf32_and_the_allocators_cap_last_as_long_as_the_run(monkeypatch, reques
         with setup.as_planned(recipe.load({}), plan, group):
             assert torch.get_float32_matmul_precision() == "highest"
         assert torch.get_float32_matmul_precision() == precision
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.mkldnn.matmul.fp32_precision = "bf16"  # for the CPU alone
+    with setup.as_planned(recipe.load({}), plan, group):
+        pass
+    assert (torch.backends.mkldnn.matmul.fp32_precision, torch.backends.cuda.matmul.fp32_precision) == ("bf16", "ieee")
 
 
 def test_slurms_allocation_counts(monkeypatch):

@@ -106,9 +106,10 @@ def _process_restored() -> Iterator[None]:
 def _tf32(allowed: bool) -> Iterator[None]:
     # Read the newer properties, since torch's older getters raise once any code has used the newer ones.
     backends: Any = torch.backends
-    products = "high" if backends.cuda.matmul.fp32_precision == "tf32" else "highest"
-    if backends.mkldnn.matmul.fp32_precision == "bf16":
-        products = "medium"
+    on_gpu, on_cpu = backends.cuda.matmul.fp32_precision, backends.mkldnn.matmul.fp32_precision
+    products = "highest"
+    if on_gpu == "tf32":
+        products = "medium" if on_cpu == "bf16" else "high"
     convolutions = backends.cudnn.conv.fp32_precision == "tf32"
     torch.set_float32_matmul_precision("high" if allowed else "highest")
     backends.cudnn.allow_tf32 = allowed
@@ -116,4 +117,5 @@ def _tf32(allowed: bool) -> Iterator[None]:
         yield
     finally:
         torch.set_float32_matmul_precision(products)
+        backends.mkldnn.matmul.fp32_precision = on_cpu
         backends.cudnn.allow_tf32 = convolutions
