@@ -62,10 +62,17 @@ def test_no_imports_run_in_a_circle():
     assert order.index("trainer.core.loop") < order.index("trainer.api")
 
 
-def test_no_module_sets_a_constant_twice():
+def test_no_module_binds_a_name_twice():
     for module, path in FILES.items():
-        assignments = [node for node in ast.parse(path.read_text()).body if isinstance(node, ast.Assign)]
-        names = [name.id for node in assignments for name in ast.walk(node.targets[0]) if isinstance(name, ast.Name)]
+        names = []
+        for node in ast.parse(path.read_text()).body:
+            match node:
+                case ast.Assign(targets=[target]) | ast.AnnAssign(target=target):
+                    names += [name.id for name in ast.walk(target) if isinstance(name, ast.Name)]
+                case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
+                    names.append(name)
+                case ast.ImportFrom(names=aliases):
+                    names += [alias.asname or alias.name for alias in aliases]
         assert len(names) == len(set(names)), module
 
 

@@ -60,7 +60,7 @@ def test_reading_is_planned_by_the_longest_row_that_there_can_be(tiny_lm, token_
     assert 0 < small < 2**26 and absent == hub > 2**28
 
 
-def test_reading_is_planned_at_8_kib_for_each_token_of_the_longest_row(tmp_path, token_file):
+def test_reading_is_planned_at_8_kib_for_each_token_of_max_length(tmp_path, token_file):
     shape = models.write_shape(tmp_path, models.QWEN_1P8B)
     short, long = (
         CausalLM({"name": str(shape)}, {"train": str(token_file), "max_length": length}).reading_bytes()

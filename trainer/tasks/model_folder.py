@@ -124,7 +124,7 @@ def load_model(auto_class: Any, config: Any, settings: Any, new_head: bool = Fal
         )
     if (missing := report["missing_keys"]) and not new_head:
         count = terminal.counted(len(missing), "weights")
-        terminal.warn(f"{name} lacks {count}, such as {min(missing)}. They are initialized at random.")
+        terminal.warn(f"{name} lacks {count}, such as {min(missing)}. What it lacks starts at random.")
     model.missing_weights = missing & dict(model.named_parameters(remove_duplicate=False)).keys()
     return model
 

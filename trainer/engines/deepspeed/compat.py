@@ -1,6 +1,6 @@
-"""Every patch to DeepSpeed, and uses of its private API. tests/engines/test_compat.py checks that they still apply.
+"""Patches to DeepSpeed, and uses of its private API. tests/engines/test_compat.py checks that they still apply.
 
-`zero` is the optimizer that deepspeed.initialize returns.
+The only others are in `ReductionOrder`, in guards.py. `zero` is the optimizer that deepspeed.initialize returns.
 """
 
 import sys

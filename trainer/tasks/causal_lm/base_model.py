@@ -172,7 +172,7 @@ def _stored_format(config: Any, settings: LanguageModel) -> str | None:
     if in_4_bits or settings.quantize:
         if not settings.lora_rank:
             cause = f"model.name: {settings.name} is" if in_4_bits else "model.quantize puts the weights"
-            raise BadInput(f"{cause} in 4 bits, where they can only be frozen. Set model.lora_rank, such as to 16.")
+            raise BadInput(f"{cause} in 4 bits, where they can only be frozen. Set model.lora_rank, say to 16.")
         require_bitsandbytes("A base in 4 bits")
     return method
 

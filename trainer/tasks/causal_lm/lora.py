@@ -38,7 +38,7 @@ def make_config(
     if not settings.lora_rank:
         if settings.lora_train or settings.lora_targets != ALL_LINEAR:
             key = "lora_train" if settings.lora_train else "lora_targets"
-            raise BadInput(f"model.{key} is for LoRA. Set model.lora_rank, for example to 16.")
+            raise BadInput(f"model.{key} is for LoRA. Set model.lora_rank, say to 16.")
         return None
     config = saved_config(settings) if settings.adapter else _new_config(shapes, settings, towers)
     if quantizes_experts and config.target_modules == ALL_LINEAR:  # peft's all-linear may include the experts
