@@ -150,11 +150,13 @@ def language_table(options, folder, model, precision, processes):
     finalists["lean-trainer"] = partial(ours, *recipe)
     # With plan.force it takes its leanest plan, even if that leaves less than its margin.
     finalists[f"lean-trainer, {limit}"] = partial(ours, *recipe, limit, "plan.force=true")
+    bare = bare_flops_per_second(precision)
     for turn in range(options.repeats):
         for name, run in finalists.items():
             if len(samples.setdefault(name, [])) <= turn:
                 samples[name].append(sample(name, run))
-    tokens, bare = sum(len(each["input_ids"]) for each in rows), bare_flops_per_second(precision)
+        bare = max(bare, bare_flops_per_second(precision))  # a shared machine's speed drifts between turns
+    tokens = sum(len(each["input_ids"]) for each in rows)
     print(f"\n{model}, {precision}, {processes} processes: {tokens:,} tokens; a bare product: {bare / 1e9:.0f} GFLOP/s")
     if precision == "bf16" and not HAS_BF16:
         print("This CPU has no bf16 arithmetic. Every trainer used the stand-in of benchmarks/emulation.")
