@@ -7,6 +7,6 @@ timed: true         # a plan's times come from a short product on this machine
 # Round figures for two cores. They only rank plans, so that the choice does not vary with a timing.
 product_tflops: 0.21
 fp32_tflops: 0.14
-bandwidth_gbs: 60   # as timed on Zen 5 cores
+bandwidth_gbs: 30   # as timed on Zen 3 cores
 link_gbs: 1         # gloo between processes
 runtime_gib: 0
