@@ -1,6 +1,7 @@
 """The first evaluation, the best checkpoint, patience, Task.score and on_step."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -54,6 +55,15 @@ def exported(output):
 
 def kept(output):
     return sorted(int(path.name.removeprefix("step-")) for path in (output / "checkpoints").iterdir())
+
+
+def test_a_metric_with_one_of_the_runs_own_names_is_named_once_as_not_logged(tmp_path, capsys):
+    class Counts(Overshoots):
+        def loss(self, model, batch):
+            return {"loss": super().loss(model, batch), "tokens": 7, "lr": 7}
+
+    assert fit(tmp_path, Counts(), max_steps=2).metrics["train/tokens"] == 2
+    assert re.findall(r"logs its own (\S+),", capsys.readouterr().err) == ["train/lr", "train/tokens"]
 
 
 def test_the_initial_loss_is_that_before_the_first_update(tmp_path):

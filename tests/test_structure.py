@@ -14,12 +14,13 @@ from tests.support import reference
 from tests.support.deleted import PACKAGE
 from tests.support.processes import QUIET, ROOT, Job, torchrun
 from tests.support.tasks import Nested
-from trainer.core import loop
+from trainer.core import checkpoint, loop
 from trainer.core.batching import BatchLoader
 from trainer.core.config import Settings, Train
 from trainer.core.data import Split
-from trainer.core.errors import BadInput
+from trainer.core.errors import BadInput, TrainerError
 from trainer.core.group import Group
+from trainer.core.metrics import evaluate
 from trainer.core.objective import Objective
 from trainer.engines import start_engine
 
@@ -113,6 +114,30 @@ def test_the_loop_takes_no_step_past_its_last():
     engine = start_engine(Objective(task, task.build_model(), settings, group.device), train, group)
     loader = BatchLoader(Split(task, "train", train.seed), train, group, settings)
     assert loop.train(engine, loader, done=5) == 5 and engine.updates == 0
+    engine.close()
+
+
+def test_a_callback_evaluates_the_training_rows_through_a_split_of_its_own():
+    task, group, settings, train = Nested(), Group("cpu"), Settings("accelerate"), Train(max_steps=2)
+    engine = start_engine(Objective(task, task.build_model(), settings, group.device), train, group)
+    loader, other = (BatchLoader(Split(task, "train", train.seed), train, group, settings) for _ in range(2))
+    assert loop.train(engine, loader, callbacks=loop.Callbacks(log=lambda _: evaluate(engine, other))) == 2
+    with pytest.raises(BadInput, match="Make a Split for each"):
+        loop.train(engine, loader, callbacks=loop.Callbacks(log=lambda _: evaluate(engine, loader)))
+    engine.close()
+
+
+def test_a_step_that_is_saved_again_keeps_its_checkpoint_if_the_disk_is_full(tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError("No space left on device")
+
+    task, group = Nested(), Group("cpu")
+    engine = start_engine(Objective(task, task.build_model(), Settings("accelerate"), group.device), Train(), group)
+    checkpoint.save(engine, tmp_path, {"step": 1}, {})
+    monkeypatch.setattr(checkpoint, "save_file", fail)
+    with pytest.raises(TrainerError, match="Earlier checkpoints are intact"):
+        checkpoint.save(engine, tmp_path, {"step": 1}, {})
+    assert checkpoint.latest_valid(tmp_path) == tmp_path / "step-1"
     engine.close()
 
 

@@ -24,5 +24,7 @@ Look the others up as you need them:
     utils.py, torch_utils.py              small helpers
 
 Some comments name parts of the full package. `trainer.fit` runs this loop from a recipe file, and its planner chooses
-the `Settings`. So a message that names plan.compile means `Settings.compile`.
+the `Settings`. In a message, plan.KEY means that field of `Settings`, and train.KEY that of `Train`.
+hardware.workers is an argument of `Split`, and hardware.timeout_s one of `Group`. train.patience and resume_from exist
+only under `trainer.fit`.
 """

@@ -80,13 +80,16 @@ class BatchLoader:
     def _steps(self, draws: Iterator[Draw], done: int) -> Iterator[Step]:
         # The data workers run ahead of the training loop, so they get their own copy of the iterator.
         assignments, ahead = _tee(self._assignments(draws))
-        self.split.start_workers(self.group).submit(_jobs(ahead), self.settings.pin_memory)
+        workers, jobs = self.split.start_workers(self.group), _jobs(ahead)
+        workers.submit(jobs, self.settings.pin_memory)
 
         started = time.perf_counter()
         for number, (assignment, is_last) in enumerate(_marking_last(assignments), done + 1):
             if isinstance(assignment, Exception) or self.split.is_streamed or self.split.sampler is not None:
                 self._require_same_rows(assignment, is_last, is_first=number == done + 1)
             assert isinstance(assignment, _Assignment)
+            if workers.submitted is not jobs:
+                raise BadInput(f'Two loops read the Split "{self.split.name}" at once. Make a Split for each.')
             step = Step(
                 number,
                 is_last,

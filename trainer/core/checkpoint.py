@@ -35,6 +35,7 @@ def save(engine: Engine, folder: Path, metrics: dict[str, Any], position: dict[s
 
     It holds the model's weights and buffers, and the optimizer's state. To save anything else, make it a buffer of the
     model. The step's `metrics` are stored too, so that a run that dies before it has logged them can log them later.
+    `position` is from `BatchLoader.position`. It is only a record: a resume finds its rows from the step.
     """
     step = metrics["step"]
     engine.broadcast_buffers()
@@ -45,7 +46,6 @@ def save(engine: Engine, folder: Path, metrics: dict[str, Any], position: dict[s
         return
     scale = engine.loss_scale()
     target = folder / f"step-{step}"
-    earlier = _set_aside(target, "replaced") if target.exists() else None  # it may hold a user's own files
     with engine.group.watchdog.long_task(), atomic_folder(target) as draft:
         paths = write_parts(_tensors(engine, optimizer_json), draft)
         state = {
@@ -61,6 +61,7 @@ def save(engine: Engine, folder: Path, metrics: dict[str, Any], position: dict[s
             **({"optimizer": optimizer_json} if optimizer_json else {}),
         }
         (draft / STATE).write_text(json.dumps(state | {"checksum": _state_checksum(state)}, indent=1))
+        earlier = _set_aside(target, "replaced") if target.exists() else None  # it may hold a user's own files
     if earlier:
         for file in set(earlier.iterdir()) - set(_own_files(earlier)):
             file.rename(target / file.name)
@@ -68,7 +69,7 @@ def save(engine: Engine, folder: Path, metrics: dict[str, Any], position: dict[s
 
 
 def prune(folder: Path, keep: int, spared: int | None = None) -> None:
-    """Deletes old checkpoints, keeping the newest `keep` and the one of step `spared`."""
+    """Deletes all checkpoints but the `keep` with the highest steps, and the one of step `spared`."""
     for old in stored(folder)[keep:]:
         if step_of(old) != spared:
             remove(old)
@@ -121,7 +122,8 @@ def _require_same_model(engine: Engine, tensors: dict[str, Tensor], path: Path) 
     differing |= {key for key in found & expected.keys() if tensors[key].shape != expected[key]}
     if differing:
         raise BadInput(
-            f"model: it is not the model of {path}; {min(differing)} differs. Restore it, or set another output."
+            f"{path} was saved from another model: {min(differing)} differs. "
+            "Undo the change to the model, or train into another output folder."
         )
 
 

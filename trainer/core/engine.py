@@ -36,6 +36,7 @@ class LossScale:
 class Engine(ABC):
     """Holds the weights, the gradients and the optimizer's state. All ranks call each method together.
 
+    Starting an engine moves the model's weights and buffers to the device, and builds the optimizer.
     The optimizer updates fp32 master weights. With `half_weights`, the model's 16-bit weights are rounded from those.
     """
 

@@ -11,7 +11,7 @@ class TrainerError(Exception):
     """An error whose message gives the cause and the fix. `status` is the command's exit status."""
 
     status = 1
-    relayed = False  # true on the copies that other ranks raise, so that only the failing rank prints the error
+    relayed = False  # true if the error came from another rank, which is then the only one to print it
 
     def __init__(self, message: str = "") -> None:
         super().__init__(secrets.scrub(str(message)))

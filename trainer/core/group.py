@@ -22,7 +22,7 @@ T = TypeVar("T")
 class Watchdog:
     """Receives this rank's progress reports. This base class ignores them; the one in `fit` ends a run that hangs."""
 
-    training = False  # set once training starts; until then, ranks that all stand still may just be loading
+    training = False  # set once training starts; before that, a long pause on all ranks may just be loading
 
     def heartbeat(self) -> None:
         """Reports that this rank has made progress."""

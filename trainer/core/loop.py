@@ -28,12 +28,15 @@ class Callbacks:
     """Hooks into the loop, such as for a logger. Every rank calls them, so write files only on rank 0.
 
     Each step runs, in order: the update, `after_update`, any evaluation, `Task.after_step`, `should_finish`, `log`,
-    `save`, `end_step`. State that must survive a resume, such as a moving average, belongs in `Task.after_step`.
+    `save`, `end_step`. A run that ends early is evaluated after `should_finish`, if that step has no evaluation yet.
+
+    Weights may be changed only in `Task.after_step`. State that must survive a resume, such as a moving average, is
+    updated there too, and kept in the model's buffers.
     """
 
     # phase(name) is a context manager around each "forward", "backward", "optimizer", "evaluation" and "after_step".
     phase: Phase = nullcontext
-    # after_update(metrics, is_last) may check the step, and add to its metrics.
+    # after_update(metrics, is_last) may check the step, and add Python floats to its metrics.
     after_update: Callable[[Metrics, bool], None] = do_nothing
     # should_finish(metrics) returns True to end the run early. All ranks must give the same answer.
     should_finish: Callable[[Metrics], bool] = lambda metrics: False
@@ -68,7 +71,7 @@ def train(
         lr = rates.of_step(step.number)
         with callbacks.phase("optimizer"):
             grad_norm = engine.step(lr)
-        metrics = step_metrics(engine, step, sums, started) | {"train/grad_norm": grad_norm, "train/lr": lr}
+        metrics = step_metrics(engine, step, sums, started, grad_norm, lr)
         callbacks.after_update(metrics, step.is_last)
 
         # Evaluate, run the task's own code, and decide whether to go on.
@@ -111,10 +114,12 @@ def accumulate_gradients(engine: Engine, step: Step, phase: Phase) -> Counter[st
     return sums
 
 
-def step_metrics(engine: Engine, step: Step, sums: Counter[str], started: float) -> Metrics:
-    metrics = {"step": step.number, **means(sums, step.target_count, engine.group, "train/")}
+def step_metrics(engine: Engine, step: Step, sums: Counter[str], started: float, norm: float, lr: float) -> Metrics:
+    from_task = means(sums, step.target_count, engine.group, "train/")
     seconds = time.perf_counter() - started
-    metrics |= {
+    metrics = {
+        "train/grad_norm": norm,
+        "train/lr": lr,
         "train/rows": step.row_count,
         "train/tokens": step.size,
         "train/step_seconds": seconds,
@@ -124,7 +129,10 @@ def step_metrics(engine: Engine, step: Step, sums: Counter[str], started: float)
     }
     if scale := engine.loss_scale():
         metrics |= {"train/loss_scale": scale.value, "train/skipped_steps": step.number - engine.updates}
-    return metrics
+    if step.number == 1:
+        for name in sorted(from_task.keys() & metrics.keys()):
+            terminal.warn(f"The run logs its own {name}, so the one from Task.loss is not logged. Rename it.")
+    return {"step": step.number} | from_task | metrics
 
 
 def after_step(engine: Engine, metrics: Metrics, phase: Phase) -> Metrics:

@@ -31,6 +31,7 @@ def evaluate(engine: Engine, loader: BatchLoader | None, phase: Phase = nullcont
     """Returns the mean loss and metrics over `loader`, plus those of `Task.score`. Each name starts with `prefix`.
 
     You may call it yourself, on all ranks together. It reseeds the generators, and leaves the model in training mode.
+    To evaluate on the training rows during training, give `loader` a Split of its own.
     """
     if loader is None:
         return {}

@@ -85,7 +85,7 @@ def _options_by_parameter(
 
 class Rates(NamedTuple):
     of_step: Callable[[int], float]  # the learning rate of a step, by its number from 1
-    warnings: list[str]  # about scheduler settings that will be ignored
+    warnings: list[str]  # each names a scheduler setting that will be ignored
 
 
 def learning_rates(task: Task, train: Train, steps: int) -> Rates:

@@ -49,6 +49,7 @@ class Task(ABC):
         """Returns the rows of "train" or "eval": anything with len and [], an iterable to stream, or a DataLoader.
 
         Return None for no evaluation. Both calls run under the same seed, so a random train/eval split is consistent.
+        For the same reason, draw synthetic rows for both splits at once, and return a different slice for each.
         """
 
     @abstractmethod
@@ -71,8 +72,9 @@ class Task(ABC):
     def after_step(self, model: Any, metrics: dict[str, Any]) -> Mapping[str, float] | None:
         """Runs on every rank after each step's update and scheduled evaluation, before a save. Its result is logged.
 
+        It runs under autocast and without gradients, and also after a step whose update was skipped.
         Keep state, such as a moving average, in the model's buffers or frozen weights, since checkpoints hold those.
-        With `half_weights`, `model` has the 16-bit weights. It cannot be used with ZeRO-3, which shards the weights.
+        With `half_weights`, `model` has the 16-bit weights. ZeRO-3 shards the weights, so it refuses such a task.
         """
         return None
 
@@ -82,7 +84,7 @@ class Task(ABC):
 
     @property
     def may_edit_weights(self) -> bool:
-        """Whether the task may edit weights in place, as pruning does. The engine copies such edits to the masters."""
+        """Whether the task may edit weights in place, as pruning does. An update or save then starts from the edit."""
         return self.has_after_step or not self.static_graph
 
     def score(self, outputs: Any) -> Mapping[str, float]:

@@ -86,7 +86,7 @@ def require_bitsandbytes(what: str) -> None:
     try:
         with torch.device("cpu"):  # it builds lookup tables on import, which must not land on the meta device
             importlib.import_module("bitsandbytes")
-    except Exception as error:  # it loads a binary for this machine's CUDA
+    except Exception as error:  # the import loads a CUDA library, which can fail in many ways
         raise BadInput(
             f"{what} needs bitsandbytes, which cannot be imported ({first_line(error)}). "
             "Install it with: pip install 'lean-trainer[quantize]'"

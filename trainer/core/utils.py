@@ -92,7 +92,7 @@ def import_place(place: str, key: str) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"trainer_{key.rpartition('.')[2]}_{path.stem}", path)
     if not (path.is_file() and spec and spec.loader):
         raise BadInput(f"{key}: {path} does not exist. In a recipe, the path is relative to the recipe.")
-    sys.path.append(str(path.parent))  # so that it can import the files beside it
+    sys.path.append(str(path.parent))  # so that the user's file can import the files beside it
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

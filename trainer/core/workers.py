@@ -32,7 +32,8 @@ class Workers:
         if multiprocessing.current_process().daemon:  # a worker of a multiprocessing.Pool may not have children
             count = 0
         self._init, self._jobs = init, _Jobs()
-        self._timeout = 0.8 * group.timeout_s if count else 0  # shorter than the watchdog's, whose error is vaguer
+        self.submitted: Iterator[Any] | None = None  # the jobs that were last given to `submit`
+        self._timeout = 0.8 * group.timeout_s if count else 0  # ends before the watchdog's, with a clearer error
         pack: Callable[[Any], Any] = _pickled if count else lambda result: result
         self._loader = DataLoader(
             _Batches(make_batch),
@@ -52,10 +53,11 @@ class Workers:
         self._results: Any = iter(self._loader)
         self._processes = set(multiprocessing.active_children()) - others
         if self._processes:
-            atexit.register(self.close)  # or Python would send them SIGTERM, which they ignore, and wait for ever
+            atexit.register(self.close)  # else Python hangs at exit, since the workers ignore its SIGTERM
 
     def submit(self, jobs: Iterator[Any], pin: bool) -> None:
         """Replaces any earlier jobs with `jobs`. `take` returns their batches in order, pinned if `pin` is true."""
+        self.submitted = jobs
         self._jobs.current = ((job, pin) for job in jobs)
         self._results = iter(self._loader)
 
