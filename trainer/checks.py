@@ -218,7 +218,7 @@ def judge_additivity(loss_of: LossOf, parts: Sequence[list[Any]], tolerance: flo
     if is_noisy:
         return _judge_noisy(lambda number: [loss(number), loss(number + 1), loss(number, number + 1)])
 
-    # The pairs vote, since one may mislead. Voting ends as soon as half of them have found a sum.
+    # Test several pairs of row groups, since one pair may mislead. Stop once half of them show a summed loss.
     verdicts: list[Verdict] = []
     for number in range(len(parts)):
         if 2 * verdicts.count("sum") >= len(parts):

@@ -63,7 +63,7 @@ def traits(train: Train) -> Traits:
         try:
             with torch.random.fork_rng([]):
                 _learnt[key] = _learn(build, train.optimizer.lower())
-        except Exception as error:  # the optimizer's own code
+        except Exception as error:  # a user's optimizer may raise any exception
             raise BadInput(
                 f"train.optimizer: {train.optimizer} cannot be used with the train.optimizer_args {arguments}: "
                 f"{first_line(error)}."
@@ -208,7 +208,7 @@ class AnyOptimizer(Optimizer):
     @torch.no_grad()
     def step(self, closure: None = None, divisor: float = 1.0) -> None:  # type: ignore[override]
         due = {tensor for group in self.param_groups for tensor in group["params"] if tensor.grad is not None}
-        for optimizer, parts in self._instances.values():  # ZeRO calls `step` for one group at a time, hence `due`
+        for optimizer, parts in self._instances.values():  # ZeRO calls `step` once for each parameter group
             parts = [part for part in parts if part.place.tensor in due and not self._is_unreached(part.place)]
             for part in parts:
                 self._follow_weight(part)

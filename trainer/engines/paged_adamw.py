@@ -14,7 +14,7 @@ from trainer.core.optimizer import MOMENTS, split_into_groups
 from trainer.engines import paging
 
 LARGEST_CHUNK = 2**23  # elements in one update; it bounds the staging buffers and the fp32 temporaries
-# As in bitsandbytes' AdamW8bit: the elements that share a scale, and the size below which moments stay in fp32.
+# As in bitsandbytes' AdamW8bit, BLOCK elements share a scale, and a tensor below SMALLEST_8_BIT keeps fp32 moments.
 BLOCK, SMALLEST_8_BIT = 256, 4096
 Lag = tuple[slice, int | None]  # (a parameter's span, how many updates it has missed, or None if it skips this one)
 
@@ -332,5 +332,5 @@ def _store_master(master: Tensor, weight: Tensor, state: dict[str, Tensor]) -> N
         master.view(torch.int32).add_(0x8000)
         weight.view(torch.int16).copy_(halves[1::2])
     else:
-        state.get("master", master).copy_(master)  # a copy of a tensor onto itself costs nothing
+        state.get("master", master).copy_(master)  # with no separate master this copies onto itself, which is free
         weight.copy_(master)

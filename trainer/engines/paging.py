@@ -74,7 +74,7 @@ class Pager:
         self._api: Any = torch.get_device_module(device)
         self._inbound, self._outbound = self._api.Stream(), self._api.Stream()
         buffers = [torch.empty(staging_bytes, dtype=torch.uint8, device=device) for _ in range(STAGING_BUFFERS)]
-        # Pairs of a buffer and the event after which it is free. Even a new one's memory may be in use by a kernel.
+        # (buffer, the event after which it is free). A new buffer needs one too: a kernel may still use its memory.
         self._staging = deque((buffer, self._event(self._api.current_stream())) for buffer in buffers)
         self._written: dict[int, Any] = {}  # for each host address, the event that ends the last copy to it
 

@@ -58,7 +58,7 @@ class MemoryMonitor:
         except (MemoryError, RuntimeError) as error:
             if _is_out_of_gpu_memory(error):
                 raise GpuOutOfMemory(self._explain("ran out (OOM)", self._on_gpu), self.plan.settings()) from None
-            # torch's CPU allocator raises a plain RuntimeError, so only its text tells.
+            # torch's CPU allocator raises a plain RuntimeError, so only the message shows that memory ran out.
             if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
                 raise DoesNotFit(self._explain("ran out")) from None
             raise

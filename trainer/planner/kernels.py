@@ -173,7 +173,7 @@ class AsOnGpu(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is torch.autograd.backward:  # pass edges, or recomputed blocks would run outside this mode
+        if func is torch.autograd.backward:  # pass graph edges: with tensors, recomputed blocks would bypass this mode
             with self:
                 return func([get_gradient_edge(tensor) for tensor in args[0]], **kwargs)
         # With dropout, the CPU's attention takes quadratic memory and a GPU's does not, so turn dropout off.

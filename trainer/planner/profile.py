@@ -71,7 +71,7 @@ class Profile:
         else:
             self._train = _find_largest(splits.training)
             self._eval = _find_largest(splits.evaluation) if splits.evaluation else replace(self._train, count=1)
-            # A user's dataset lives in this process, so count all it holds beyond imports, even a notebook's variables.
+            # A user's dataset lives in this process, so count all of the process's RAM beyond its imports as data.
             self.data_bytes = max(0, limits.resident() - IMPORTS_BYTES)
         self.row, self.row_size = self._train.rows[0], self._train.size
         self.workers = splits.workers

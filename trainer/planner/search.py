@@ -81,7 +81,7 @@ class Planner:
         state_is_free = requested.paged_share is None and requested.offload is None
         self.may_page = card.is_gpu and self.optimizer.pages and state_is_free
 
-        # The range of micro-batch sizes. The largest is one GPU's whole part of a step.
+        # The range of micro-batch sizes. The largest is the per-GPU batch, which needs no gradient accumulation.
         self.largest = math.ceil(config.train.batch_size / machine.count) * profile.row_size
         self.smallest = requested.micro_batch or (self.largest if profile.task.rows_interact else profile.row_size)
         self.workload = Workload(profile.row, profile.row_size, self.largest)  # until the data is read
@@ -91,7 +91,7 @@ class Planner:
         self.speeds = cards.timed_speeds(card, dtype, 1) if is_timed else cards.stated_speeds(card, dtype)
 
         self.most_gpu_bytes = math.inf
-        if failed:  # a cap of 0 makes the last retry take the plan with the least GPU memory
+        if failed:  # on the last retry the cap is 0: no plan meets it, so the one that uses the least memory is chosen
             self.most_gpu_bytes = LEANER * self.assess(failed[-1]).gpu_bytes if len(failed) < OOM_RETRIES else 0
 
     # What can run
@@ -300,7 +300,7 @@ class Planner:
         """Returns the plan with the least GPU memory, for when none saves the usual 15% after running out of memory."""
         if not self.failed:
             return None
-        unlimited = Planner(self.config, self.profile, self.machine)  # no cap: pages less, for when host RAM is short
+        unlimited = Planner(self.config, self.profile, self.machine)  # with no cap it pages less, using less host RAM
         found = [planner.fit(option) for option in filter(self.usable, self.options) for planner in (self, unlimited)]
         failed_bytes = self.assess(self.failed[-1]).gpu_bytes
         leaner = [replace(each, excess=0) for each in found if each.plan.in_memory and each.gpu_bytes < failed_bytes]

@@ -48,7 +48,7 @@ def build_skeleton(task: Task, seed: int) -> Skeleton:
         planned = copy.copy(task)
         if not task.maps_weights:
             return Skeleton(model, planned, sum(p.nbytes for p in model.parameters() if not is_quantized(p)))
-        # Weights that are memory-mapped from files take no RAM, so count only those that a subclass adds, in fp32.
+        # Memory-mapped weights take no RAM, so count only the parameters that a subclass of the task adds, as fp32.
         mapped = task.build_skeleton() if is_inherited else model
         added = Counter(p.numel() for p in model.parameters()) - Counter(p.numel() for p in mapped.parameters())
         return Skeleton(model, planned, 4 * sum(added.elements()) + task.loading_bytes())

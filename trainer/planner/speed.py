@@ -81,10 +81,10 @@ def _micro_batch(run: PlannedRun, speeds: Speeds, cost: Cost, scale: float) -> f
     passes = 3 if settings.checkpointing else 2
     is_fused = can_fuse_accumulation(settings, run.ranks, profile.task.static_graph)
 
-    # These bytes move whatever the micro-batch size: the first two inside matmuls, the rest in separate kernels.
+    # Memory traffic that is the same for any micro-batch size. Matmuls move `weights` and `gradients`.
     weights = passes * width * (trainable + run.frozen + sum(profile.quantized))
     gradients = width * trainable * (2 if is_fused else 1)
-    casts = min(cost.traffic, passes * (held + width) * trainable) if held != width else 0  # autocast's
+    casts = min(cost.traffic, passes * (held + width) * trainable) if held != width else 0  # by autocast
     adding = 0 if is_fused else 3 * held * trainable
     dequantizing = passes * (profile.quantized_bytes + width * sum(profile.quantized))
 

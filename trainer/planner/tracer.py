@@ -33,8 +33,9 @@ TRACED = "traced"  # on fake tensors
 MEASURED = "measured"  # on one and on two real rows, then extrapolated; for a model that needs tensor values
 BOUNDED = "bounded"  # an upper bound: on fake tensors, assuming that x[mask] selects every element
 
-# A trace's budget of operations. A forward pass that exceeds it is assumed to loop over rows or tokens.
-OPERATIONS, OPERATIONS_PER_MODULE, MOST_OPERATIONS = 600, 25, 30_000
+# A forward pass may run this many operations, plus these for each module. With more, it must loop over rows or tokens.
+OPERATIONS, OPERATIONS_PER_MODULE = 600, 25
+MOST_OPERATIONS = 30_000  # the limit for a whole trace, with its backward pass
 REAL_BYTES = 16 * GIB  # the total that a trace on real tensors may allocate, which bounds its time
 PATIENCE = 8  # multiplies the budget of operations, when no shorter row is left to try
 CUT_LENGTHS = (65536, 16384, 4096, 1024, 256, 64, 16)  # shorter row lengths to try; powers of two, like models' chunks
@@ -115,7 +116,7 @@ class Tracer:
     def _error_of(self, strategy: Strategy, settings: Settings, rows: int) -> Exception | None:
         try:
             self._trace(strategy, settings, rows)
-        except Exception as error:  # the model's own code, which may do anything
+        except Exception as error:  # the model's code may raise any exception
             return error.with_traceback(None)  # a traceback would keep the attempt's tensors alive
         return None
 
@@ -145,7 +146,7 @@ class Tracer:
         }
         if not real:
             if traces[longest // 4].cost().kernels >= traces[longest // 2].cost().kernels:
-                del traces[longest // 4]  # no fewer kernels means that the model padded it up to a whole chunk
+                del traces[longest // 4]  # the shortest row took no less work, so the model must have padded it
             traces = {length: found.times(length / axis) for length, found in traces.items()}
         lengths = sorted(traces)
         return _extrapolated(lengths, [traces[length] for length in lengths], axis)

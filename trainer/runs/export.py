@@ -51,7 +51,7 @@ def remove(folder: Path) -> None:
     for path in paths:
         path.unlink()
     for inner in sorted({folder, *(path.parent for path in paths)}, reverse=True):
-        with suppress(OSError):  # it is not empty
+        with suppress(OSError):  # a folder that is not empty stays
             inner.rmdir()
     listing.write_text("[]")
 

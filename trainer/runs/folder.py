@@ -151,7 +151,7 @@ class RunFolder:
         if changes.source and not error:  # after an error, assume that the edit fixes it, and resume
             return f"its task's code has changed ({', '.join(changes.source):.300})"
 
-        # Ask the user, as these may not mean a new run: a row was fixed, or the task wrote a file or a timestamp.
+        # These changes may be harmless, such as a corrected row or a timestamp, so the user must decide.
         unclear = ["its data"] if changes.rows else changes.files + ([] if error else changes.values)
         if unclear:
             raise BadInput(

@@ -193,7 +193,7 @@ class Identity:
         """Hashes the named files and the datasets' in-memory data. A folder with no weights counts by its name only."""
         contents = {}
         for name, values in self._files.items():
-            with suppress(OSError):  # if the task needs the file, it will say so
+            with suppress(OSError):  # an unreadable file is reported when the task opens it
                 parts = [files.digests_of(files.files_named(leaf)) or secrets.mask(leaf) for leaf in values]
                 contents[name] = digest(parts)
         if not self._has_default_fingerprint:

@@ -114,7 +114,7 @@ class TaskCode:
         label = function.__qualname__.rpartition("<locals>.")[2]
         try:
             text = inspect.getsource(function)
-            module = ast.parse(f"if True:\n{text}" if text[0].isspace() else text)  # a method is indented
+            module = ast.parse(f"if True:\n{text}" if text[0].isspace() else text)  # `if` makes indented code valid
         except (OSError, SyntaxError):
             if not function.__name__.startswith("__"):  # a dataclass's generated methods have no source either
                 self.unread.append(label)

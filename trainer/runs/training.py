@@ -120,7 +120,7 @@ class Training:
     def _save(self, metrics: Metrics, is_last: bool) -> None:
         """Saves the step that `metrics` describe, if it is not saved yet, and prunes checkpoints to `train.keep`."""
         step, folder = metrics["step"], self.folder
-        if is_last:  # if the last evaluation or the export fails, a resume repeats those and takes no further step
+        if is_last:  # record that training has ended, so that a resume only retries the last evaluation and the export
             self.group.on_first_rank(lambda: folder.note(ends=[step, *folder.goal]))
         if self._saved == self.start.done:
             self.group.on_first_rank(folder.note_state)
@@ -167,7 +167,7 @@ class Training:
 
     def note_signal(self, number: int, _: FrameType | None) -> None:
         """Handles SIGTERM and Ctrl-C, so that the run saves and stops at the end of the step."""
-        # A second Ctrl-C stops at once. Under the launcher, it is the launcher that counts them.
+        # A second Ctrl-C stops the run at once. If the launcher started the run, the launcher does that.
         if self._signal == number == signal.SIGINT and not reports.supervised():
             raise KeyboardInterrupt
         self._signal = number

@@ -37,7 +37,7 @@ _runs = itertools.count()
 def started_as_rank() -> bool:
     """Whether a launcher started this process. It also translates Slurm's variables into torchrun's."""
     env = os.environ
-    # An sbatch script's own shell has SLURM_NTASKS set too, but it is one process. Only srun starts that many tasks.
+    # An sbatch script has SLURM_NTASKS set too, but runs as one process. Only srun starts that many tasks.
     tasks = env.get("SLURM_STEP_NUM_TASKS", "1" if env.get("ENVIRONMENT") == "BATCH" else env.get("SLURM_NTASKS"))
     if "RANK" not in env and "SLURM_PROCID" in env and int(tasks or 1) > 1:
         env.update(RANK=env["SLURM_PROCID"], LOCAL_RANK=env.get("SLURM_LOCALID", "0"), WORLD_SIZE=str(tasks))

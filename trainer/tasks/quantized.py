@@ -57,7 +57,7 @@ def pack(weight: Tensor, layer: nn.Module | None = None) -> Any:
     from bitsandbytes.nn import Params4bit
 
     packed: Any = Params4bit(weight, requires_grad=False, quant_type="nf4", module=layer)  # type: ignore[arg-type]
-    return _pack_shape(packed) if weight.is_meta else packed.to(loading_device())  # moving it quantizes it
+    return _pack_shape(packed) if weight.is_meta else packed.to(loading_device())  # bitsandbytes quantizes in `to`
 
 
 def pack_linear_layers(model: Any, quantization: Any) -> Any:

@@ -223,7 +223,7 @@ class HubDataset:
             own = self._cache(split, self.listing.files[split] and self.version(split))
             cache = str(own) if own.exists() or self.listing.is_reachable else None
             builder = self._builder(cache, self.listing.config)
-            if files := builder.config.data_files:  # offline there are none, as the cached data is used
+            if files := builder.config.data_files:  # offline, no files are listed and the cached data is used
                 builder.config.data_files = datasets.data_files.DataFilesDict({split: files[split]})
             builder.download_and_prepare(verification_mode="no_checks")  # the checks fail if a split is absent
             return builder.as_dataset(split)

@@ -153,7 +153,7 @@ def leaves_experts_frozen(shapes: Any, settings: LanguageModel) -> bool:
     if not quantized.fused_experts(shapes):
         return False
     if settings.adapter and (record := base_record(settings.adapter)).get("quantize"):
-        return record.get("experts") == "nf4"  # as it was trained
+        return record.get("experts") == "nf4"  # quantize the experts only if the adapter was trained that way
     with torch.device("meta"):
         adapted = attach(shapes, make_config(shapes, settings, quantizes_experts=True), settings)
     trains_whole = any(getattr(module, name).requires_grad for module, name in quantized.fused_experts(adapted))

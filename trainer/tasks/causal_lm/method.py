@@ -98,7 +98,7 @@ class Method:
         return head.cross_entropy(model, self.inputs(batch), indices, targets, self.logit_transform, summed)
 
 
-# Checking the shortcuts on a miniature of the model
+# Checking packing and the chunked head on a miniature of the model
 
 VOCABULARY = 96  # the miniature's vocabulary size
 SPAN = 4  # the miniature's sliding window, and any other length at which a model's behaviour changes

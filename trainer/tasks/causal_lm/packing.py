@@ -47,7 +47,7 @@ def collate(rows: list[dict[str, np.ndarray]], packs: bool) -> dict[str, Any]:
         inputs["position_ids"] = positions
         inputs["row_lengths"] = RowLengths(lengths)
         inputs["row_starts"] = torch.tensor([0, *lengths]).cumsum(0).int()
-        inputs["longest_row"] = torch.empty(max(lengths), 0)  # a shape, since a new int would cause a recompile
+        inputs["longest_row"] = torch.empty(max(lengths), 0)  # a shape, since torch.compile recompiles for each int
     else:
         inputs["attention_mask"] = (token_rows < len(rows)).long()
     return {

@@ -80,7 +80,7 @@ class Template:
         if self._has_generation_prompt and chat.turns:
             return self.render(chat, prompt=True)
         header = self.render(replace(chat, turns=[*chat.turns, Turn("assistant", SECOND)])).partition(SECOND)[0]
-        with suppress(BadRow):  # a space after the user's turn, as in "[/INST] ", is for the model to write
+        with suppress(BadRow):  # the model must write any space after the user's turn, as in "[/INST] "
             asked = self.render(chat)
             if header.startswith(asked) and header[len(asked) :].isspace():
                 return asked

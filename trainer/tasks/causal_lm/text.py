@@ -28,7 +28,7 @@ FORMAT_FILE = "training_format.json"  # saved in an export: the prompt format th
 
 # The host RAM that reading the data takes. Each figure is an upper bound on what was measured.
 LIBRARY_BYTES = 16 * 2**20
-BYTES_PER_CHARACTER = 40  # for each character of the longest row, with its copies
+BYTES_PER_CHARACTER = 40  # for each character of the longest row, including temporary copies of its text
 BYTES_PER_TOKEN = 8 * 2**10  # for each token of max_length: the tokenizer's work, and rows not yet written
 BYTES_PER_VOCABULARY_ENTRY = 512  # the vocabulary is hashed for the cache's key
 

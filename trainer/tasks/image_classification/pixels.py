@@ -108,7 +108,7 @@ class ProcessorPixels(Pixels):
             if not self._gives_the_size():
                 raise ValueError("it gives another size")
 
-        # Processors normalise differently, and MobileViT's outputs BGR, so infer `channels` from solid-colour images.
+        # Infer the processor's normalisation and channel order (BGR for MobileViT) from solid-colour images.
         black, red, green, blue = (
             self._process(Image.new("RGB", (8, 8), colour))[:, self.height // 2, self.width // 2].astype(float)
             for colour in ("#000", "#f00", "#0f0", "#00f")
