@@ -30,8 +30,8 @@ class Callbacks:
     Each step runs, in order: the update, `after_update`, any evaluation, `Task.after_step`, `should_finish`, `log`,
     `save`, `end_step`. A run that ends early is evaluated after `should_finish`, if that step has no evaluation yet.
 
-    Weights may be changed only in `Task.after_step`. State that must survive a resume, such as a moving average, is
-    updated there too, and kept in the model's buffers.
+    A callback must not change the weights: do that in `Task.after_step`. State that must survive a resume, such as a
+    moving average, is updated there too, and kept in the model's buffers.
     """
 
     # phase(name) is a context manager around each "forward", "backward", "optimizer", "evaluation" and "after_step".

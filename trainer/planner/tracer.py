@@ -33,7 +33,7 @@ TRACED = "traced"  # on fake tensors
 MEASURED = "measured"  # on one and on two real rows, then extrapolated; for a model that needs tensor values
 BOUNDED = "bounded"  # an upper bound: on fake tensors, assuming that x[mask] selects every element
 
-# A forward pass may run this many operations, plus these for each module. With more, it must loop over rows or tokens.
+# A forward pass's limit: a base, plus more for each module. Above it, the model is assumed to loop over rows or tokens.
 OPERATIONS, OPERATIONS_PER_MODULE = 600, 25
 MOST_OPERATIONS = 30_000  # the limit for a whole trace, with its backward pass
 REAL_BYTES = 16 * GIB  # the total that a trace on real tensors may allocate, which bounds its time
