@@ -2,8 +2,10 @@
 
 import itertools
 import os
+import random
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -92,6 +94,41 @@ def test_a_stream_equals_its_rows_read_whole_on_any_ranks_and_across_a_resume(tm
 def test_ranks_that_read_different_rows_are_stopped(tmp_path):
     with pytest.raises(AssertionError, match="ranks read different rows"):
         fit_many(tmp_path, 2, [{"task": f"{__file__}:Sharded", "output": tmp_path / "run", "train": TRAIN}])
+
+
+def tossed(split):
+    return (row for row in range(600) if (random.random() + np.random.rand() + torch.rand(()) < 1) == (split == "eval"))
+
+
+class TossedAtOnce(IterableDataset):
+    def __init__(self, split):
+        self.split = split
+
+    def __iter__(self):
+        return iter(list(tossed(self.split)))
+
+
+@pytest.mark.parametrize("stream", [tossed, TossedAtOnce])
+def test_rows_that_a_coin_toss_holds_out_are_never_trained_on(tmp_path, stream):
+    trained, evaluated = set(), set()
+
+    class HoldsOut(Whole):
+        def dataset(self, split):
+            return stream(split)
+
+        def augment(self, row, rng):
+            trained.add(row)
+            return row
+
+        def loss(self, model, batch):
+            return {"loss": model(batch[:, None].expand(-1, 3) / 600).square().sum(), "outputs": batch}
+
+        def score(self, outputs):
+            evaluated.update(outputs.tolist())
+            return {}
+
+    fit(tmp_path, HoldsOut(), max_steps=20, eval_every=5)
+    assert sorted([*trained, *evaluated]) == list(range(600))
 
 
 def test_rows_are_let_go(tmp_path):

@@ -23,7 +23,7 @@ from trainer.core.config import Train
 from trainer.core.errors import BadInput, TrainerError, first_line
 from trainer.core.group import Group
 from trainer.core.task import Rows, Task
-from trainer.core.torch_utils import cpu_random_state_kept, random_state_kept, seed_cpu, seed_everything
+from trainer.core.torch_utils import RandomState, random_state_kept, seed_cpu, seed_everything
 from trainer.core.utils import patched
 from trainer.core.workers import Workers
 
@@ -161,7 +161,7 @@ class Split:
 
     def make_batch(self, draw: Draw) -> Any:
         """Reads the rows, augments them if this is the training split, and collates them."""
-        with cpu_random_state_kept():  # so that dropout is the same with or without worker processes
+        with random_state_kept(with_gpus=False):  # so that dropout is the same with or without worker processes
             return self.collate(self.fetch(draw))
 
     def start_workers(self, group: Group) -> Workers:
@@ -238,39 +238,43 @@ class Stream:
 
     def __init__(self, source: Iterable[Any], reopen: Callable[[], Any], seed: int) -> None:
         self._source, self._reopen, self._seed = source, reopen, seed
-        self._unread: Iterator[Any] | None = iter(source)
-        self.head = self._read(self._unread, 0)
+        self._state_when_opened = RandomState()
+        self._unread: Iterator[list[Any]] | None = self._blocks()
+        self.head = next(self._unread)
 
     def __iter__(self) -> Iterator[Any]:
-        if self._unread is None:
-            rows = self._restart()
-            block = self._read(rows, 0)
-        else:  # the first pass reuses `head`, then continues the iterator that read it
-            rows, block = self._unread, self.head
-            self._unread = None
-        for number in count(1):
-            yield from block
-            if len(block) < STREAM_BLOCK:
-                return
-            block = self._read(rows, number)
-
-    def _restart(self) -> Iterator[Any]:
-        """Returns a new iterator from the start of the stream, which every evaluation after the first needs."""
-        if isinstance(self._source, Iterator):
+        blocks, self._unread = self._unread, None
+        if blocks is not None:  # the first pass reuses `head`, then continues the iterator that read it
+            return chain(self.head, chain.from_iterable(blocks))
+        if isinstance(self._source, Iterator):  # every evaluation after the first needs a new one
             with random_state_kept():
                 used, self._source = self._source, self._reopen()
             if self._source is used:
                 raise BadInput("Task.dataset returned an iterator that is used up. Make a new one at each call.")
-        return iter(self._source)
+        return chain.from_iterable(self._blocks())
 
-    def _read(self, rows: Iterator[Any], number: int) -> list[Any]:
-        with random_state_kept():  # so that rows drawn at random are the same on each rank, and after a resume
-            seed_everything(self._seed, number)
-            try:
-                return list(islice(rows, STREAM_BLOCK))
-            except Exception as error:
-                vars(error)["in_data"] = True  # marks a data error, so a resume accepts the corrected data
-                raise
+    def _blocks(self) -> Iterator[list[Any]]:
+        """Reads the stream once, under a random state of its own that carries on from block to block.
+
+        So its random choices, such as which rows to hold out, are the same in each split, on each rank and each pass.
+        """
+        with random_state_kept():
+            self._state_when_opened.restore()
+            rows = iter(self._source)
+            seed_everything(self._seed, 0)
+            state = RandomState()
+        while True:
+            with random_state_kept():
+                state.restore()
+                try:
+                    block = list(islice(rows, STREAM_BLOCK))
+                except Exception as error:
+                    vars(error)["in_data"] = True  # marks a data error, so a resume accepts the corrected data
+                    raise
+                state = RandomState()
+            yield block
+            if len(block) < STREAM_BLOCK:
+                return
 
 
 def peek(dataset: Any) -> Any:
@@ -310,7 +314,7 @@ class Sampled:
 
     def _blocks(self, epoch: int) -> Iterator[np.ndarray]:
         for number in count():
-            with cpu_random_state_kept():
+            with random_state_kept(with_gpus=False):
                 block_seed = seed_cpu(self._seed, epoch, number)
                 if number == 0:
                     _start_epoch(self._sampler, epoch, block_seed)

@@ -107,20 +107,25 @@ def seed_cpu(*numbers: int) -> int:
     return seed
 
 
-@contextmanager
-def cpu_random_state_kept() -> Iterator[None]:
-    with ExitStack() as undo:
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state())
-        undo.callback(torch.set_rng_state, torch.get_rng_state())
-        yield
+class RandomState:
+    """A copy of the state of Python's, NumPy's and torch's global generators, which `restore` puts back."""
+
+    def __init__(self, with_gpus: bool = True) -> None:
+        self._python, self._numpy, self._torch = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        self._gpus = torch.cuda.get_rng_state_all() if with_gpus and torch.cuda.is_initialized() else []
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        torch.set_rng_state(self._torch)
+        torch.cuda.set_rng_state_all(self._gpus)
 
 
 @contextmanager
-def random_state_kept(others: Iterable[Any] = ()) -> Iterator[None]:
+def random_state_kept(others: Iterable[Any] = (), with_gpus: bool = True) -> Iterator[None]:
     """Restores the random state of Python, NumPy and torch afterwards, and that of any generators among `others`."""
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    with ExitStack() as undo, cpu_random_state_kept(), torch.random.fork_rng(devices):
+    with ExitStack() as undo:
+        undo.callback(RandomState(with_gpus).restore)
         for other in others:
             if type(other) is random.Random:
                 undo.callback(other.setstate, other.getstate())
