@@ -141,6 +141,15 @@ def test_a_step_that_is_saved_again_keeps_its_checkpoint_if_the_disk_is_full(tmp
     engine.close()
 
 
+def test_a_run_from_the_start_is_not_saved_beside_a_later_step_which_a_resume_would_take(tmp_path):
+    task, group = Nested(), Group("cpu")
+    engine = start_engine(Objective(task, task.build_model(), Settings("accelerate"), group.device), Train(), group)
+    checkpoint.save(engine, tmp_path, {"step": 9}, {})
+    with pytest.raises(BadInput, match="step-9 is later"):
+        checkpoint.save(engine, tmp_path, {"step": 1}, {})
+    engine.close()
+
+
 def test_a_program_that_never_stops_its_workers_still_ends():
     program = (
         "from trainer.core import group, workers; running = workers.Workers(str, 1, group.Group('cpu'), str, 0); "

@@ -7,7 +7,7 @@ import os
 import re
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -26,7 +26,7 @@ from trainer.core.errors import BadInput, TrainerError, first_line
 from trainer.core.torch_utils import whole_shape
 
 FORMAT = 2  # the newest format, which adds other optimizers' state; runs with the built-in fp32 AdamW write format 1
-STATE = "state.json"
+STATE, PARTS = "state.json", "part-[0-9]*.safetensors"
 PART_BYTES = 2**27  # a file of tensors is closed once it reaches this size
 
 
@@ -38,6 +38,7 @@ def save(engine: Engine, folder: Path, metrics: dict[str, Any], position: dict[s
     `position` is from `BatchLoader.position`. It is only a record: a resume finds its rows from the step.
     """
     step = metrics["step"]
+    engine.group.on_first_rank(lambda: _require_none_later(folder, step))
     engine.broadcast_buffers()
     optimizer_json: dict[str, Any] = {}
     if engine.group.rank > 0:
@@ -45,8 +46,7 @@ def save(engine: Engine, folder: Path, metrics: dict[str, Any], position: dict[s
             pass  # reading a tensor is a collective under ZeRO, so every rank must take part
         return
     scale = engine.loss_scale()
-    target = folder / f"step-{step}"
-    with engine.group.watchdog.long_task(), atomic_folder(target) as draft:
+    with engine.group.watchdog.long_task(), atomic_folder(folder / f"step-{step}", _is_users) as draft:
         paths = write_parts(_tensors(engine, optimizer_json), draft)
         state = {
             "format": FORMAT if optimizer_json else 1,
@@ -61,11 +61,12 @@ def save(engine: Engine, folder: Path, metrics: dict[str, Any], position: dict[s
             **({"optimizer": optimizer_json} if optimizer_json else {}),
         }
         (draft / STATE).write_text(json.dumps(state | {"checksum": _state_checksum(state)}, indent=1))
-        earlier = _set_aside(target, "replaced") if target.exists() else None  # it may hold a user's own files
-    if earlier:
-        for file in set(earlier.iterdir()) - set(_own_files(earlier)):
-            file.rename(target / file.name)
-        remove(earlier)
+
+
+def _require_none_later(folder: Path, step: int) -> None:
+    """A later step would be resumed in place of this one, and `prune` would delete this one first."""
+    if later := [path for path in stored(folder) if step_of(path) > step]:
+        raise BadInput(f"Step {step} is not saved, since {later[0]} is later. Resume from it, or use another folder.")
 
 
 def prune(folder: Path, keep: int, spared: int | None = None) -> None:
@@ -88,7 +89,11 @@ def _set_aside(path: Path, why: str) -> Path:
 
 
 def _own_files(path: Path) -> list[Path]:
-    return [*path.glob(STATE), *path.glob("part-[0-9]*.safetensors")]
+    return [*path.glob(STATE), *path.glob(PARTS)]
+
+
+def _is_users(file: Path) -> bool:
+    return not (file.match(STATE) or file.match(PARTS))
 
 
 def read_checkpoint(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -288,8 +293,11 @@ def spill(tensors: Iterable[tuple[str, Tensor]], scratch: str | Path) -> dict[st
 
 
 @contextmanager
-def atomic_folder(folder: Path) -> Iterator[Path]:
-    """Yields a temporary folder to write in, then syncs it to disk and renames it to `folder`."""
+def atomic_folder(folder: Path, is_kept: Callable[[Path], bool] = lambda _: False) -> Iterator[Path]:
+    """Yields a temporary folder to write in, then syncs it to disk and renames it to `folder`.
+
+    Only then are the files of an earlier `folder` deleted, except those that `is_kept` picks.
+    """
     draft = folder.with_name(f"{folder.name}.partial")
     try:
         rmtree(draft, ignore_errors=True)
@@ -300,9 +308,13 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
                 path.chmod(draft.stat().st_mode & 0o666)
         for path in (*draft.iterdir(), draft):
             _sync(path)
-        rmtree(folder, ignore_errors=True)
+        earlier = _set_aside(folder, "replaced") if folder.exists() else None
         draft.rename(folder)
         _sync(folder.parent)
+        if earlier:
+            for file in filter(is_kept, list(earlier.iterdir())):
+                file.rename(folder / file.name)
+            rmtree(earlier, ignore_errors=True)
     except (OSError, SafetensorError) as error:
         raise TrainerError(
             f"{folder} could not be written: {first_line(error)}. Earlier checkpoints are intact. "
