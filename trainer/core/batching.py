@@ -88,7 +88,7 @@ class BatchLoader:
             if isinstance(assignment, Exception) or self.split.is_streamed or self.split.sampler is not None:
                 self._require_same_rows(assignment, is_last, is_first=number == done + 1)
             assert isinstance(assignment, _Assignment)
-            if workers.submitted is not jobs:
+            if not workers.works_on(jobs):
                 raise BadInput(f'Two loops read the Split "{self.split.name}" at once. Make a Split for each.')
             step = Step(
                 number,

@@ -31,14 +31,13 @@ class Workers:
     ) -> None:
         if multiprocessing.current_process().daemon:  # a worker of a multiprocessing.Pool may not have children
             count = 0
-        self._init, self._jobs = init, _Jobs()
-        self.submitted: Iterator[Any] | None = None  # the jobs that were last given to `submit`
+        self._init, self._sampler = init, _Sampler(jobs=iter(()), pin=False)
         self._timeout = 0.8 * group.timeout_s if count else 0  # ends before the watchdog's, with a clearer error
         pack: Callable[[Any], Any] = _pickled if count else lambda result: result
         self._loader = DataLoader(
             _Batches(make_batch),
             batch_size=None,
-            sampler=self._jobs,
+            sampler=self._sampler,
             collate_fn=pack,
             num_workers=count,
             pin_memory=group.device.type == "cuda",
@@ -57,9 +56,11 @@ class Workers:
 
     def submit(self, jobs: Iterator[Any], pin: bool) -> None:
         """Replaces any earlier jobs with `jobs`. `take` returns their batches in order, pinned if `pin` is true."""
-        self.submitted = jobs
-        self._jobs.current = ((job, pin) for job in jobs)
+        self._sampler.jobs, self._sampler.pin = jobs, pin
         self._results = iter(self._loader)
+
+    def works_on(self, jobs: Iterator[Any]) -> bool:
+        return self._sampler.jobs is jobs
 
     def take(self) -> Any:
         self.require_alive()
@@ -131,13 +132,15 @@ class _Result:
         return _Result(map_tensors(self.batch, pinned)) if self.pin else self
 
 
-class _Jobs:
-    """A sampler that yields the current jobs. torch iterates it again at each `iter(loader)`, so they can change."""
+@dataclass
+class _Sampler:
+    """Yields the current jobs. torch iterates it again at each `iter(loader)`, so they can change."""
 
-    current: Iterator[Any] = iter(())
+    jobs: Iterator[Any]
+    pin: bool
 
-    def __iter__(self) -> Iterator[Any]:
-        return self.current
+    def __iter__(self) -> Iterator[tuple[Any, bool]]:
+        return ((job, self.pin) for job in self.jobs)
 
 
 @dataclass
