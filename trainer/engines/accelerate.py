@@ -76,8 +76,8 @@ class AccelerateEngine(BaseEngine):
             self.optimizer.step(divisor=scale * clipping)
         if self._scale:
             self._scale = self._scale.after(overflow=skipped)
-        # Dropping the gradients is faster than zeroing them, but under DDP they are views of its buckets.
-        self.optimizer.zero_grad(set_to_none=self.group.size == 1)
+        # A GPU drops gradients faster than it zeroes them, but a CPU does not. Under DDP they are views of its buckets.
+        self.optimizer.zero_grad(set_to_none=self.group.size == 1 and self.group.device.type == "cuda")
         return norm
 
     def read(self, name: str, slot: str) -> Tensor:

@@ -174,7 +174,7 @@ def _count_accelerate(run: PlannedRun, gpu: Footprint, host: Footprint, accumula
     half = run.settings.half_weights
     trained_bytes = weight_dtype(run.settings).itemsize * run.trainable
     gpu.hold(weights=trained_bytes + run.frozen_bytes, gradients=trained_bytes)
-    if run.ranks == 1 and not accumulates:  # a lone rank frees its gradients after each step
+    if run.on_gpu and run.ranks == 1 and not accumulates:  # a lone GPU frees its gradients after each step
         gpu.during("forward", "evaluation", gradients=-trained_bytes)
     _count_optimizer(run, run.profile.trainable, gpu, host)
     _count_fp32_sums(run, host, run.trainable)
