@@ -95,7 +95,7 @@ def _run(config: Config, splits: Splits, folder: RunFolder, group: WatchedGroup,
         group.watchdog.training = True
         checks.try_loss(config, engine, loader, eval_loader, memory.phase)
         initial = {} if folder.start.done else evaluate(engine, eval_loader, memory.phase, "eval/initial_")
-        if initial and not task.has_after_step:  # after_step may return the monitored metric later
+        if initial and not task.has_after_step:  # train.monitor may be a metric that only after_step returns
             run.require_monitor([name.replace("initial_", "", 1) for name in initial])
 
         # The loop, and the export.

@@ -100,7 +100,7 @@ def try_loss(
 ) -> None:
     """Runs the loss on a few rows of each split, to catch a crash or a mean loss before the run folder is written."""
     task = loader.task
-    width = 2 if task.rows_interact and config.train.batch_size >= 4 else 1  # rows per part: a contrastive loss needs 2
+    width = 2 if task.rows_interact and config.train.batch_size >= 4 else 1  # a contrastive loss needs 2 rows or more
 
     def forward(split: Split, rows: list[Any]) -> dict[str, Any]:
         with evaluating(engine.model), phase("evaluation"), torch.compiler.set_stance("force_eager"):
@@ -245,7 +245,7 @@ def _judge_noisy(trial: Callable[[int], list[float]]) -> Verdict:
         trials += [trial(number) for number in range(len(trials), count)]
         one, other, both = np.array(trials).T
         from_sum, from_mean = _distance(both, one + other), _distance(both, (one + other) / 2)
-        if from_sum > 4.5:  # a summed loss exceeds this z-score about once in 100,000 times
+        if from_sum > 4.5:  # a loss that really is a sum exceeds this z-score only about once in 100,000 tests
             return "mean" if from_mean < 3 else "interacts"
         if from_sum < 1 and from_mean > 2.5:
             break

@@ -106,7 +106,7 @@ def _overridden(values: dict[str, Any], override: Mapping[str, Any]) -> dict[str
 
 def _nested(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """Expands dotted keys into nested dicts, and lower-cases the trainer's own keys."""
-    if re.match(r"(model|data)\..", prefix):  # the value of a task's key stays as it was written
+    if re.match(r"(model|data)\..", prefix):  # leave dots and case alone inside the value of a task's key
         return dict(values)
     nested: dict[str, Any] = {}
     for typed, value in values.items():

@@ -36,9 +36,9 @@ STYLES = {"error": "bold red", "warning": "yellow", "note": "dim"}
 def main() -> NoReturn:
     # Huge pages make the first touch of new memory faster. torch reads this variable at its first allocation.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    # Otherwise torch 2.13 runs some matrix products through Triton, which needs a C compiler.
+    # Turn off torch 2.13's JIT, which runs some matrix products through Triton and so needs a C compiler.
     os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")
-    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # for a locale that lacks a character
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # print "?" for unencodable characters
     libraries.quiet_libraries()
     libraries.turn_off_hub_code()
     try:
@@ -56,7 +56,7 @@ def main() -> NoReturn:
     except Exception:
         if reports.supervised():
             reports.exit_with(TrainerError(f"rank {os.environ['RANK']} failed:\n{traceback.format_exc()}"))
-        sys.exit(secrets.scrub(traceback.format_exc()))  # an error may quote a password
+        sys.exit(secrets.scrub(traceback.format_exc()))  # mask secrets, since a traceback may quote a password
     sys.exit(status)
 
 
@@ -112,7 +112,7 @@ def _train(arguments: list[str]) -> int:
 def _plan(arguments: list[str]) -> int:
     options = _parse_with_recipe(_parser("plan"), arguments)
     config = recipe.load(options.recipe, options.overrides)
-    gc.disable()  # planning is short and makes little garbage, but collecting it would take a quarter of the time
+    gc.disable()  # garbage collection would take a quarter of the planning time, and free little memory
     with redirect_stdout(sys.stderr):
         from trainer import api
         from trainer.planner.plan import refusal, show_plan

@@ -111,7 +111,7 @@ def _from_checkpoint(run: Path, checkpoint: Path, overrides: list[str], folder: 
         seed_everything(config.train.seed)
         splits = Splits(load_task(config), config.train.seed)
         splits.task.recall(record.get("notes", {}))
-        # A built-in task's notes hold what it needs from the data, such as class names. Other tasks must reread it.
+        # A built-in task saved what it needs from the data, such as class names, in run.json. Others reread the data.
         if not (config.task in BUILT_IN and record.get("notes")):
             _read_data(splits, record)
         seed_everything(config.train.seed)
@@ -122,7 +122,7 @@ def _read_data(splits: Any, record: dict[str, Any]) -> None:
     learnt = "what the task takes from it, such as class names or stop tokens"
     try:
         rows = splits.fingerprints["data.train"]
-        if "source" in record and rows != record["identity"]["data.train"]:  # earlier releases hashed differently
+        if "source" in record and rows != record["identity"]["data.train"]:  # older runs' hashes never match
             terminal.warn(f"data.train holds other rows than in the run. Check {learnt}.")
     except (BadInput, OSError) as error:
         terminal.warn(f"{first_line(error)}\nThe export may lack {learnt}. If the data moved, add data.train=PATH.")
@@ -169,4 +169,4 @@ def _scratch_in(out: Path) -> Iterator[Path]:
     finally:
         if is_new:
             with suppress(OSError):
-                out.rmdir()  # if it is still empty
+                out.rmdir()  # fails, and so keeps the folder, if the export wrote anything

@@ -94,7 +94,7 @@ def _run(count: int, arguments: list[str]) -> None:
 
 def _explain(exit_codes: dict[int, int], folder: Path, signals: list[int]) -> TrainerError:
     """Returns the one error to show. After a signal it is never one that is retried, since the user asked to stop."""
-    # Blame the first rank to exit, unless one got SIGKILL: Linux is slow to free its memory, so it may exit later.
+    # Blame the first rank to exit, unless one got SIGKILL. A killed rank can exit late, while Linux frees its memory.
     killed = [rank for rank, code in exit_codes.items() if code == -signal.SIGKILL]
     cause = (killed or list(exit_codes))[0]
     if not reports.has_failure(folder, cause):

@@ -35,7 +35,8 @@ class AccelerateEngine(BaseEngine):
         if gradients.can_fuse_accumulation(settings, group.size, objective.task.static_graph):
             gradients.fuse_accumulation(self.model)
         if group.size > 1:
-            # DDP all-reduces from parameters' hooks. Tie the loss to one, or a constant loss would hang other ranks.
+            # DDP all-reduces in parameters' gradient hooks. A constant loss would fire none, and the other ranks would
+            # hang, so add one parameter to every loss's autograd graph.
             anchor = next(iter(self.trainable.values()))
             objective.register_forward_hook(lambda _, __, sums: sums | {"loss": _Anchored.apply(sums["loss"], anchor)})
         self.accelerator = make_accelerator(group)
@@ -76,7 +77,8 @@ class AccelerateEngine(BaseEngine):
             self.optimizer.step(divisor=scale * clipping)
         if self._scale:
             self._scale = self._scale.after(overflow=skipped)
-        # A GPU drops gradients faster than it zeroes them, but a CPU does not. Under DDP they are views of its buckets.
+        # On one GPU, setting the gradients to None is faster than zeroing them; on a CPU it is slower.
+        # Under DDP they are always zeroed, so that they stay views of DDP's buckets.
         self.optimizer.zero_grad(set_to_none=self.group.size == 1 and self.group.device.type == "cuda")
         return norm
 
@@ -121,8 +123,9 @@ class AccelerateEngine(BaseEngine):
 def make_accelerator(group: Group) -> Accelerator:
     """Creates an Accelerator for this group, ignoring what `accelerate launch` has put in the environment."""
     own: dict[str, str | None] = {name: None for name in os.environ if name.startswith("ACCELERATE_")}
-    own |= {"NCCL_P2P_DISABLE": "1", "NCCL_IB_DISABLE": "1"}  # for Accelerate's RTX 4090 check; NCCL is already up
-    own["OMP_NUM_THREADS"] = str(torch.get_num_threads())  # otherwise Accelerate divides the threads among ranks again
+    # On an RTX 4090, Accelerate raises unless these are set. NCCL has already started, so they do not affect it.
+    own |= {"NCCL_P2P_DISABLE": "1", "NCCL_IB_DISABLE": "1"}
+    own["OMP_NUM_THREADS"] = str(torch.get_num_threads())  # or Accelerate would cut this rank's CPU threads again
     own["LOCAL_RANK"] = str(group.device.index or 0) if group.size > 1 else "-1"
     own |= {"RANK": str(group.rank), "WORLD_SIZE": str(group.size), "LOCAL_WORLD_SIZE": str(group.local_size)}
     ddp = DistributedDataParallelKwargs(

@@ -19,7 +19,7 @@ from trainer.core.utils import import_place, leaves
 from trainer.engines.paged_adamw import BLOCK, Lag, follow_edits
 
 NAMED = {"adamw": "torch.optim:AdamW", "adamw_8bit": "bitsandbytes.optim:AdamW8bit"}
-SHAPE, STEPS = (64, 512), 7  # the trial's matrix is large enough for 8-bit state, and its steps let RAdam warm up
+SHAPE, STEPS = (64, 512), 7  # `_trial` needs a matrix big enough for 8-bit state, and steps past RAdam's warm-up
 # These classes (but not their subclasses) are known to update each parameter independently of all the others.
 SEPARABLE = {
     getattr(torch.optim, name, None)
@@ -165,7 +165,7 @@ class AnyOptimizer(Optimizer):
     gradient at a time is upcast to fp32, and the state is the same whichever rank holds it.
     """
 
-    slots = ()  # all its state is saved through `saved_state`
+    slots = ()  # checkpoints get all this optimizer's state from `saved_state` instead
 
     def __init__(self, groups: list[dict], traits: Traits, parameters: Mapping[str, Tensor], group: Group) -> None:
         options = {p: {key: each[key] for key in each if key != "params"} for each in groups for p in each["params"]}
@@ -207,8 +207,9 @@ class AnyOptimizer(Optimizer):
 
     @torch.no_grad()
     def step(self, closure: None = None, divisor: float = 1.0) -> None:  # type: ignore[override]
+        # ZeRO calls `step` once for each parameter group, so update only the tensors that have a gradient now.
         due = {tensor for group in self.param_groups for tensor in group["params"] if tensor.grad is not None}
-        for optimizer, parts in self._instances.values():  # ZeRO calls `step` once for each parameter group
+        for optimizer, parts in self._instances.values():
             parts = [part for part in parts if part.place.tensor in due and not self._is_unreached(part.place)]
             for part in parts:
                 self._follow_weight(part)

@@ -41,7 +41,7 @@ class BaseEngine(Engine):
         self._carry = Carry(self.settings)
         for name, parameter in self.trainable.items():
             parameter.register_hook(partial(_note_gradient, self._reached, name))
-            parameter.register_post_accumulate_grad_hook(_make_dense)  # registered first, to run before DDP's or ZeRO's
+            parameter.register_post_accumulate_grad_hook(_make_dense)  # must run before DDP's or ZeRO's hooks
         place_buffers(self.model, self.settings, group.device)
 
     @contextmanager

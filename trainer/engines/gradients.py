@@ -12,8 +12,8 @@ from trainer.core.torch_utils import wrap_forward
 from trainer.engines.paging import host_zeros
 
 NORM_ROW, NORM_PIECE = 2**12, 2**24  # elements in each partial norm, and in each piece that is upcast at once
-CARRY_EVERY = {"bf16": 32, "fp16": 256}  # summing this many micro-batches in 16 bits errs by under 1%
-CARRY_PIECE = 2**22  # elements that pass through the GPU at a time
+CARRY_EVERY = {"bf16": 32, "fp16": 256}  # the gradients of this many micro-batches sum in 16 bits with under 1% error
+CARRY_PIECE = 2**22  # elements that `Carry` copies between the GPU and host RAM at a time
 
 LARGE_WEIGHT = 2**21  # elements; in a smaller layer, `_AddingLinear`'s Python overhead outweighs the GPU time saved
 

@@ -151,7 +151,7 @@ class PagedAdamW(torch.optim.Optimizer):
     def _adamw(self, group: dict, updates: list[Update], divisor: float) -> None:
         first = updates[0].master
         counts = [self._earlier_updates(update.piece) for update in updates]
-        steps = first.new_full([len(counts)], counts[0])  # filled on the GPU, since a copy from the host would wait
+        steps = first.new_full([len(counts)], counts[0])  # a list copied from the host would force a GPU sync
         for index, count in enumerate(counts):
             if count != counts[0]:
                 steps[index].fill_(count)
@@ -179,7 +179,7 @@ class PagedAdamW(torch.optim.Optimizer):
             # master = (weight's bits << 16) + remainder. `shift` is an int32 tensor, so that the result has 32 bits.
             shift = torch.full([1], 2**16, dtype=torch.int32, device=weight.device)
             master = torch.addcmul(state["remainder"], weight.view(torch.int16), shift).view(torch.float32)
-            # If the task zeroed a weight, a negative remainder left from before gives NaN bits. Read those as 0.
+            # A weight that the task zeroed, plus its old negative remainder, gives the bits of a NaN. Read that as 0.
             return master.nan_to_num_(0.0, math.inf, -math.inf) if self.follows_edits else master
         if "master" in state and self.follows_edits:
             follow_edits(state["master"], weight)
@@ -236,7 +236,7 @@ class PagedAdamW(torch.optim.Optimizer):
 class PagedAdamW8bit(PagedAdamW):
     """PagedAdamW with bitsandbytes' 8-bit kernel. Each moment takes one byte per element, plus a scale per block."""
 
-    slots = ()  # its state is saved through `saved_state`
+    slots = ()  # checkpoints get the 8-bit state from `saved_state` instead
     moments = torch.uint8
 
     def __init__(self, groups: Any, names: Mapping[str, Tensor], lr: float, **options: Any) -> None:
@@ -249,7 +249,7 @@ class PagedAdamW8bit(PagedAdamW):
         super().allocate(parameters, paged_share, pin)
         device = parameters[0].device
         self._codes = [create_dynamic_map(signed=signed).to(device) for signed in (True, False)]
-        for parameter in parameters:  # the scales are too small to be worth paging
+        for parameter in parameters:  # the quantization scales are small, so they always stay on the GPU
             blocks = math.ceil(_flat(parameter).numel() / BLOCK)
             self.state[parameter]["scales"] = torch.zeros(2, blocks, device=device)
 
@@ -326,7 +326,7 @@ def _flat(tensor: Any) -> Tensor:
 def _store_master(master: Tensor, weight: Tensor, state: dict[str, Tensor]) -> None:
     """Stores the updated fp32 `master` in the weight and its state. For a bf16 weight, it overwrites `master`."""
     if "remainder" in state:
-        # Round half up on the bits. A cast rounds ties to even, and half of those would overflow the int16 remainder.
+        # Round to bf16 by adding 0x8000. A cast could round a tie down, leaving a remainder too large for int16.
         halves = master.view(torch.int16)
         state["remainder"].copy_(halves[0::2])
         master.view(torch.int32).add_(0x8000)

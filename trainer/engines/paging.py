@@ -11,7 +11,7 @@ from torch import Tensor
 from trainer.core.torch_utils import pinned
 
 ALIGNMENT = 64  # elements; kernels are vectorized only for tensors that start at such a multiple
-BLOCK_BYTES = 2**30  # a power of two, since the pinned allocator rounds every block up to one
+BLOCK_BYTES = 2**30  # a power of two, since torch rounds each pinned allocation up to a power of two
 STAGING_BUFFERS = 3  # so that copying in, updating and copying out can all overlap
 
 
@@ -74,7 +74,7 @@ class Pager:
         self._api: Any = torch.get_device_module(device)
         self._inbound, self._outbound = self._api.Stream(), self._api.Stream()
         buffers = [torch.empty(staging_bytes, dtype=torch.uint8, device=device) for _ in range(STAGING_BUFFERS)]
-        # (buffer, the event after which it is free). A new buffer needs one too: a kernel may still use its memory.
+        # Pairs each buffer with the event that frees it. Even a new buffer's memory may be in use by a queued kernel.
         self._staging = deque((buffer, self._event(self._api.current_stream())) for buffer in buffers)
         self._written: dict[int, Any] = {}  # for each host address, the event that ends the last copy to it
 

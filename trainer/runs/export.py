@@ -20,7 +20,7 @@ from trainer.core.task import Task
 from trainer.core.utils import deepspeed_hidden
 from trainer.planner.skeleton import build_on_meta
 
-# The files that an export usually has. They stand in for the list of exported files, which earlier releases lack.
+# The files that an export usually has. `remove` deletes these if the run is too old to have listed its exported files.
 USUAL_FILES = (
     "model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json", "adapter_model.safetensors",
     "config.json", "adapter_config.json", "generation_config.json", "preprocessor_config.json", "base_model.json",
@@ -83,9 +83,10 @@ def _files_in(folder: Path) -> list[str]:
 def export_checkpoint(task: Task, checkpoint: Path, dtype: torch.dtype, folder: Path) -> None:
     """Writes the model that `export` would have written at the checkpoint's step, without starting an engine."""
     weights, buffers = _map_checkpoint(checkpoint)
-    # A built-in `export_model` reads only `state`, so use the meta device unless the weights are memory-mapped anyway.
+    # A built-in `export_model` never reads the model's own weights, so save RAM by building it on the meta device.
+    # A model with memory-mapped weights takes no RAM, so it is built normally.
     is_ours = type(task).export_model.__module__.startswith("trainer.")
-    is_mapped = task.maps_weights and task.saves_frozen  # an adapter's base may be quantized as it loads
+    is_mapped = task.maps_weights and task.saves_frozen  # a LoRA base model may be quantized into RAM as it loads
     model = build_on_meta(task) if is_ours and not is_mapped else task.build_model()
     saved = {name: p for name, p in model.named_parameters() if task.saves_frozen or p.requires_grad}
     shapes = [{(name, tensor.shape) for name, tensor in side.items()} for side in (saved, weights)]

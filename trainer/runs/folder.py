@@ -242,13 +242,13 @@ class RunFolder:
         if start.resumes or (facts["identity"] == old.get("identity") and not self.config.overwrite):
             logged = max([old["logged"], *series(history, "step")])  # wandb already has the steps up to this one
             self.record |= {"wandb_id": old["wandb_id"], "logged": logged}
-        if start.resumes and "contents" in old:  # a file that was absent at the first start is the task's output
+        if start.resumes and "contents" in old:  # a file that appeared after the first start is not an input
             inputs = {name: digest for name, digest in facts["contents"].items() if name in old["contents"]}
             self.record |= {"contents": inputs, "state": old.get("state", [])}
         self.note(notes=self.splits.task.notes(), ends=old.get("ends") if start.ends_here else None)
         self._has_begun = True
         if "identity" not in old:
-            export.remove(self.path / "model")  # deletes nothing, but writes an empty list of exported files
+            export.remove(self.path / "model")  # lists no files as exported, so an export deletes none of the user's
 
         kept = (line for line in history if start.resumes and line["step"] <= start.done)
         self._write("metrics.jsonl", "".join(json.dumps(line) + "\n" for line in kept))
@@ -257,7 +257,7 @@ class RunFolder:
             self._write(deepspeed.name, json.dumps(secrets.mask(plan.deepspeed), indent=1))
         elif wrote_deepspeed:
             deepspeed.unlink(missing_ok=True)
-        stored = recipe.resolved(self.config) | {"overwrite": False}  # or rerunning this file would replace the run
+        stored = recipe.resolved(self.config) | {"overwrite": False}  # so that rerunning recipe.yaml resumes the run
         YAML().dump(stored, text := StringIO())
         self._write("recipe.yaml", text.getvalue())
 

@@ -36,7 +36,7 @@ MAY_CHANGE = {"epochs", "max_steps", "eval_every", "patience", "save_every", "ke
 # These keys may also change when `resume_from` starts a new run from a stored checkpoint.
 MAY_BRANCH = {"train.lr", "train.min_lr", "train.schedule", "train.warmup_steps", "train.clip"}
 SPLITS = {"data.train": "train", "data.eval": "eval"}
-FEW = 16  # a list or dict in a dataset is hashed whole if it is longer than this, and else searched for arrays
+FEW = 16  # a dataset's list or dict longer than this is hashed whole; a shorter one is searched for arrays
 
 Record = dict[str, Any]  # a run folder's run.json
 
@@ -86,7 +86,7 @@ class Identity:
         """Hashes what loading a checkpoint does not check: the layers' types, and any unsaved frozen weights."""
         layers = [(name, type(module).__name__) for name, module in model.named_modules()]
         facts = {"layers": hashlib.sha256(repr(layers).encode()).hexdigest()}
-        if not (self.task.saves_frozen or self._sections):  # built-in tasks hash them in `describe_model`
+        if not (self.task.saves_frozen or self._sections):  # `describe_model` hashes a built-in task's weights
             facts["frozen"] = digest([p.data for p in model.parameters() if not p.requires_grad])
         return facts
 
@@ -104,7 +104,7 @@ class Identity:
         """Returns how this run differs from `record`, ignoring the keys in `free`. Warns of what it cannot compare."""
         state, stored = set(record.get("state", ())), record.get("contents", {})
         contents = _differing(stored, self.facts["contents"], state)
-        # A key may name a new path if the file's content is the same, or if the run failed on bad input.
+        # A file's path may change on a resume if its content is the same, or if bad input ended the stored run.
         movable = stored.keys() & self.facts["contents"].keys()
         if record.get("error") != "input":
             movable -= set(contents)
@@ -113,7 +113,7 @@ class Identity:
 
         for name in sorted(state & self._files.keys()):
             terminal.warn(f"The file of {name} changed while the run ran, as a log does, so it is not compared.")
-        code = record if "constants" in record else {}  # earlier releases hashed code differently, so skip theirs
+        code = record if "constants" in record else {}  # code hashes from earlier releases cannot be compared
         if self._code.source and (self._code.unread or not code):
             cause = f"{self._code.unread[0]} has no source file" if code else "An earlier release started the run"
             terminal.warn(f"{cause}, so an edit to the task's code cannot be seen.")
@@ -130,7 +130,7 @@ class Identity:
         ignored = {*free, *SPLITS, "model.tokenizer", *(f"train.{key}" for key in MAY_CHANGE)}
         if has_models:
             ignored |= {"model.name", "model.adapter"}
-        # A record from the first release has no "model", and lacks the keys of a built-in task handed to `fit`.
+        # The first release's run.json has no "model", and holds only the recipe's keys, so compare only those.
         now = self._defaults() | (self.facts["identity"] if "model" in record else self._keys(self._in_recipe))
         before = self._defaults() | _comparable(record["identity"])
         for key in sorted((before.keys() | now.keys()) - ignored):
@@ -152,10 +152,10 @@ class Identity:
         if before == now or not (before and now):
             return before == now
         if self._has_default_fingerprint and any(self.splits.read_fingerprints()[key] != now for _ in range(3)):
-            # This happens when a dataset augments its rows with a random generator of its own.
+            # Fingerprints differ between reads when a dataset augments its rows with its own random generator.
             terminal.warn(f"{key}: its rows vary from one read to the next, so only their number is compared.")
             return True
-        if "source" in record:  # earlier releases stored no "source"
+        if "source" in record:  # only current releases store "source", so the mismatch is a real change of data
             return False
         if self._has_default_fingerprint:
             seed_everything(self.splits.seed)
@@ -241,7 +241,7 @@ def _held_in_memory(dataset: Any, name: str, depth: int = 0) -> dict[str, str]:
         batches = () if dataset.cache_files else dataset.with_format("arrow").iter(1000)
         return {name: digest([digest(batch.to_pydict()) for batch in batches])}
     if is_array(dataset) or (isinstance(dataset, Mapping | list | tuple) and len(dataset) > FEW):
-        return {name: digest(dataset)} if depth else {}  # at depth 0 it is the dataset, which has a fingerprint
+        return {name: digest(dataset)} if depth else {}  # at depth 0, the split's fingerprint already covers it
     parts: Iterable[tuple[Any, Any]] = ()
     if isinstance(dataset, Dataset) or not depth:
         parts = getattr(dataset, "__dict__", {}).items()

@@ -25,7 +25,7 @@ from trainer.core.task import Task
 from trainer.utils import files
 
 LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
-MAX_ITEMS = 100  # a longer container is data, and is not searched for code, files or secrets
+MAX_ITEMS = 100  # a list or dict longer than this counts as data, and is not searched for code, files or secrets
 WRAPPED_IN = {MethodType: "__func__", classmethod: "__func__", property: "fget", cached_property: "func"}
 
 
@@ -41,9 +41,9 @@ class TaskCode:
         self.files: dict[str, list[Path]] = {}  # the files that those constants and attributes name
         self.unread: list[str] = []  # functions with no source, such as those typed at Python's prompt
         self._package = type(task).__module__.partition(".")[0]  # counts as the user's code, even in site-packages
-        self._seen: dict[Any, Any] = {id(task): task}  # holds the values too, so that Python cannot reuse their ids
+        self._seen: dict[Any, Any] = {id(task): task}  # keeps each object alive, so that its id is not reused
 
-        # Hash only the attributes that the source mentions. Each may reach more source, so repeat until none is new.
+        # Hash only the attributes that the code names. One may lead to more code, so repeat until no new name appears.
         self._objects: list[tuple[str, Any]] = [("task", task)]
         self._mentioned = {name for name, member in vars(Task).items() if inspect.isfunction(member)}
         self._describe("task", [type(task), optimizer])
@@ -56,7 +56,7 @@ class TaskCode:
 
     def _add(self, name: str, value: Any) -> None:
         if self._is_new((name, id(value)), value) and not secrets.is_secret(name, value):
-            with suppress(Exception):  # a value that cannot be read is no reason to stop a run
+            with suppress(Exception):  # skip a value that cannot be hashed, rather than stop the run
                 self.values[name] = content.digest([self.values.get(name), self._describe(name, value)])
 
     def _describe(self, name: str, value: Any) -> Any:
@@ -73,7 +73,7 @@ class TaskCode:
         if isinstance(value, partial):
             return self._describe(name, (value.func, value.args, value.keywords))
         if isinstance(value, nn.Module):
-            self._add(f"{name} (weights)", list(value.parameters()))  # hashed apart, since training changes them
+            self._add(f"{name} (weights)", list(value.parameters()))  # a separate hash, as training changes them
             for path, layer in value.named_modules(prefix=name):
                 self._follow(path, layer)
             return repr(value)
@@ -116,7 +116,7 @@ class TaskCode:
             text = inspect.getsource(function)
             module = ast.parse(f"if True:\n{text}" if text[0].isspace() else text)  # `if` makes indented code valid
         except (OSError, SyntaxError):
-            if not function.__name__.startswith("__"):  # a dataclass's generated methods have no source either
+            if not function.__name__.startswith("__"):  # do not warn of the methods that a dataclass generates
                 self.unread.append(label)
             return
         tree = next(node for node in ast.walk(module) if isinstance(node, ast.FunctionDef | ast.Lambda))

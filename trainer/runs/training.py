@@ -89,7 +89,7 @@ class Training:
         is_due = start.ends_here or loop.is_due(start.done, self.train.eval_every, self.folder.steps)
         if start.unlogged and is_due and "eval/loss" not in metrics:
             metrics |= evaluate(self.engine, eval_loader, self.memory.phase)
-        # The checkpoint predates after_step, so run that again even if an earlier resume has logged the step.
+        # The checkpoint lacks the changes that after_step made, so rerun after_step even if the step is logged.
         if self.loader.task.has_after_step and "train/after_step_seconds" not in metrics:
             metrics |= loop.after_step(self.engine, metrics, self.memory.phase)
         if start.unlogged:
@@ -129,7 +129,7 @@ class Training:
                 checkpoint.save(self.engine, folder.checkpoints, metrics, self.loader.position(step))
             self._saved = step
         keep = self.train.keep if self.train.save_every else 1
-        # The other ranks wait in `on_first_rank`, which does not time out while a slow disk makes progress.
+        # Pruning can be slow. The other ranks wait in `on_first_rank`, which does not time out while rank 0 works.
         self.group.on_first_rank(lambda: checkpoint.prune(folder.checkpoints, keep, self._step_to_keep()))
 
     @contextmanager
@@ -167,7 +167,7 @@ class Training:
 
     def note_signal(self, number: int, _: FrameType | None) -> None:
         """Handles SIGTERM and Ctrl-C, so that the run saves and stops at the end of the step."""
-        # A second Ctrl-C stops the run at once. If the launcher started the run, the launcher does that.
+        # A second Ctrl-C stops the run at once. Under the launcher, leave that to the launcher, which kills all ranks.
         if self._signal == number == signal.SIGINT and not reports.supervised():
             raise KeyboardInterrupt
         self._signal = number

@@ -22,7 +22,7 @@ MAX_VALUES = 10_000  # counted with YAML's aliases expanded
 
 WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt"}
 DATA_SUFFIXES = {".txt", ".json", ".jsonl", ".csv", ".tsv", ".parquet", ".arrow", ".npy", ".npz", ".bin", ".tar", ".gz"}
-MAX_READ_FILES = 100  # more files than this count by their names and sizes, as reading them would slow every start
+MAX_READ_FILES = 100  # beyond this many files, hash only names and sizes, since reading them would slow every start
 
 
 def shipped(folder: str) -> dict[str, Path]:
@@ -52,11 +52,11 @@ def parse_yaml(text: str, origin: str) -> Any:
         return reader.load(text)
     except (RecursionError, MaxDepthExceededError):
         raise BadInput(f"{origin} is nested more than {MAX_DEPTH} levels deep.") from None
-    except (YAMLError, ValueError, TypeError) as error:  # the last two come from a bad date or an unhashable key
+    except (YAMLError, ValueError, TypeError) as error:  # a bad date is a ValueError, a bad key a TypeError
         mark = getattr(error, "problem_mark", None)
         place = f"{origin}, line {mark.line + 1}" if mark else origin
         problem = str(getattr(error, "problem", error)).replace("'\\t'", "'\\t' (a tab; indent with spaces)")
-        problem = problem.partition(" with value ")[0]  # ruamel quotes a repeated key's value, maybe a password
+        problem = problem.partition(" with value ")[0]  # cut a duplicate key's value, which may be a password
         raise BadInput(f"{place} is not valid YAML: {problem}.") from None
 
 

@@ -95,7 +95,7 @@ def _describe(root: type[BaseModel], fault: Mapping[str, Any], prefix: str) -> s
         hint = f" Did you mean {home}.{name}?" if home else nearest(name, section.model_fields)
         return f"{key} is not a key.{hint} The keys here are {', '.join(start + own for own in section.model_fields)}."
     reason = fault["msg"].removeprefix("Value error, ").removesuffix(".").replace("Input should", "it should")
-    if fault["type"] == "value_error" and isinstance(fault["input"], dict):  # a section validator names the keys itself
+    if fault["type"] == "value_error" and isinstance(fault["input"], dict):  # this message already names its keys
         return f"{reason}."
     if fault["type"] == "model_type":
         reason = "it should hold keys, indented below it"

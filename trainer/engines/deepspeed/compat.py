@@ -38,14 +38,14 @@ def adapted(settings: Settings, group: Group) -> Iterator[None]:
     with ExitStack() as patches:
         patches.enter_context(environment({name: str(value) for name, value in ranks.items()}))
         patches.enter_context(patched(accelerator, "pin_memory", pin_as_planned))
-        # With no op known to be compatible, nothing is compiled, so no compiler or CUDA_HOME is needed.
+        # Mark none of DeepSpeed's C++ ops as compatible, so that it builds none and needs no compiler or CUDA_HOME.
         patches.enter_context(patched(deepspeed.ops, "__compatible_ops__", {}))
         # ZeRO-3 replaces F.linear and never restores it. This no-op patch restores it at the end of the run.
         patches.enter_context(patched(nn.functional, "linear", nn.functional.linear))
         # ZeRO-3's global stack of running modules keeps any module that exits by an exception, which leaks the model.
         # Activation checkpointing ends every recomputation with an exception, so give each run its own stack.
         patches.enter_context(patched(parameter_offload, "FWD_MODULE_STACK", []))
-        if group.device.type == "cpu":  # torch computes in fp16 on any CPU, if slowly
+        if group.device.type == "cpu":  # DeepSpeed refuses fp16 on some CPUs, but torch can run it on all of them
             patches.enter_context(patched(accelerator, "is_fp16_supported", lambda: True))
         yield
 
@@ -76,8 +76,8 @@ def shard_weights(objective: Objective, settings: Settings, config: dict[str, An
 
 
 def leave_overflow_to_the_loop(zero: Any, stage: int) -> None:
-    zero.loss_scaler.raise_error_at_min_scale = False  # the run stops by itself after many overflows, with advice
-    if stage == 3:  # ZeRO-3's overflow check copies all the gradients, and their norm reveals an overflow anyway
+    zero.loss_scaler.raise_error_at_min_scale = False  # checks.py stops the run on repeated overflows, with advice
+    if stage == 3:  # skip ZeRO-3's overflow check: it copies all the gradients, and their norm shows an overflow anyway
         swap(zero, "check_overflow", lambda: None)
 
 

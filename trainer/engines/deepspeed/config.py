@@ -34,7 +34,7 @@ def base_config(settings: Settings, train: Train, count: int, parameters: int) -
         "train_micro_batch_size_per_gpu": 1,
         "managed_gradient_accumulation": False,
         "gradient_clipping": train.clip,
-        "zero_force_ds_cpu_optimizer": False,  # DeepSpeed's own AdamW needs a compiler
+        "zero_force_ds_cpu_optimizer": False,  # or offload would require DeepSpeed's AdamW, which needs a compiler
         "zero_allow_untested_optimizer": True,  # DeepSpeed refuses optimizer classes that it does not know
         "zero_optimization": zero,
     }

@@ -40,10 +40,10 @@ class DeepSpeedEngine(BaseEngine):
 
     def _initialize(self, config: dict[str, Any]) -> None:
         objective, settings, group = self.objective, self.settings, self.group
-        # DeepSpeed's timer would wait for the GPU before every micro-batch.
+        # Turn off DeepSpeed's throughput timer, which would synchronize with the GPU before every micro-batch.
         config.setdefault("timers", {"throughput": {"enabled": False}})
         self._empty = {name for name, p in self.trainable.items() if not elements(p)}
-        held = {name: p for name, p in self.trainable.items() if name not in self._empty}  # ZeRO drops empty ones
+        held = {name: p for name, p in self.trainable.items() if name not in self._empty}  # ZeRO skips empty tensors
         loaded = unrounded_weights(self.trainable, settings)
         if settings.zero_stage == 3:
             compat.shard_weights(objective, settings, config)

@@ -29,7 +29,7 @@ NEED_NO_VALUES = {
     *map(_property, ("device", "dtype", "requires_grad", "is_leaf", "is_cuda", "is_cpu", "is_meta")),
     *(Tensor.is_floating_point, Tensor.is_complex, Tensor.new_zeros, Tensor.new_ones, Tensor.new_full),
     *(Tensor.new_empty, Tensor.new_tensor),
-    *(Tensor.element_size, Tensor.requires_grad_, _property("requires_grad", "__set__")),  # for peft's adapter switch
+    *(Tensor.element_size, Tensor.requires_grad_, _property("requires_grad", "__set__")),  # peft toggles requires_grad
     _property("data", "__set__"),  # ZeRO-3 itself sets `.data` when it gathers a weight
 }
 NEED_THE_SHAPE = {_property("shape"), _property("ndim"), Tensor.size, Tensor.dim, Tensor.numel}
@@ -106,7 +106,7 @@ class WeightGuard(TorchFunctionMode):
                     f"shard of it. {CURE}"
                 )
             if func == _property("data"):
-                return value.detach()  # like `.data`, but an in-place edit of it raises the weight's `_version`
+                return value.detach()  # unlike `.data`, this shares `_version`, so `watching` sees in-place edits
         return func(*args, **kwargs or {})
 
 
@@ -133,7 +133,7 @@ class ReductionOrder:
         reached = gradient_order(loss)
         if reached is None:
             reached = list(self._parameters.values())[::-1]
-        if not self._order:  # use the first backward pass's order, since gradients that wait their turn take memory
+        if not self._order:  # reduce in the first backward pass's order, so that few gradients wait in memory
             names = {parameter: name for name, parameter in self._parameters.items()}
             orders = [*self._group.gather([names[p] for p in reached if p in names]), list(self._parameters)]
             self._order = list(dict.fromkeys(self._parameters[name] for order in orders for name in order))
