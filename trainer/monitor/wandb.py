@@ -16,7 +16,7 @@ from trainer.core.errors import first_line
 from trainer.planner.plan import Plan
 
 CHART = "memory/measured_and_predicted"
-VARIABLES = {"WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true"}  # wandb reads these before a run's settings
+VARIABLES = {"WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true"}  # needed before wandb.Settings apply
 
 
 class Wandb:
@@ -26,13 +26,13 @@ class Wandb:
         self.run: Any = None
         self._cleanup = ExitStack()
         offline_id = run_id
-        mode = "disabled"  # if wandb cannot even read its settings
+        mode = "disabled"  # stays so if wandb fails to read its settings below
         with self._warning_on_error():
             self._cleanup.enter_context(_session())
             own = wandb.setup().settings  # from WANDB_* variables, `wandb offline` and `wandb login --host`
             mode = own.mode if config.wandb.mode == "auto" else config.wandb.mode
             if mode in ("online", "run") and _has_login(own.base_url):
-                offline_id += "-offline"  # wandb refuses to reuse a failed attempt's id
+                offline_id += "-offline"  # if going online fails, wandb refuses the same id for the offline run
                 self._start("online", run_id)
         if mode != "disabled" and self.run is None:
             with self._warning_on_error():
@@ -66,7 +66,7 @@ class Wandb:
             entity=names.entity,
             name=names.name or own.run_name or output.name,
             id=run_id,
-            resume="allow",  # also offline, or `wandb sync` would overwrite the earlier steps
+            resume="allow",  # needed offline too, or `wandb sync` would overwrite the steps before a resume
             dir=output,
             mode=mode,
             config=recipe.resolved(self.config) | {"planned": secrets.mask(self.plan.to_dict())},

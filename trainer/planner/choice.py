@@ -93,8 +93,8 @@ def _workload(planner: Planner, dataset: Split) -> Workload:
     step_size = step_rows * float(sizes.mean()) / planner.machine.count
     if sizes.min() >= profile.row_size and profile.task.size_unit == "rows":
         return Workload(profile.row, profile.row_size, step_size)
-    # The typical row is the one nearest to both the mean size and the mean fraction of target tokens. That fraction
-    # has more weight, since it determines the work of the model's output layer.
+    # The typical row is the one nearest to both the mean size and the mean fraction of tokens that are targets.
+    # The fraction's error counts four times, since the targets determine the work of the model's output layer.
     targets = np.asarray(profile.task.loss_terms(rows))
     size_error = np.abs(np.log(np.maximum(sizes, 1) / sizes.mean()))
     fraction_error = np.abs(targets / np.maximum(sizes, 1) - targets.sum() / sizes.sum())

@@ -370,7 +370,7 @@ def _unknown_keys(config: dict[str, Any]) -> Iterator[Finding]:
     for name, section in config.items():
         if name in top.asked and isinstance(section, dict):
             watched = _Watched(section | {"no such key": 0})
-            with suppress(Exception):  # a section that raises here already rejects unknown keys
+            with suppress(Exception):  # if the made-up key raises, DeepSpeed itself checks this section's keys
                 DeepSpeedConfig(ANY_BATCH | {name: watched})
                 if watched.asked:
                     unknown += [(f"{name}.{key}", watched.asked) for key in section if key not in watched.asked]

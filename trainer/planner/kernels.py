@@ -19,7 +19,7 @@ from trainer.core.errors import BadInput
 from trainer.core.torch_utils import map_tensors, tensors_in
 
 aten = torch.ops.aten
-# A dispatch mode sees these private kernels, and not the public functions that call them.
+# These private operators are named because a TorchDispatchMode sees them, not the public functions that call them.
 ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu
 ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward
 FUSED_ENCODER_LAYER, FUSED_MULTI_HEAD = aten._transformer_encoder_layer_fwd, aten._native_multi_head_attention
@@ -113,7 +113,7 @@ class QuickFakes(FakeTensorMode):
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        # Refuse a fake tensor that outlived its trace: its results are fake too, so it would spread through the run.
+        # Refuse a fake tensor that is used after planning: whatever training computed from it would have no values.
         if not self._is_tracing and not (func._schema.is_mutable and isinstance(args[0], FakeTensor)):
             raise BadInput(
                 "Your code kept a tensor from planning, which has no values, in a place where the planner could not "
@@ -173,14 +173,15 @@ class AsOnGpu(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is torch.autograd.backward:  # pass graph edges: with tensors, recomputed blocks would bypass this mode
+        # Keep this mode on in backward, for recomputed blocks. Given tensors, not graph edges, torch would turn it off.
+        if func is torch.autograd.backward:
             with self:
                 return func([get_gradient_edge(tensor) for tensor in args[0]], **kwargs)
         # With dropout, the CPU's attention takes quadratic memory and a GPU's does not, so turn dropout off.
         if func is F.scaled_dot_product_attention:
             named = dict(zip(("attn_mask", "dropout_p", "is_causal"), args[3:], strict=False))
             args, kwargs = args[:3], kwargs | named | {"dropout_p": 0.0}
-            if kwargs.get("enable_gqa") and args[0].dtype == torch.float32:  # in fp32, a GPU's kernel lacks GQA
+            if kwargs.get("enable_gqa") and args[0].dtype == torch.float32:  # no fp32 GQA on a GPU, so repeat K and V
                 args = (args[0], *(part.repeat_interleave(args[0].shape[1] // part.shape[1], 1) for part in args[1:]))
         elif func is F.multi_head_attention_forward and not kwargs["need_weights"]:
             args = (*args[:10], 0.0, *args[11:])
@@ -237,7 +238,7 @@ def _fused_attention(tokens: Tensor, heads: int, masks: list[Tensor | None], on_
     """Returns the temporary bytes of the eval-mode fast path of torch's Transformer layers, with its score matrix."""
     rows, length, _ = tokens.shape
     bytes_per_score = 0 if on_gpu else tokens.itemsize
-    if any(mask is not None for mask in masks):  # the softmax and the mask are then separate tensors
+    if any(mask is not None for mask in masks):  # with a mask, torch stores the scores, their softmax and the mask
         bytes_per_score = 2 * tokens.itemsize + 2
     return rows * heads * length**2 * bytes_per_score + 4 * tokens.nbytes
 
@@ -295,7 +296,7 @@ def _flops(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> float:
     if op in PRODUCTS:
         left, right = args[PRODUCTS[op] :][:2]
         return 2 * left.numel() * right.shape[-1]
-    if op is aten._grouped_mm:  # with a 3-D left and a 2-D right operand, each group gets only its own columns
+    if op is aten._grouped_mm:  # if only `left` is 3-D, each of its matrices multiplies just a slice of `right`
         left, right = args[:2]
         return 2 * left.numel() * right.shape[-1] / (len(left) if left.ndim > right.ndim else 1)
     if op in (aten.mkldnn_rnn_layer, aten.mkldnn_rnn_layer_backward):

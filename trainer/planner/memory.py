@@ -68,10 +68,10 @@ class PlannedRun:
         # Optimizer state per parameter, without the master weight. Muon updates only matrices, and AdamW the rest.
         own = profile.matrix_elements / self.trainable if optimizer.matrices_only else 1
         self.state_bytes = own * optimizer.state_bytes + (1 - own) * ADAMW_BYTES
-        # The elements that this rank's optimizer updates: all the weights or, under ZeRO, a shard of the fp32 masters.
+        # The elements that this rank's optimizer updates: all trainable weights or, under ZeRO, this rank's shard.
         self.optimized = math.ceil(self.trainable / self.ranks) if self.stage else sum(profile.trainable)
         self.optimized_dtype = torch.float32 if self.stage else weight_dtype(settings)
-        # The bytes of state that can be paged, and of the staging buffers that paging needs on the GPU.
+        # The bytes of optimizer state that can be paged to host RAM, and of the GPU buffers that it is copied through.
         self.paged_width = state_width(self.optimized_dtype, optimizer.moments)
         self.pageable_bytes = self.paged_width * self.optimized
         self.staging_bytes = paging.STAGING_BUFFERS * self.paged_width * chunk_elements(self.optimized)
@@ -126,7 +126,7 @@ def predict(run: PlannedRun, cost: Cost, accumulates: bool) -> tuple[Memory, Mem
     gpu.during("backward", activations=cost.late_peak)
     gpu.during("evaluation", activations=cost.evaluation_peak)
     gpu.hold(weights=profile.buffer_bytes + profile.quantized_bytes)
-    if host.pins:  # torch caches pinned blocks, so they stay held; each tensor's last block may be nearly empty
+    if host.pins:  # torch keeps freed pinned memory, and each offloaded tensor wastes up to PIECE_BYTES of it
         host.hold(pinned=cost.offloaded, pinned_rounding=cost.offloads * PIECE_BYTES)
     else:
         host.during("forward", activations=cost.offloaded)
@@ -137,7 +137,7 @@ def predict(run: PlannedRun, cost: Cost, accumulates: bool) -> tuple[Memory, Mem
         _count_accelerate(run, gpu, host, accumulates)
     if profile.quantized:
         _count_quantizing(run, gpu)
-    # The data is read before the model is loaded, so that phase subtracts everything counted above.
+    # The data is read before the model is loaded, so subtract the memory held so far from the "reading" phase.
     absent = {part: -size for part, size in host.held.items()}
     host.during("reading", **absent, data=profile.reading_bytes)
     _count_runtime(run, gpu, host)
@@ -179,17 +179,17 @@ def _count_accelerate(run: PlannedRun, gpu: Footprint, host: Footprint, accumula
     _count_optimizer(run, run.profile.trainable, gpu, host)
     _count_fp32_sums(run, host, run.trainable)
     if half and run.optimizer.pages:
-        # One chunk's gradient and master in fp32, and a byte for each element to detect edits.
+        # Per element of the chunk being updated: an fp32 gradient and weight, and 1 byte to detect in-place edits.
         gpu.during("optimizer", buffers=9 * chunk_elements(run.trainable))
     if run.on_gpu:
         host.during("loading", weights=run.profile.built_bytes + 4 * run.largest)
         _count_saving(run, host, 6 if half else 4)
     elif half:
         host.during("norm", buffers=4 * min(run.largest, NORM_PIECE))
-        # The loaded fp32 weights are freed before any gradient exists.
+        # The fp32 weights from loading are freed before any gradient exists, so subtract the gradients' bytes.
         host.during("loading", weights=max(0, run.profile.built_bytes - trained_bytes))
         _count_saving(run, host, 6)
-    elif run.width == 2:  # in fp32, a CPU writes the files straight from the weights
+    elif run.width == 2:  # an fp32 run on a CPU saves straight from its weights, so it needs no buffer
         _count_saving(run, host, 2)
 
 
@@ -199,7 +199,7 @@ def _count_zero(run: PlannedRun, gpu: Footprint, host: Footprint, accumulates: b
     groups = split_into_groups(run.profile.trainable, zero["sub_group_size"] * run.ranks)
     shards = [sum(group) / run.ranks for group in groups]
     home = host if run.offloads else gpu  # where the optimizer's state lives
-    if run.offloads or run.width == 2 or run.stage < 3:  # ZeRO-3's fp32 weights are their own masters
+    if run.offloads or run.width == 2 or run.stage < 3:  # ZeRO-3 in fp32 needs no master copy of the weights
         home.hold_pinnable("optimizer", [4 * shard for shard in shards])
     _count_optimizer(run, list(map(math.ceil, shards)), home, host)
     if run.offloads:
@@ -232,7 +232,7 @@ def _count_whole_weights(
     gpu.hold(weights=width * run.trainable + run.frozen_bytes)
     # A rank keeps the whole gradient of any parameter that overlaps its shard.
     own = sum(min(sum(group), sum(group) / ranks + max(group) * (1 - 1 / ranks)) for group in groups)
-    exchange = 2 * bucket_bytes + (width * run.largest if ranks > 1 else 0)  # two buckets and a flat copy to send
+    exchange = 2 * bucket_bytes + (width * run.largest if ranks > 1 else 0)  # 2 buckets, 1 gradient's flat copy
     if run.offloads:
         host.hold_pinnable("buffers", shard_bytes)  # the updated weights, on their way back to the GPU
         gpu.hold(buffers=width * run.largest / (1 if run.on_gpu else ranks))
@@ -268,8 +268,8 @@ def _count_sharded_weights(run: PlannedRun, gpu: Footprint, host: Footprint, sha
         kept = min(zero["stage3_max_live_parameters"], zero["stage3_max_reuse_distance"])
         gathered = run.profile.largest_module + zero["stage3_prefetch_bucket_size"] + kept
         gpu.during("forward", "backward", buffers=width * min(gathered, run.trainable + run.frozen))
-        # Reducing a gradient copies it. Tied weights are left out: by then they have freed their partial gradients,
-        # which the trace already counts, so their copy does not raise the peak.
+        # ZeRO-3 copies each gradient to reduce it. A tied weight's copy does not raise the peak: it takes the place
+        # of that weight's partial gradients (one for each use), which the trace already counts.
         gpu.during("backward", buffers=width * run.profile.largest_untied)
     if run.on_gpu and not run.offloads:  # DeepSpeed makes the shards contiguous by copying them through host RAM
         host.during("loading", buffers=width * sum(shards))
@@ -285,7 +285,7 @@ def _count_optimizer(run: PlannedRun, sizes: list[int], home: Footprint, host: F
         masters = 4 * elements if run.optimized_dtype.itemsize == 2 else 0
         home.hold(optimizer=run.state_bytes * elements + masters)
         home.during("optimizer", buffers=STEP_BYTES * min(run.largest, max(sizes)))
-        if not optimizer.separable:  # such an optimizer needs all the fp32 gradients at once
+        if not optimizer.separable:  # its parameters are updated together, so all the fp32 gradients exist at once
             home.during("optimizer", buffers=masters)
         return
     fraction, width = run.settings.paged_share, run.paged_width

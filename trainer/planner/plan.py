@@ -28,7 +28,7 @@ class Memory:
 
     name: str
     peak_gib: float
-    limit_gib: float | None  # None for the disk of another machine
+    limit_gib: float | None  # None if unknown, as for the disk when planning for another machine
     margin: float  # the fraction of the limit that is left free, to allow for prediction error
     phase: str
     parts: dict[str, float]
@@ -59,7 +59,7 @@ class Plan(Settings):
     tokens_per_second: float | None = None
     steps: int | None = None
     seconds: float | None = None
-    peak_tokens_per_second: float | None = None  # at an MFU of 1; None on a CPU
+    peak_tokens_per_second: float | None = None  # the throughput at 100% MFU; None on a CPU
 
     @property
     def in_memory(self) -> bool:

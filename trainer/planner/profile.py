@@ -87,7 +87,7 @@ class Profile:
         frozen = [p for p in model.parameters() if not (p.requires_grad or quantized.is_quantized(p))]
         self.frozen = [p.numel() for p in frozen]
         self.frozen_in_fp32 = sum(p.numel() for p in frozen if stays_in_fp32(p, self.task))
-        self.quantized = list(map(quantized.element_count, packed))  # frozen too, in 4 bits
+        self.quantized = list(map(quantized.element_count, packed))  # 4-bit weights, which never train
         self.quantized_bytes = sum(map(quantized.stored_bytes, packed))
         self.complex_elements = sum(p.numel() for p in trained if p.is_complex())  # each holds two real numbers
         self.matrix_elements = sum(p.numel() for p in trained if p.ndim == 2)
@@ -97,9 +97,9 @@ class Profile:
 
         modules = list(model.modules())
         self.has_batch_norm = any(isinstance(m, _BatchNorm) for m in modules)
-        transformers = sys.modules.get("transformers.modeling_utils")  # importing it would take seconds
+        transformers = sys.modules.get("transformers.modeling_utils")  # not imported here, as that takes seconds
         self.from_transformers = any(transformers and isinstance(m, transformers.PreTrainedModel) for m in modules)
-        # torch.compile(module) wraps a module, and module.compile() changes it in place.
+        # torch.compile(module) returns a wrapper with `_orig_mod`, and module.compile() sets `_compiled_call_impl`.
         self.is_compiled = any(hasattr(m, "_orig_mod") or m._compiled_call_impl for m in modules)
         self.largest_module = max(sum(p.numel() for p in m.parameters(recurse=False)) for m in modules)
         self.blocks = Counter(type(block).__name__ for block in self._dry_run.blocks)
@@ -193,7 +193,7 @@ class Profile:
         def peak_of(split: Largest, rows: int) -> float:
             tracer = self._tracer(split.rows[0], split.collate, training=False)
             if one := tracer.cost(settings, 1):
-                # `rows` times one row's peak is an upper bound. If training's peak covers it, skip the second trace.
+                # `rows` times one row's peak is an upper bound. If training needs more anyway, skip the exact trace.
                 if rows * one.peak <= training_peak:
                     return rows * one.peak
                 if together := tracer.cost(settings, rows):
@@ -203,7 +203,8 @@ class Profile:
 
         rows = int(min(math.ceil(settings.micro_batch / self._eval.size), self._eval.count))
         peak = peak_of(self._eval, rows)
-        # `checks.try_loss` also evaluates a few training rows. If rows have sizes it takes the smallest, so skip it.
+        # At startup, `checks.try_loss` evaluates the few smallest training rows. If the task gives no row sizes,
+        # those may be the largest rows, so count their peak too.
         tried = 4 if self.task.rows_interact else 2
         is_covered = rows >= tried and elements_of(self._eval.rows[0]) >= elements_of(self.row)
         if self.row_size == 1 and not is_covered:

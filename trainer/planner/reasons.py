@@ -68,7 +68,7 @@ def _choices(plan: Plan, planner: Planner) -> Iterator[str]:
     elif len(planner.layouts) > 1:
         tried = {layout_of(each) for each in planner.options if not planner.is_risky(each) and planner.usable(each)}
         safe = "" if len(tried) == len(planner.layouts) else " and is safe for this task"
-        margin = SIMPLER**2 - 1  # the search applies SIMPLER twice: for the layout, and for half weights
+        margin = SIMPLER**2 - 1  # a DeepSpeed plan can get the 2% handicap twice: for its layout and its half weights
         yield f"{layout.name}, because no other layout that fits{safe} is predicted to be over {margin:.0%} faster."
 
     if layout.takes_fp32_weights and plan.precision != "fp32" and requested.half_weights is None:

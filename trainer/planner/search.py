@@ -23,7 +23,7 @@ from trainer.runtime.limits import Machine
 from trainer.runtime.reports import OOM_RETRIES
 
 WORTHWHILE = 1.025  # doubling the micro-batch must give this speedup to be worth its memory
-SIMPLER = 1.02  # prefer fp32 weights, and the simplest layout, unless the other is at least 2% faster
+SIMPLER = 1.02  # half weights, or DeepSpeed, must be 2% faster to be chosen over the simpler option
 LEANER = 0.85  # after running out of memory, the next plan may use this fraction of the failed plan's bytes
 NO_ACTIVATIONS = Cost()  # gives a lower bound on a plan's memory, without tracing
 UNPROVEN_OPTIMIZER = (
@@ -75,9 +75,9 @@ class Planner:
             )
         self.requested = requested
         self.precision = requested.precision or card.precision
-        # The recipe's `plan` keys are checked again, now that the precision is known.
+        # Validate the recipe's `plan` keys again, since some are allowed only with certain precisions.
         self.layouts = allowed_layouts(PlanConfig.parse(requested.model_dump() | {"precision": self.precision}, "plan"))
-        # A user who sets plan.offload, even to `none`, has chosen where the optimizer's state lives, so do not page it.
+        # Paging moves optimizer state to host RAM. A user who sets plan.offload, even to `none`, has chosen its place.
         state_is_free = requested.paged_share is None and requested.offload is None
         self.may_page = card.is_gpu and self.optimizer.pages and state_is_free
 
@@ -263,7 +263,8 @@ class Planner:
                 quicker = replace(empty.plan, checkpointing=option.offload_activations, offload_activations=False)
                 if best and not any(map(could_win, self._grown(quicker))):
                     continue
-                # A larger micro-batch pages at least as much, so the smallest one's paging gives a lower bound on time.
+                # A larger micro-batch pushes at least as much optimizer state out to host RAM, which costs time.
+                # So timing each size with the smallest one's `paged_share` gives its best case, with no new trace.
                 if (smallest := self.roomy(option) or self.fit(option)).fits:
                     bounds += self._grown(smallest.plan)
             for bound in sorted(bounds, key=self.score):
@@ -280,7 +281,7 @@ class Planner:
 
     def _grown(self, plan: Plan) -> list[Plan]:
         """Lists `plan` at each doubled micro-batch that is faster. With BatchNorm, only the largest that fits."""
-        self.step_time(plan)  # forces a trace, so that `doubled` can tell whether the activations are unknown
+        self.step_time(plan)  # runs a trace first, since `doubled` must know whether the model can be traced
         grown = [plan]
         while doubled := self.doubled(grown[-1]):
             if not self.profile.has_batch_norm and self.speedup(grown[-1], doubled) < WORTHWHILE:
@@ -300,7 +301,7 @@ class Planner:
         """Returns the plan with the least GPU memory, for when none saves the usual 15% after running out of memory."""
         if not self.failed:
             return None
-        unlimited = Planner(self.config, self.profile, self.machine)  # with no cap it pages less, using less host RAM
+        unlimited = Planner(self.config, self.profile, self.machine)  # no GPU cap, so its plans need less host RAM
         found = [planner.fit(option) for option in filter(self.usable, self.options) for planner in (self, unlimited)]
         failed_bytes = self.assess(self.failed[-1]).gpu_bytes
         leaner = [replace(each, excess=0) for each in found if each.plan.in_memory and each.gpu_bytes < failed_bytes]

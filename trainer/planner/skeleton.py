@@ -86,7 +86,7 @@ def _refuse_shared_memory(model: nn.Module) -> None:
     for tensors in (group for group in by_storage.values() if len(group) > 1):
         names = sorted(tensors, key=lambda name: not tensors[name].requires_grad)
         size = max(tensor.untyped_storage().nbytes() // tensor.itemsize for tensor in tensors.values())
-        owners = torch.full([size], -1, dtype=torch.int16)  # for each element, the index of its trained owner
+        owners = torch.full([size], -1, dtype=torch.int16)  # per element, the trained tensor that uses it, or -1
         for number, name in enumerate(names):
             tensor = tensors[name]
             place = owners.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
@@ -111,7 +111,7 @@ def copy_model(model: nn.Module, like: Callable[[Tensor], Tensor]) -> Any:
 
 
 # Models cache tensors, such as masks and position tables. Any cached while planning are fake, and must be removed.
-# Planning in a forked child would avoid that, but a child cannot run autograd once its parent has done so on a GPU.
+# A forked process would need no cleanup, but it cannot run autograd once its parent has done so on a GPU.
 
 
 @contextmanager

@@ -14,8 +14,8 @@ from trainer.runtime.cards import Speeds
 # Fitted to the published runs of benchmarks/published.py.
 LAUNCH_SECONDS = 1.5e-5  # Python's time to launch one GPU kernel
 ATTENTION_RATE, CONVOLUTION_RATE = 0.7, 0.5  # their FLOP/s, as fractions of a large matmul's
-# With both directions busy, PCIe 4.0 carries 11 to 19 GB/s to a GPU and 24 back, against 25 in one direction alone:
-# https://github.com/NVIDIA/nvbandwidth/issues/11 and /15.
+# The fraction of PCIe's speed left when both directions are busy. PCIe 4.0 then carries 11 to 19 GB/s to a GPU and 24
+# back, against 25 in one direction alone: https://github.com/NVIDIA/nvbandwidth/issues/11 and /15.
 BOTH_WAYS = 0.7
 
 # Counted from the code: the bytes that an optimizer update reads and writes for each parameter.
@@ -33,7 +33,7 @@ HOST_COPY = 100e9  # bytes per second, for all of a machine's PCIe copies togeth
 HOST_COMPUTE = 40e9  # bytes per second that a machine's CPUs read and write in AdamW
 NETWORK = 10e9  # bytes per second between machines
 OVERLAP = 0.5  # the fraction of a micro-batch's time that communication can overlap with
-HIDDEN = 0.7  # at most this fraction of the communication is hidden, since its kernels use the GPU too
+HIDDEN = 0.7  # at most this fraction of communication overlaps with compute, since both run on the GPU
 ZERO_STEP_SECONDS = 3e-3
 SLOWDOWN = (1, 1, 1.03, 1.15)  # by ZeRO stage, for copies into buckets and, at stage 3, waits for weights
 HOOK_PASSES = (0, 1, 2, 6)  # by ZeRO stage: how many Python hooks run per parameter in each micro-batch
@@ -61,7 +61,7 @@ def predict(run: PlannedRun, speeds: Speeds, cost: Cost, traced_size: float, ste
     micro_batch = _micro_batch(run, speeds, cost, step_size / count / traced_size)
     update = _update(run, speeds)
     host_link = _host_link(run, speeds)
-    # In a step of many micro-batches, the fp32 gradient sums are copied from host RAM to the GPU and back.
+    # Long gradient accumulation keeps fp32 totals in host RAM. Adding to them copies 4 bytes per element each way.
     summed = run.trainable / (run.ranks if run.stage > 1 else 1)
     return StepTime(
         compute=count * micro_batch + count_carries(run.settings, count) * 8 * summed / host_link,
@@ -81,7 +81,7 @@ def _micro_batch(run: PlannedRun, speeds: Speeds, cost: Cost, scale: float) -> f
     passes = 3 if settings.checkpointing else 2
     is_fused = can_fuse_accumulation(settings, run.ranks, profile.task.static_graph)
 
-    # Memory traffic that is the same for any micro-batch size. Matmuls move `weights` and `gradients`.
+    # Bytes read and written whatever the micro-batch's size. The matmuls read `weights` and write `gradients`.
     weights = passes * width * (trainable + run.frozen + sum(profile.quantized))
     gradients = width * trainable * (2 if is_fused else 1)
     casts = min(cost.traffic, passes * (held + width) * trainable) if held != width else 0  # by autocast
@@ -96,12 +96,12 @@ def _micro_batch(run: PlannedRun, speeds: Speeds, cost: Cost, scale: float) -> f
         return arithmetic + reading + others + cost.kernels * CPU_CALL_SECONDS + hooks
 
     slower = cost.attention_flops * (1 / ATTENTION_RATE - 1) + cost.convolution_flops * (1 / CONVOLUTION_RATE - 1)
-    # A GPU reads the weights while it multiplies, so the longer of the two hides most of the other.
+    # A GPU reads the weights while it multiplies, so the two times mostly overlap: hypot is a smooth maximum.
     products = math.hypot(arithmetic + scale * slower / speeds.products, reading)
     busy = (products + others) * SLOWDOWN[run.stage] + cost.kernels * KERNEL_SECONDS
     python = cost.kernels * LAUNCH_SECONDS + hooks
     speedup = run.machine.card.compile_speedup if settings.compile else 1
-    return max(busy, python) / speedup  # kernel launches are asynchronous, so the slower side sets the time
+    return max(busy, python) / speedup  # Python queues kernels while the GPU runs, so the slower one sets the time
 
 
 def _update(run: PlannedRun, speeds: Speeds) -> float:

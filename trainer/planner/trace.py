@@ -26,7 +26,7 @@ class Cost(Work):
     """A micro-batch's work, and the memory that it needs on top of the model's states."""
 
     peak: float = 0  # bytes of inputs, activations and unfinished gradients, not counting offloaded activations
-    late_peak: float = 0  # the peak after half of the gradients are finished
+    late_peak: float = 0  # the peak in the second half of backward, once half of the gradients are computed
     evaluation_peak: float = 0  # the peak of a micro-batch in evaluation
 
 
@@ -245,7 +245,8 @@ class Repeats:
             self._just_run = None
         if not (kind and args and isinstance(args[0], Tensor) and self._meter.forward):
             return forward(*args, **kwargs)
-        if args[0].requires_grad and not torch.is_grad_enabled():  # no hooks in reentrant activation checkpointing
+        # Reentrant activation checkpointing runs the block without a graph, so no hook could measure its backward pass.
+        if args[0].requires_grad and not torch.is_grad_enabled():
             return forward(*args, **kwargs)
         key = kind, *(_form(leaf) for leaf in tree_leaves((args, kwargs)))
         if key in self._samples:
@@ -253,7 +254,9 @@ class Repeats:
         return self._run(key, lambda hidden: forward(hidden, *args[1:], **kwargs), args[0])
 
     def _run(self, key: Any, forward: Callable[[Tensor], Any], hidden: Tensor) -> Any:
-        hidden = hidden.view_as(hidden)  # a new view, so that its hook fires right when this block's backward pass ends
+        # The gradient hook on `hidden`, below, marks the end of this block's backward pass. It goes on a new view,
+        # since a hook on the original tensor would also wait for the gradients from that tensor's other uses.
+        hidden = hidden.view_as(hidden)
         whole = _Pass(self._meter)
         output = forward(hidden)
         whole.end()

@@ -33,12 +33,12 @@ TRACED = "traced"  # on fake tensors
 MEASURED = "measured"  # on one and on two real rows, then extrapolated; for a model that needs tensor values
 BOUNDED = "bounded"  # an upper bound: on fake tensors, assuming that x[mask] selects every element
 
-# A forward pass's limit: a base, plus more for each module. Above it, the model is assumed to loop over rows or tokens.
+# The most operations in a traced forward pass. A model that needs more is assumed to loop over rows or tokens.
 OPERATIONS, OPERATIONS_PER_MODULE = 600, 25
-MOST_OPERATIONS = 30_000  # the limit for a whole trace, with its backward pass
+MOST_OPERATIONS = 30_000  # the most operations in a whole trace, including its backward pass
 REAL_BYTES = 16 * GIB  # the total that a trace on real tensors may allocate, which bounds its time
 PATIENCE = 8  # multiplies the budget of operations, when no shorter row is left to try
-CUT_LENGTHS = (65536, 16384, 4096, 1024, 256, 64, 16)  # shorter row lengths to try; powers of two, like models' chunks
+CUT_LENGTHS = (65536, 16384, 4096, 1024, 256, 64, 16)  # shorter row lengths; powers of two, to avoid a model's padding
 LARGE_BATCH_BYTES = 2**26  # a larger batch is not collated; its shapes are extrapolated from batches of 1 and 2 rows
 
 Collate = Callable[[list[Any]], Any]
@@ -136,8 +136,8 @@ class Tracer:
         """Traces three shortened rows and extrapolates to the full length, since cost is quadratic in the length."""
         assert strategy.cut
         axis, longest = strategy.cut
-        # Fake rows are free, so add rows to keep the total token count the same. Any cost that depends only on that
-        # count, such as that of a chunked output head, is then exact.
+        # Fake tensors take no memory, so use more of the shorter rows, to keep the total token count. A cost that
+        # depends only on that count, such as that of an output layer computed in chunks, is then exact.
         real = strategy.method == MEASURED
         tokens = math.ceil(rows * axis / longest) * longest
         traces = {
@@ -173,14 +173,15 @@ def _extrapolated(sizes: Sequence[int], traces: Sequence[Trace], size: int) -> T
         return np.maximum(slopes[-1], 0), np.maximum(slopes[-1] - slopes[0], 0) / (sizes[-1] - sizes[0])
 
     def extend(arrays: Sequence[np.ndarray], most_bend: Any = np.inf) -> np.ndarray:
-        if len(set(map(len, arrays))) > 1:  # the traces have different spans, so use only their overall peaks
+        if len(set(map(len, arrays))) > 1:  # the traces' intervals do not line up, so use only their overall peaks
             arrays = [array.max(keepdims=True) for array in arrays]
         slope, bend = slope_and_bend(arrays)
         return arrays[-1] + (size - sizes[-1]) * (slope + np.minimum(bend, most_bend) * (size - sizes[-2]))
 
     peaks, late_peaks, work, traffic = zip(*map(astuple, traces), strict=True)
-    # A peak can also look curved just because it moves from one operation to another. Forward memory traffic has no
-    # such kinks, and memory cannot grow faster than traffic, so the traffic's curvature caps that of the peaks.
+    # Peak memory can seem quadratic in the size when the peak has only moved to another operation. The bytes that
+    # the forward pass reads and writes (`traffic`) grow smoothly, and memory cannot grow faster than they do.
+    # So their quadratic coefficient, `most_bend`, caps that of the peaks.
     _, most_bend = slope_and_bend(traffic)
     return Trace(extend(peaks, most_bend), extend(late_peaks, most_bend), extend(work), extend(traffic))
 
@@ -214,7 +215,7 @@ class DryRun:
             batch = collate([row] * rows) if real else self._fake_batch(collate, row, rows)
             model = self._built if real else self._skeleton.model
             with nullcontext() if real else self._fake, torch.set_grad_enabled(train or self.inner_gradients):
-                # One trace serves every engine, compiled or not.
+                # Trace without torch.compile or ZeRO, so that the result can be reused for every engine.
                 objective = self._copy(model, replace(settings, compile=False, zero_stage=0), real)
                 objective.model.train(train)
                 with Unfiltered() if strategy.method == BOUNDED else nullcontext():
@@ -229,7 +230,7 @@ class DryRun:
             recorded *= PATIENCE
         if strategy.method != MEASURED:
             return Budget(recorded, MOST_OPERATIONS)
-        # A small operation takes far less time on real tensors than on fake ones.
+        # Allow five times the operations, since a small one runs far faster on real tensors than on fake ones.
         return Budget(5 * recorded, 5 * MOST_OPERATIONS, limits.free_host_gib() * GIB / 2, REAL_BYTES)
 
     def _fake_batch(self, collate: Collate, row: Any, rows: int) -> Any:

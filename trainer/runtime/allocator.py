@@ -22,8 +22,8 @@ ROUNDED_UP_TO_MIB = 64  # after `stop_rounding_pinned`, larger pinned blocks are
 CAN_PIN_EXACTLY = torch.__version__ >= "2.13"  # older allocators refuse `pinned_max_round_threshold_mb`
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
-FRACTION_OF_LIMIT = 0.85  # trim above this fraction of the host RAM limit; the launcher and wandb need some of the rest
-SLACK = 1.02  # also trim when resident memory exceeds the peak really in use by this factor
+FRACTION_OF_LIMIT = 0.85  # call malloc_trim above this fraction of the RAM limit, leaving room for launcher and wandb
+SLACK = 1.02  # also call it when resident memory is this many times the most that remained after any earlier call
 TRIM_STEP_BYTES = 2**24
 
 

@@ -39,10 +39,10 @@ class Card(Section):
     peer_to_peer: bool = True
     tflops: Size = 100  # the data sheet's dense 16-bit peak; MFU is a fraction of it
     product_tflops: Size | None = None  # the TFLOP/s that a large 16-bit matmul really reaches
-    fp32_tflops: Size | None = None  # the same in fp32
+    fp32_tflops: Size | None = None  # the TFLOP/s that a large fp32 matmul really reaches
     bandwidth_gbs: Size = 900
     link_gbs: Size = 12  # achievable PCIe bandwidth, each way, from pinned memory
-    nvlink_gbs: Size | None = None  # between the GPUs of a machine, each way
+    nvlink_gbs: Size | None = None  # NVLink bandwidth between the GPUs of a machine, each way
     compile_speedup: Size = 1  # torch.compile's speed-up of a micro-batch, as measured on this GPU
     timed: bool = False  # the speeds are unknown, so the planner measures them
     runtime_gib: Amount = 0.8
@@ -173,7 +173,7 @@ def _time(device: str, dtype: torch.dtype, threads: int) -> tuple[float, float]:
         if seconds > TIMED_SECONDS or side >= largest:
             break
         side *= 2
-    vector = torch.zeros(2**26 if device == "cuda" else 2**24, device=device)  # larger than the caches
+    vector = torch.zeros(2**26 if device == "cuda" else 2**24, device=device)  # too large for the CPU or GPU cache
     rates = 2 * side**3 / seconds, 2 * vector.nbytes / _seconds(device, vector.add_, 1)
     del matrix, vector
     torch.cuda.empty_cache()

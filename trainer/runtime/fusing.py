@@ -23,7 +23,7 @@ def fused_objective(task: Task, model: nn.Module, settings: Settings, device: to
     """Swaps in the faster RMSNorm and LoRA, and returns the Objective. Both `fit` and the planner's traces use it."""
     for module in model.modules():
         fuse_rms_norm(module)
-        if settings.zero_stage < 3:  # ZeRO-3 gathers a weight only when its own module is called
+        if settings.zero_stage < 3:  # fused LoRA never calls lora_B, so ZeRO-3 would not gather its weight
             fuse_lora(module)
     return Objective(task, model, settings, device)
 

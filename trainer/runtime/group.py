@@ -30,7 +30,7 @@ SLOW_ADVICE = "If it was only slow, raise hardware.timeout_s."
 
 # Process groups outlive a run, so that a later run in the same process can reuse them.
 _own_groups: list[Any] = []  # default groups that were made here, and not by the caller of `fit`
-_cpu_groups: dict[Any, Any] = {}  # the gloo group beside each default group
+_cpu_groups: dict[Any, Any] = {}  # for each default group, the gloo group that does its CPU collectives
 _runs = itertools.count()
 
 
@@ -86,7 +86,7 @@ class WatchedGroup(Group):
         def start() -> None:
             backend = dist.get_default_backend_for_device(self.device)
             dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=timeout)
-            # NCCL starts lazily in this call, which returns before data moves. A bad link hangs later, in the test.
+            # NCCL connects at its first collective, so run one now. A bad link hangs only later, in `_check_sum`.
             dist.broadcast(torch.zeros(1, device=self.device), src=0)
             self._meet(store, "started")
 
@@ -97,11 +97,11 @@ class WatchedGroup(Group):
 
     def _start_cpu_group(self, store: dist.Store) -> Any:
         def start() -> Any:
-            group = dist.new_group(backend="gloo", timeout=timedelta(days=1))  # the watchdog limits these waits
+            group = dist.new_group(backend="gloo", timeout=timedelta(days=1))  # the watchdog detects hangs instead
             _check_sum(torch.device("cpu"), group)
             return group
 
-        self._meet(store, "gloo")  # if the caller of `fit` made the default group, the ranks may arrive far apart
+        self._meet(store, "gloo")  # a barrier before the time limit starts: the ranks may have called `fit` far apart
         return self._within(self._start_seconds, start, "a test of gloo", f"{GLOO_ADVICE} {SLOW_ADVICE}")
 
     def _meet(self, store: dist.Store, name: str, value: str = "") -> list[bytes]:
@@ -122,7 +122,7 @@ class WatchedGroup(Group):
                 results.append(work())
             except CommunicationError as error:
                 fault = str(error)
-            except Exception as error:  # NCCL's message ends with the cause, followed by a C++ stack that is cut
+            except Exception as error:  # keep all of NCCL's message, whose cause comes last, but drop the C++ stack
                 fault = f"failed ({' '.join(str(error).partition('Exception raised from')[0].split())})"
 
         thread = threading.Thread(target=run, daemon=True)
@@ -138,7 +138,7 @@ class WatchedGroup(Group):
         allowed = zip(self.hosts, self.gather(own), strict=True)
         rivals = sum(host == self.hosts[self.rank] and bool(cpus & own) for host, cpus in allowed)
         threads = os.environ.get("OMP_NUM_THREADS")
-        # torchrun's default of one thread would starve an optimizer on the CPU.
+        # Override torchrun's default of OMP_NUM_THREADS=1, which would make an optimizer on the CPU slow.
         set_by_torchrun = threads == "1" and "TORCHELASTIC_RUN_ID" in os.environ
         if self.local_size > 1 and (threads is None or set_by_torchrun):
             cores = psutil.cpu_count(logical=False) or 1

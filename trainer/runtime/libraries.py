@@ -19,7 +19,7 @@ SILENCED_LOGGERS = ("DeepSpeed", "torch._subclasses.fake_tensor", "torch.distrib
 NO_HUB_CODE = {
     "USE_HUB_KERNELS": "0",
     "DISABLE_SAFETENSORS_CONVERSION": "1",  # otherwise loading a .bin checkpoint asks the hub to convert it
-    # bitsandbytes has no switch for its CPU hub kernel. Pointed at an empty local path, it goes on without that kernel.
+    # bitsandbytes has no option to skip downloading its CPU kernel, so point it at a local path that holds no kernel.
     "LOCAL_KERNELS": f"kernels-community/quantization-bitsandbytes={os.devnull}",
 }
 

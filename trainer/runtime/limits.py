@@ -150,7 +150,7 @@ def held_by_run() -> int:
 
 
 def _held_by_others(pids: set[int]) -> int:
-    # `resident` already counts all the pages shared with forked workers, so subtract the workers' part of those.
+    # `resident` already counts all the memory shared with forked workers, so do not count their share of it again.
     shared = max(0, resident() - _proportional(os.getpid())) if pids else 0
     return max(0, sum(map(_proportional, pids)) - shared)
 

@@ -34,7 +34,7 @@ def failed_settings() -> list[dict[str, Any]]:
 def exit_with(error: TrainerError) -> NoReturn:
     """Reports `error` and ends this rank at once, since a clean exit would wait on collectives that never finish."""
     settings = error.settings if isinstance(error, GpuOutOfMemory) else None
-    # Reports are ranked by "order": the rank that had the error comes before those that it was relayed to.
+    # The launcher shows the report with the lowest "order": a rank's own error before one relayed from another rank.
     order = error.relayed, time.monotonic()
     report = {"order": order, "message": str(error), "status": error.status, "settings": settings}
     if not _post("failure", report):

@@ -104,7 +104,7 @@ def _process_restored() -> Iterator[None]:
 
 @contextmanager
 def _tf32(allowed: bool) -> Iterator[None]:
-    # Read the newer properties, since torch's older getters raise once any code has used the newer ones.
+    # Read `fp32_precision`, since torch's older getters, such as `allow_tf32`, raise once any code has set it.
     backends: Any = torch.backends
     on_gpu, on_cpu = backends.cuda.matmul.fp32_precision, backends.mkldnn.matmul.fp32_precision
     products = "highest"

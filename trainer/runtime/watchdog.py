@@ -82,7 +82,7 @@ class StallWatchdog(Watchdog):
         """Posts this rank's state and returns every rank's. A timer ends the run if the store's machine is lost."""
         lost = ("the first machine has not answered", f"Rank {self.rank} is at")
         alarm = threading.Timer(self.timeout_s + GRACE_SECONDS, self._end_run, lost)
-        alarm.start()  # the timer is a daemon thread, inherited from this one
+        alarm.start()  # the timer inherits this thread's daemon flag, so it cannot delay the process's exit
         self.store.set(str(self.rank), state)
         keys = [str(rank) for rank in range(self.size)]
         states = [self.store.get(key) if self.store.check([key]) else b"0 0" for key in keys]
@@ -97,7 +97,7 @@ class StallWatchdog(Watchdog):
             f"{what} for {self.timeout_s:g} seconds (hardware.timeout_s). "
             f"Raise that key if it was only slow. {place}:\n{stack}"
         )
-        reports.exit_with(TrainerError(message))  # the main thread is stuck where no exception can reach it
+        reports.exit_with(TrainerError(message))  # exit directly: an exception cannot reach the stuck main thread
 
 
 def collectives_started() -> int:
