@@ -116,7 +116,7 @@ class Splits:
         return {key: None if split is None else self._fingerprint(split) for key, split in splits.items()}
 
     def _fingerprint(self, split: Split) -> str:
-        # An overridden data_fingerprint gets the dataset unwrapped, since it may read the dataset's attributes.
+        # An overridden data_fingerprint may read the dataset's attributes, so `_Numbered` must not hide them.
         rows = split.known_rows
         is_default = getattr(self.task.data_fingerprint, "__func__", None) is Task.data_fingerprint
         fingerprint = self.task.data_fingerprint(_Numbered(rows) if is_default and not is_in_memory(rows) else rows)

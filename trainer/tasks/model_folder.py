@@ -33,10 +33,10 @@ NOT_COPIED = [
     ".*", "*.index.json", "*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.keras", "*.msgpack", "*.ot",
     "*.onnx", "*.onnx_data", "*.gguf", "*.ggml", "*.tflite", "*.npz", "*.nemo", "*.llamafile", "*.tar*", "*.zip",
 ]  # fmt: skip
-SET_BY_LOADING = {"_name_or_path", "transformers_version", "architectures", "dtype"}  # loading sets these config keys
+SET_BY_LOADING = {"_name_or_path", "transformers_version", "architectures", "dtype"}  # ignored when comparing configs
 OLD_ROPE_KEYS = ("rope_scaling", "rope_theta")  # transformers 5 holds both in rope_parameters
 FP8_SCALES = ("weight_scale_inv", "scale", "qscale_weight")  # the names that checkpoints give an FP8 weight's scale
-QUANTIZED_PART = re.compile(r"(?<=\.weight)[._].*|_(blocks|scales)$")  # suffixes, as in q_proj.weight.absmax
+QUANTIZED_PART = re.compile(r"(?<=\.weight)[._].*|_(blocks|scales)$")  # the suffix of a name like q_proj.weight.absmax
 
 Tensors = dict[str, Tensor]
 
@@ -100,7 +100,7 @@ def load_model(auto_class: Any, config: Any, settings: Any, new_head: bool = Fal
     Sets `model.missing_weights` to the parameters that the files lack. With `new_head`, missing ones are expected.
     """
     name, trusted = str(settings.name), settings.trust_remote_code
-    report: dict[str, Any] = {"missing_keys": set(), "mismatched_keys": set()}  # transformers only logs these
+    report: dict[str, Any] = {"missing_keys": set(), "mismatched_keys": set()}
     try:
         if on_meta() or settings.init == "random":
             model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=trusted)
@@ -117,7 +117,7 @@ def load_model(auto_class: Any, config: Any, settings: Any, new_head: bool = Fal
             raise
         hint = " To train from scratch, set model.init=random." if isinstance(error, OSError) else ""
         raise BadInput(f"model.name: {name} cannot be loaded: {first_line(error)}{hint}") from None
-    if report["mismatched_keys"] and not new_head:
+    if report["mismatched_keys"] and not new_head:  # transformers itself only logs mismatched and missing weights
         key, stored, needed = min(report["mismatched_keys"])
         raise BadInput(
             f"{name} holds {key} as {list(stored)}, but its config needs {list(needed)}. Check model.config."
@@ -145,7 +145,7 @@ def stored_tensors(name: str, revision: str | None, download: bool = True) -> Te
             path = find(file)
             parts = set(json.loads(path.read_text())["weight_map"].values()) if path.suffix == ".json" else {file}
             return {key: tensor for part in sorted(parts) for key, tensor in mapped(find(part)).items()}
-        except OSError as error:  # offline, the hub's cache cannot always tell a missing file from a failed request
+        except OSError as error:  # try the next file, since offline a missing file can look like a failed connection
             failures.append(error)
     for failure in failures if download else ():
         raise_if_connection_failed("model.name", name, failure)

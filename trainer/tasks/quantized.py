@@ -66,7 +66,7 @@ def pack_linear_layers(model: Any, quantization: Any) -> Any:
 
     before = dict(model.named_modules())
     quantizer = AutoHfQuantizer.from_config(quantization, pre_quantized=False)
-    quantizer.preprocess_model(model, device_map=None)  # the new layers have no values
+    quantizer.preprocess_model(model, device_map=None)  # swaps in 4-bit layers, whose weights are set below
     quantizer.postprocess_model(model)
     for path, layer in model.named_modules():
         old = before[path]
@@ -114,14 +114,14 @@ def _pack_shape(weight: Any) -> Any:
         outer = empty(math.ceil(scales / SCALE_BLOCK))
         state.state2 = QuantState(outer, code=empty(256), blocksize=SCALE_BLOCK, dtype=torch.float32)
     weight.data = empty(math.ceil(weight.numel() / 2), 1, dtype=torch.uint8)
-    vars(state)["as_dict"] = lambda packed: {}  # state_dict() calls this, and the real one needs tensor values
+    vars(state)["as_dict"] = lambda packed: {}  # a stub for state_dict(): the real one fails on meta tensors
     weight.bnb_quantized, weight.quant_state = True, state
     return weight
 
 
 def _hold_scales(layer: Any, weight: Any) -> None:
     layer.quant_state = weight.quant_state
-    if weight.is_meta:  # store the scales as attributes, so that the planner's copy swaps them for fake tensors
+    if weight.is_meta:  # the planner turns a layer's tensor attributes into fake tensors, so add the scales as such
         vars(layer).update({f"scales_{number}": tensor for number, tensor in enumerate(_scales(layer.quant_state))})
 
 

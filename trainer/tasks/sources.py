@@ -141,7 +141,8 @@ class HubFile:
         if copy := self.copy():
             return copy.open(mode)
         remote = HfFileSystem().open(self.url, mode, cache_type="none")
-        return remote if self.url.endswith(".parquet") else io.BufferedReader(remote, BLOCK_BYTES)  # Arrow has a buffer
+        # Arrow buffers its own reads of Parquet, so only the other formats need a buffer here.
+        return remote if self.url.endswith(".parquet") else io.BufferedReader(remote, BLOCK_BYTES)
 
 
 @dataclass(frozen=True)
@@ -219,7 +220,7 @@ class HubDataset:
         import datasets
 
         with self.explained():
-            # `load_dataset` would fetch every split. Cache this one separately, or it would look like the full dataset.
+            # Unlike `load_dataset`, fetch one split. It needs its own cache, or it would pass for the full dataset.
             own = self._cache(split, self.listing.files[split] and self.version(split))
             cache = str(own) if own.exists() or self.listing.is_reachable else None
             builder = self._builder(cache, self.listing.config)
@@ -299,7 +300,7 @@ class HubDataset:
 
         path, name, revision = self.source.path, config or self.source.name, self.source.revision
         builder = datasets.load_dataset_builder(path, name, revision=revision, cache_dir=cache)
-        if revision and not (cache or builder.config.data_files):  # offline, `datasets` ignores the revision
+        if revision and not (cache or builder.config.data_files):  # offline, `datasets` would load any cached revision
             raise ConnectionError(f"its revision {revision} is not cached")
         return builder
 

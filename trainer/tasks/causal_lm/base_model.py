@@ -50,7 +50,7 @@ class BaseModel:
             model = quantized.pack_linear_layers(self.shapes(), quantization)
             if not model_folder.on_meta():
                 quantized.fill_randomly(model, self.quantizes_experts)
-        elif self.quantizes_experts:  # transformers quantizes only linear layers, and would put the experts on the GPU
+        elif self.quantizes_experts:  # transformers would load all the experts onto the GPU without quantizing them
             with quantized.converting_experts(quantized.pack):
                 model = quantized.pack_linear_layers(self.as_stored(), quantization)
         elif self.stored_format == "bitsandbytes":
@@ -59,7 +59,7 @@ class BaseModel:
             model = self.as_stored(device_map={"": quantized.loading_device()}, quantization_config=quantization)
         if self.quantizes_experts:
             quantized.quantize_experts(model)
-        # On a CPU with bf16 arithmetic, bitsandbytes would repack the weights for a kernel with no backward pass.
+        # Stop bitsandbytes from repacking the weights for its bf16 CPU kernel, which has no backward pass.
         for layer in quantized_layers(model):
             layer.support_avx512bf16_for_cpu = False
         return model
@@ -73,7 +73,7 @@ class BaseModel:
         for tower in self.towers(model):
             model.get_submodule(tower).requires_grad_(False)
             model.missing_weights = {name for name in model.missing_weights if not name.startswith(f"{tower}.")}
-        if model_folder.on_meta():  # a subclass may add tokens, and mean resizing needs values, which meta tensors lack
+        if model_folder.on_meta():  # if a subclass adds tokens, meta embeddings have no mean to start the new rows from
             model.resize_token_embeddings = partial(model.resize_token_embeddings, mean_resizing=False)
         return model
 
@@ -198,7 +198,7 @@ def grow_embeddings(model: Any, size: int, pretrained: bool) -> None:
     """Grows the embedding and the head to `size` rows. If `pretrained`, new rows start as the mean of the old ones."""
     old = len(model.get_input_embeddings().weight)
     if size > old:
-        model.resize_token_embeddings(size, mean_resizing=False)  # mean resizing would make two fp32 copies
+        model.resize_token_embeddings(size, mean_resizing=False)  # mean_resizing copies the embedding twice in fp32
     if size > old and pretrained:
         for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
             for parameter in layer.parameters(recurse=False):

@@ -20,7 +20,7 @@ PREFERENCES = ("rejected", "rejected_response", "rejected_messages", "non_prefer
 MARKER_CHARACTERS = 32  # the most characters, such as an end marker, that may follow the answer in a `text`
 SPARE_TOKENS = 128  # extra tokens past max_length, since cutting a text may change its last few tokens
 PIECE_CHARACTERS = 2**16  # a longer text is tokenized in pieces of about this size, to bound the tokenizer's memory
-CONTEXT_CHARACTERS = 64  # how far on either side of a cut the text is taken to affect the tokens there
+CONTEXT_CHARACTERS = 64  # text further than this from a cut is assumed not to change the tokens at the cut
 _WORD_END = re.compile(r"\w\b")
 
 
@@ -88,7 +88,7 @@ class Encoder:
         elif row_format == "instruction":
             text = _instruction(text)
         ids = self._ids(text)
-        if text[-1:].isspace():  # many tokenizers merge a trailing space into the answer's first token
+        if text[-1:].isspace():  # drop a trailing space if the tokenizer merges it into the answer's first token
             ids = ids[: self._position(self._ids(text + "a"), text)]
         return ids if row_format == "chat" else self._missing_bos(ids) + ids
 

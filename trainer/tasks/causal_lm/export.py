@@ -137,7 +137,7 @@ def merge(adapter: Path, folder: Path, options: Options) -> None:
             layer.merge()
             for parameter in adapted.parameters(recurse=False):
                 parameter.data = on_disk(parameter.data.to(dtype))
-        for parameter in model.parameters():  # cast first, since merging new tokens' rows uses the base's dtype
+        for parameter in model.parameters():  # cast before merging, which rounds new tokens' rows to the base's dtype
             if parameter.is_floating_point() and parameter.dtype != dtype:
                 parameter.data = on_disk(parameter.data.to(dtype))
         model = model.merge_and_unload()

@@ -43,7 +43,7 @@ class RawRows:
         self.key, self.source, self.streaming = f"data.{split}", source, data.streaming
         self.name = f"{self.key}, {source}" if len(data.sources(split)) > 1 else self.key
         self.dataset = HubDataset(self.key, source)
-        self.unused_keys: set[str] = set()  # in a JSON object that wraps the list of rows, its other keys
+        self.unused_keys: set[str] = set()  # a JSON file's top-level keys other than the one that holds its rows
         files = [] if source.name or source.split else _list_files(self.key, source.path)
         self.files = without_eval(files, data) if split == "train" else files
         if len(self.files) > 1:

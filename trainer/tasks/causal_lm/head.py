@@ -41,7 +41,7 @@ class Linear(nn.Linear):
 def install(model: Any) -> None:
     """Changes the head's nn.Linear layers to `Linear` in place, which keeps their names, tied weights and hooks."""
     if (head := model.get_output_embeddings()) is not None:
-        for part in head.modules():  # peft may have wrapped it
+        for part in head.modules():  # peft may have wrapped the head, so search inside it
             if type(part) is nn.Linear:
                 part.__class__ = Linear
 
@@ -50,7 +50,7 @@ def find_transform(model: Any, inputs: dict[str, Any]) -> LogitTransform | None:
     """Infers the model's logit scale and cap by making the head output known values. None if it does anything else."""
     head = model.get_output_embeddings()
     known = torch.linspace(-1000, 1000, len(head.weight)).view(1, 1, -1)
-    known[..., 0] = 2**-10  # tanh is linear this close to zero, so this logit reveals the scale
+    known[..., 0] = 2**-10  # soft-capping barely changes a logit this small, so its output / input is the scale
     with head.register_forward_hook(lambda *_: known.clone()):
         found = model(**inputs).logits
     scale = float(f"{found[0, 0, 0] / known[0, 0, 0]:.7g}")
@@ -68,7 +68,7 @@ def cross_entropy(
     """Returns (loss, model output). `targets[i]` is the token that follows position `indices[i]` of the flat input."""
     install(model)  # resizing the vocabulary, or peft, may have made a new head
     head = model.get_output_embeddings()
-    # If the head is in modules_to_save, peft forwards each call to either its trained copy or the original.
+    # If the head is in modules_to_save, peft may call either its trained copy or the original, so check both.
     layers = [head.original_module, *head.modules_to_save.values()] if hasattr(head, "modules_to_save") else [head]
     if transform is None or not all(isinstance(layer, Linear) for layer in layers):
         output = model(**inputs)
@@ -117,7 +117,7 @@ class _SummedLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = vars(ctx).pop("gradients")  # dropping this reference lets autograd use them without a copy
+        gradients = vars(ctx).pop("gradients")  # with no other reference, autograd need not copy the gradients
         return *(None if part is None else part.mul_(d_loss * scale) for part, scale in gradients), None, None, None
 
 
@@ -166,7 +166,8 @@ def _in_chunks(
     d_hidden = torch.zeros_like(hidden) if wanted[0] else None
     d_weight = torch.zeros_like(weight) if wanted[1] else None
     d_bias = torch.zeros_like(bias) if wanted[2] else None
-    # In fp16, gradients summed over many tokens are scaled down, since the loss scaler cannot stop this overflow.
+    # In fp16, a gradient summed over many tokens could overflow, so it is scaled down here and back up by the caller.
+    # The loss scaler cannot prevent that, since `_SummedLoss` sums in `forward`, before the loss scale is applied.
     shrink = 256 / max(len(targets), 256) if weight.dtype == torch.float16 else 1.0
     losses = hidden.new_empty(len(targets), dtype=torch.float32)
     size = chunk_tokens(weight)
@@ -212,7 +213,7 @@ def _fp32_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     with torch.autocast(hidden.device.type, enabled=False):
         if weight.dtype.itemsize > 2:
             return F.linear(hidden, weight, bias)
-        if hidden.is_cuda or isinstance(hidden, FakeTensor):  # the planner traces on fake tensors
+        if hidden.is_cuda or isinstance(hidden, FakeTensor):  # the planner's fake tensors follow the GPU's path
             logits = torch.mm(hidden, weight.T, out_dtype=torch.float32)
         else:  # the CPU has no 16-bit matmul with an fp32 result, so cast the weight one tile at a time
             hidden = hidden.float()

@@ -41,7 +41,7 @@ def make_config(
             raise BadInput(f"model.{key} is for LoRA. Set model.lora_rank, say to 16.")
         return None
     config = saved_config(settings) if settings.adapter else _new_config(shapes, settings, towers)
-    if quantizes_experts and config.target_modules == ALL_LINEAR:  # peft's all-linear may include the experts
+    if quantizes_experts and config.target_modules == ALL_LINEAR:  # list the layers, or peft may adapt the experts too
         left_out = [*towers, *modules_ending(shapes, config.modules_to_save), _embedding_paths(shapes)[1]]
         linear = [path for path, module in shapes.named_modules() if isinstance(module, nn.Linear)]
         # Name each layer by its path inside a block, such as self_attn.q_proj.
@@ -59,14 +59,14 @@ def _new_config(shapes: Any, settings: LanguageModel, towers: Sequence[str]) -> 
         paths = [path for path in modules_ending(shapes, [name]) if not _inside(path, towers)]
         if not any(list(shapes.get_submodule(path).parameters()) for path in paths):
             raise _no_match("lora_train", name, shapes)
-        whole += paths if towers else [name]  # the bare name could also match in a vision or audio encoder
+        whole += paths if towers else [name]  # full paths, since `name` could also match in a vision or audio encoder
     embedding, head = _embedding_paths(shapes)
     trains_tied = _is_tied(shapes) and any(path.endswith(tuple(whole)) for path in (embedding, head))
     if trains_tied:  # the embedding and the head share one weight, so training either trains both
         whole = sorted({*whole, head})
 
     modules, parameters = settings.lora_targets, []
-    if modules != ALL_LINEAR:  # fused experts are parameters, not modules
+    if modules != ALL_LINEAR:  # peft targets fused experts as parameters, so split them from the modules
         parameters = [name for name in modules if _matches(name, dict(shapes.named_parameters()))]
         modules = [name for name in modules if name not in parameters]
 
@@ -93,7 +93,7 @@ def with_trained_tokens(config: Any, model: Any, new_tokens: Sequence[int], mark
     """Returns `config`, set to also train the embedding and head rows of new tokens and untrained special tokens."""
     embedding, head = _embedding_paths(model)
     targets = () if config.target_modules == ALL_LINEAR else config.target_modules or ()
-    head_is_adapted = any(_matches(name, [head]) for name in targets)  # then LoRA can tell special tokens apart
+    head_is_adapted = any(_matches(name, [head]) for name in targets)  # an adapted head can learn the untrained tokens
     if not new_tokens and (head_is_adapted or not markers):
         return config
     whole = tuple(config.modules_to_save or ())
@@ -140,7 +140,7 @@ def attach(model: Any, config: Any, settings: LanguageModel) -> Any:
         ) from None
     if settings.adapter:
         _load_weights(adapted, settings)
-    elif settings.lora_targets != ALL_LINEAR:  # peft complains only if no target matches at all
+    elif settings.lora_targets != ALL_LINEAR:  # check each target, since peft complains only if none of them matches
         used = adapted.peft_config["default"]  # peft's copy of the config, where it has renamed fused expert targets
         for name in sorted([*(used.target_modules or ()), *(used.target_parameters or ())]):
             if not _matches(name, [*adapted.targeted_module_names, *adapted.targeted_parameter_names]):
@@ -361,7 +361,7 @@ def save(model: Any, state: dict[str, Tensor], folder: Path, settings: LanguageM
     model.save_pretrained(folder, state_dict=state | kept, save_embedding_layers=bool(kept))
     inner = model.get_base_model()
     if "vision_config" in inner.config.sub_configs and not inner.is_remote_code():
-        # Given a task type, peft's auto classes would load the text class alone, which this adapter does not fit.
+        # Name the class and clear task_type, or peft would load the text-only class, which this adapter does not fit.
         auto_mapping = {"base_model_class": type(inner).__name__, "parent_library": type(inner).__module__}
         model_folder.edit_json(folder / CONFIG, {"task_type": None, "auto_mapping": auto_mapping})
     record = settings.model_dump(include={"config", "quantize", "init"}, exclude_defaults=True) | base

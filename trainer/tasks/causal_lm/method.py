@@ -40,7 +40,7 @@ class Balance:
     def summed_loss(self, router_logits: Sequence[Tensor], token_rows: Tensor, target_counts: Tensor) -> Tensor:
         """Sums each row's balancing loss times its target count. It is per row so that batching cannot change it."""
         tokens, experts = len(token_rows), router_logits[0].shape[-1]
-        chances = torch.zeros(tokens, experts, device=token_rows.device)  # this and `choices` are summed over layers
+        chances = torch.zeros(tokens, experts, device=token_rows.device)  # router probabilities, summed over layers
         choices = torch.zeros(tokens, experts, device=token_rows.device)
         for logits in router_logits:
             chance = logits.reshape(-1, experts).float().softmax(-1)
@@ -48,7 +48,7 @@ class Balance:
             chosen = chance.detach().topk(self.experts_per_token).indices
             choices.scatter_add_(1, chosen, torch.ones_like(chosen, dtype=choices.dtype))
 
-        def by_row(values: Tensor) -> Tensor:  # sums each row's tokens; an extra row takes the padding
+        def by_row(values: Tensor) -> Tensor:  # sums each row's tokens; padding goes to an extra row, then dropped
             return values.new_zeros(len(target_counts) + 1, values.shape[1]).index_add(0, token_rows, values)[:-1]
 
         routings = by_row(choices.new_full((tokens, 1), len(router_logits)))
@@ -179,7 +179,7 @@ def _fastest_layout(
     model: Any, plain: Method, rows: list[dict[str, np.ndarray]], own_logits: Tensor, may_pack: bool
 ) -> Method | None:
     """Installs and returns the fastest method under which batched rows get the same logits as alone, or else None."""
-    own_attention = model.config._attn_implementation  # transformers has no public way to read it
+    own_attention = model.config._attn_implementation  # transformers has no public getter for the attention in use
     for shortcuts in FASTEST_FIRST if may_pack else FASTEST_FIRST[1:]:
         method = replace(plain, **shortcuts)
         batch = packing.collate(rows, method.packs)
@@ -198,7 +198,8 @@ def _fastest_layout(
 
 HEADS = re.compile(r"(num|n)_(attention_)?heads?|(decoder_)?attention_heads")
 WIDTHS = re.compile(r"(attention_)?hidden_size|n_embd|d_model|(emb|embed|embedding)_(dim|size)|lru_width|mamba_d_ssm")
-PER_HEAD = re.compile(r"(?!index_n_).*heads|n_head|(mamba_|o_)?n?_?groups")  # not index_n_heads: top-k would have ties
+# index_n_heads is not shrunk: with fewer heads, the sparse-attention indexer's top-k scores would have ties.
+PER_HEAD = re.compile(r"(?!index_n_).*heads|n_head|(mamba_|o_)?n?_?groups")
 INNER = re.compile(r".*(intermediate|ffn|_inner|d_ff|dff|lora_rank|ff_dim).*|.*_experts")
 WINDOWS = re.compile(r".*window(_size)?")
 SPANS = re.compile(r".*(chunk_size|index_topk|floor_scale|original_max_position_embeddings)")
@@ -210,13 +211,13 @@ def _miniature(original: Any, max_length: int) -> Any:
     # The model's constructor takes no kernel arguments, so set them on the config. None means SDPA where supported.
     config._attn_implementation = None if original.config._attn_implementation == "sdpa" else "eager"
     config._experts_implementation = "eager"  # the grouped matmul kernel supports only certain widths
-    with no_init_weights():  # so that the layers dropped below never touch their memory
+    with no_init_weights():  # uninitialized weights take no RAM, so the layers dropped below cost none
         model = type(original)(config)
     _drop_repeated_layers(model)
     if model.num_parameters() > 10**8:
         raise ValueError("its config cannot be shrunk")
-    model.float().initialize_weights()  # needed to initialize the buffers
-    for parameter in model.parameters():  # the default init is too small, or zero, for every layer to affect the output
+    model.float().initialize_weights()  # only for the buffers, since the parameters are redrawn below
+    for parameter in model.parameters():  # the default tiny or zero weights would hide some layers' effect
         nn.init.normal_(parameter, std=parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 0.5)
     return model.eval()
 

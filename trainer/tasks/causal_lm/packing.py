@@ -19,7 +19,7 @@ from transformers.masking_utils import sdpa_mask
 from trainer.tasks.causal_lm.encode import IGNORED
 
 ATTENTION = "packed_rows"  # the name under which `attention` is registered with transformers
-FLASH_TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # older torch has no GQA here
+FLASH_TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # older torch's varlen_attn lacks GQA
 
 
 class RowLengths:
@@ -47,7 +47,8 @@ def collate(rows: list[dict[str, np.ndarray]], packs: bool) -> dict[str, Any]:
         inputs["position_ids"] = positions
         inputs["row_lengths"] = RowLengths(lengths)
         inputs["row_starts"] = torch.tensor([0, *lengths]).cumsum(0).int()
-        inputs["longest_row"] = torch.empty(max(lengths), 0)  # a shape, since torch.compile recompiles for each int
+        # Pass the length as an empty tensor's shape, since torch.compile would recompile for each new int.
+        inputs["longest_row"] = torch.empty(max(lengths), 0)
     else:
         inputs["attention_mask"] = (token_rows < len(rows)).long()
     return {
@@ -188,7 +189,7 @@ def rotate_by_row(model: Any) -> None:
     """Makes length-dependent rotary embeddings (RoPE) use each row's own length, not the micro-batch's longest."""
     for module in model.modules():
         kind = getattr(module, "rope_type", None)
-        if kind == "dynamic":  # dynamic RoPE syncs with the GPU to check for overlong rows, and there are none
+        if kind == "dynamic":  # no row is long enough to need rescaling, so skip dynamic RoPE's check, a GPU sync
             module.rope_type = "default"
         if kind == "longrope" and not hasattr(module, "goes_by_rows"):
             module.register_forward_hook(_longrope_by_row, with_kwargs=True)

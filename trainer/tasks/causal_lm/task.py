@@ -139,9 +139,9 @@ class CausalLM(Task):
         return self._notes | self.text.taught() | {"markers": self._markers, "base": self._base_digest()}
 
     def recall(self, notes: dict[str, Any] | None) -> None:
-        # A run whose notes are empty was trained with the text-only model class, and with its experts in 16 bits.
+        # Empty notes mean a run of an earlier release, which used the text-only model class and 16-bit experts.
         self._notes = {"markers": [], "text_class": True} if notes == {} else dict(notes or {})
-        self._markers = self._notes.get("markers", [])  # a new run has none until `adapt_to_data`
+        self._markers = self._notes.get("markers", [])  # in a new run, `adapt_to_data` finds these tokens later
         if self._notes.get("text_class"):
             self.base.auto_class = AutoModelForCausalLM
             self.base.quantizes_experts = False
@@ -151,7 +151,7 @@ class CausalLM(Task):
         if "markers" in self._notes:
             return False
         untrained, taught = self._untrained_tokens(download=True), set()
-        if untrained and has_tokens(rows[0]):  # a subclass may make rows of its own
+        if untrained and has_tokens(rows[0]):  # a subclass's rows may have no labels to search
             for index in range(len(rows)):
                 taught |= untrained.intersection(np.ravel(rows[index]["labels"]).tolist())
         self._markers = sorted(taught)

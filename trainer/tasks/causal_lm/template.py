@@ -80,7 +80,7 @@ class Template:
         if self._has_generation_prompt and chat.turns:
             return self.render(chat, prompt=True)
         header = self.render(replace(chat, turns=[*chat.turns, Turn("assistant", SECOND)])).partition(SECOND)[0]
-        with suppress(BadRow):  # the model must write any space after the user's turn, as in "[/INST] "
+        with suppress(BadRow):  # a trailing space, as in "[/INST] ", belongs to the answer, so end the prompt before it
             asked = self.render(chat)
             if header.startswith(asked) and header[len(asked) :].isspace():
                 return asked
@@ -99,7 +99,7 @@ class Template:
         if token and length < token.end() and token[0] in text:
             found = text.index(token[0])
             return found + self.common_length(text[found:], prompt[token.start() :])
-        # Some templates end the prompt with <think>, but start an answer that has no reasoning with </think>.
+        # Some templates prompt with <think>, but write </think> there if an answer has no reasoning. Accept either.
         if THINK_TAG.match(prompt, length) and (tag := THINK_TAG.match(text, length)):
             return tag.end()
         return length
@@ -134,21 +134,21 @@ class Template:
         stop, _ = self.ending(calls, None)
         if stop and stop in between[:common]:
             return stop, between[between.rindex(stop, 0, common) + len(stop) :]
-        # In mid-chat, this turn ends differently from a last turn, or has no end but the next turn's header.
+        # In mid-chat, this turn lacks a last turn's stop token. Use the next special token, even if it opens a header.
         if token := self._token.search(between, common):
             return token[0], between[token.end() :]
         return "", between[common:]
 
     def _last_stop(self, calls: bool, closing: str) -> str:
         """Returns the stop token in `closing`, which is the text that the template writes after a chat's last turn."""
-        if calls:  # use the answers' stop token if it is there; if answers have none, tool calls have none either
+        if calls:  # reuse a plain answer's stop token if `closing` has it; if answers have none, tool calls have none
             stop, _ = self.ending(False, None)
             return stop if stop in closing else next(reversed(self._token.findall(closing)), "")
         # The stop token is the last special token in `closing` that also follows an answer in mid-chat.
         between = self._attempt(_ASK, _ANSWER, Turn("user", SECOND)).rpartition(FIRST)[2]
         common = self.common_length(between, closing)
         tokens = self._token.findall(closing, 0, common)
-        if len(tokens) > 1 and re.match(r"\s*\w", closing[common:]):  # skip a trailing assistant header's token
+        if len(tokens) > 1 and re.match(r"\s*\w", closing[common:]):  # a token before a role name is not a stop
             tokens.pop()
         candidates = tokens[::-1] or self._token.findall(closing)
         return self.tokenizer.eos_token if self.tokenizer.eos_token in candidates else next(iter(candidates), "")
@@ -200,7 +200,7 @@ class RenderedChat:
         self._marks = dict(zip(pieces[1::2], accumulate(map(len, pieces[::2])), strict=False))  # mark -> text offset
         self._is_aligned = self._unmarked == self.text
         self._searched = 0
-        self._prompts: dict[str, str] = {}  # the generation prompts, by the role of the turn that they follow
+        self._prompts: dict[str, str] = {}  # a cache: the previous turn's role -> the generation prompt after it
 
         self._check_turns(marked)
         self._check_unused()
@@ -243,7 +243,7 @@ class RenderedChat:
         after = next(filter(self._is_shown, range(run[-1], len(self.turns))), None)
         start = 0 if before is None else self._marks[f"{before}end"]
         limit = len(self._unmarked) if after is None else self._marks[f"{after}start"]
-        if not self._is_aligned:  # the marks changed the rendering, as when a template strips /no_think, so search
+        if not self._is_aligned:  # marks can change the rendering, as with /no_think, so search the real text instead
             gap = self._unmarked[start:limit]
             start = self.text.find(gap, self._searched)
             if start < 0:
@@ -264,7 +264,7 @@ class RenderedChat:
             turns = self.turns[:number]
             turns[before] = replace(turn, content=f"{turn.content}{FIRST}")
             self._prompts[turn.role] = template.prompt(replace(self.chat, turns=turns)).rpartition(FIRST)[2]
-        # The turn's trailing spaces or tag come after its end mark, and the template may have trimmed or escaped them.
+        # `gap` starts with the previous turn's trailing spaces or tag, which the template may have trimmed or escaped.
         tail = _split(turn.content or "")[2]
         spellings = {tail, tail.rstrip(), json.dumps(tail, ensure_ascii=False)[1:-1]}
         return max(template.prompt_length(gap, spelling + self._prompts[turn.role]) for spelling in spellings)
@@ -293,7 +293,7 @@ class RenderedChat:
             self.text += missing
             limit = len(self.text)
         found = self.text.rfind(stop + rest, start, limit)
-        if found < 0 and stop:  # `rest` may not match, since the next header may include the tool's name
+        if found < 0 and stop:  # search again without `rest`, since the next header may include the tool's name
             found = self.text.rfind(stop, start, limit)
         self._label(turn, start, found, stop)
 

@@ -29,8 +29,8 @@ FORMAT_FILE = "training_format.json"  # saved in an export: the prompt format th
 # The host RAM that reading the data takes. Each figure is an upper bound on what was measured.
 LIBRARY_BYTES = 16 * 2**20
 BYTES_PER_CHARACTER = 40  # for each character of the longest row, including temporary copies of its text
-BYTES_PER_TOKEN = 8 * 2**10  # for each token of max_length: the tokenizer's work, and rows not yet written
-BYTES_PER_VOCABULARY_ENTRY = 512  # the vocabulary is hashed for the cache's key
+BYTES_PER_TOKEN = 8 * 2**10  # for each token of max_length: the tokenizer's buffers, and rows not yet cached
+BYTES_PER_VOCABULARY_ENTRY = 512  # for serializing the vocabulary, which is hashed into the cache key
 
 
 class TextData:
@@ -39,7 +39,7 @@ class TextData:
     def __init__(self, settings: LanguageModel, data: LanguageData, max_length: int, vocabulary: int) -> None:
         self.settings, self.data, self.max_length, self.vocabulary = settings, data, max_length, vocabulary
         self.shows_first_row = True
-        self._readers: dict[str, list[corpus.Reader]] = {}  # by split, once that split has been opened
+        self._readers: dict[str, list[corpus.Reader]] = {}  # each opened split's readers, one per source
 
     def dataset(self, split: str) -> Any:
         read = corpus.streamed if self.data.streaming else corpus.cached
@@ -70,7 +70,7 @@ class TextData:
     def fingerprint(self, dataset: Any) -> str:
         if not self._writes_date:
             return hashlib.sha256(corpus.column(dataset, "crc").tobytes()).hexdigest()
-        # The template writes today's date, so hash only the starts of sampled answers. `file_digests` covers the rest.
+        # Prompts hold today's date, so hash only the starts of some answers. `file_digests` detects edits to the files.
         labels = [np.asarray(dataset[index]["labels"]) for index in range(0, len(dataset), len(dataset) // 64 + 1)]
         return content.digest([len(dataset), self.tokenizer.chat_template, [row[row != IGNORED][:8] for row in labels]])
 

@@ -127,7 +127,7 @@ def _checked_digests(table: Any, version: Any, threads: int) -> np.ndarray:
         name, file = _file_at(table, row)
         decode(name, file, at_least=1)
         content = file.read_bytes() if isinstance(file, Path) else file.getvalue()
-        return {"digest": xxh3_64_intdigest(content) >> 1}  # `datasets` takes only signed integers
+        return {"digest": xxh3_64_intdigest(content) >> 1}  # drop one bit, as `datasets` takes only signed integers
 
     def generate() -> Iterator[dict[str, int]]:
         with ThreadPool(threads) as pool:
@@ -225,7 +225,8 @@ def _read_labels(dataset: HubDataset, table: Any, files: Any) -> tuple[list[str]
         raise BadInput(f"{where} has fractions in {column}, which cannot be classes. Name another column.")
     if column in typed:
         classes = table.features[column].names
-        values = list(map(dict(enumerate(classes)).get, values))  # an unlabelled row has -1
+        # An unlabelled row has the label -1. `.get` makes it None, where a list index would give the last class.
+        values = list(map(dict(enumerate(classes)).get, values))
     elif in_metadata := _labels_in_metadata(dataset, column):
         paths = [file["path"] for file in files.with_format("arrow")["image"][:].to_pylist()]
         values = [in_metadata.get(path, value) for path, value in zip(paths, values, strict=True)]

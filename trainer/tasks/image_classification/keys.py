@@ -81,7 +81,7 @@ class ImageData(Data):
 
     augment: bool = True  # crop each training image at random
     flip: bool = False  # mirror half of the training images at random; wrong for text and digits
-    # The class count for `synthetic` (default 10), or to plan a hub dataset (1,000).
+    # How many classes `synthetic` generates (default 10), or the planner assumes for a hub dataset (default 1,000).
     classes: Annotated[Positive, Field(ge=2)] | None = None
     synthetic_rows: Positive = 1024
 

@@ -24,7 +24,7 @@ def read_config(name: str | os.PathLike[str]) -> dict[str, Any]:
 
 def shape_in(config: dict[str, Any]) -> Shape | None:
     """Returns the Shape in a config.json, or None if the model is not a CNN+Transformer."""
-    if "model_type" not in config:  # the first release wrote only a size
+    if "model_type" not in config:  # the first release's exports have a size, but no model_type or shape
         return SHAPES.get(str(config.get("size")))
     return Shape(**config["shape"]) if config["model_type"] == MODEL_TYPE else None
 

@@ -185,7 +185,7 @@ def _in_eight_bits(name: str, image: Image.Image) -> Image.Image:
     is_16_bit = image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM")
     if image.mode == "F" and 0 <= low <= high <= 1:
         return Image.fromarray((values * 255 + 0.5).astype(np.uint8))
-    if is_16_bit and not 0 < high < 256:  # a 16-bit image with only 8-bit values would turn black
+    if is_16_bit and not 0 < high < 256:  # refuse values that all fit in 8 bits: the shift would make them black
         return Image.fromarray((values >> 8).astype(np.uint8))
     raise BadInput(
         f"{name} holds {values.dtype.name} values from {low:g} to {high:g}, so which value is white cannot be known. "

@@ -49,7 +49,7 @@ class ImageClassification(Task):
 
     def __init__(self, model: dict[str, Any], data: dict[str, Any]) -> None:
         self.settings, self.data = ImageModel.parse(model, "model"), ImageData.parse(data, "data")
-        self._stored_classes: list[str] | None = None  # a resumed run's class names, even if folders were renamed
+        self._stored_classes: list[str] | None = None  # a resumed run keeps these names even if folders were renamed
         self._crops = False  # True when resuming a run of an earlier release, which always centre-cropped
         name = self.settings.name
         config = cnn.read_config(name) if name else {}
@@ -125,7 +125,7 @@ class ImageClassification(Task):
     # The model
 
     def build_model(self) -> nn.Module:
-        if torch.get_default_device().type == "meta":  # a subclass's build_model calls this while being planned
+        if torch.get_default_device().type == "meta":  # the planner gets here through a subclass's build_model
             return ImageClassification.build_skeleton(self)
         return self._build(self._stored_classes or self._train.classes, weights=True)
 
@@ -200,7 +200,7 @@ class ImageClassification(Task):
             return None
 
         error = attempt(side)
-        return error if error and not attempt(usual) else None  # some models always fail on the meta device
+        return error if error and not attempt(usual) else None  # if `usual` fails too, the meta device is the cause
 
     # For the planner
 
@@ -251,7 +251,8 @@ class ImageClassification(Task):
         self._stored_classes = (notes or {}).get("classes")
         self._crops = notes == {} or (notes or {}).get("crops", False)
         is_bgr = self._processor.get("do_flip_channel_order", self._processor.get("do_flip_channels"))
-        if self._crops and self._processor.get("do_normalize", True) and not is_bgr:  # `Pixels` always normalises RGB
+        # `Pixels` always normalises and gives RGB, so it cannot replace an image processor that does otherwise.
+        if self._crops and self._processor.get("do_normalize", True) and not is_bgr:
             self.pixels = pixels.Pixels(self.side, self._processor, always_crops=bool(self._shape))
         return self._crops
 
