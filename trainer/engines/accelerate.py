@@ -77,9 +77,8 @@ class AccelerateEngine(BaseEngine):
             self.optimizer.step(divisor=scale * clipping)
         if self._scale:
             self._scale = self._scale.after(overflow=skipped)
-        # On one GPU, setting the gradients to None is faster than zeroing them; on a CPU it is slower.
-        # Under DDP they are always zeroed, so that they stay views of DDP's buckets.
-        self.optimizer.zero_grad(set_to_none=self.group.size == 1 and self.group.device.type == "cuda")
+        on_gpu = self.group.device.type == "cuda"
+        self.optimizer.zero_grad(set_to_none=gradients.are_freed(self.settings, self.group.size, on_gpu))
         return norm
 
     def read(self, name: str, slot: str) -> Tensor:

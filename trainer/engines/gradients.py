@@ -102,6 +102,15 @@ def is_reentrant_checkpoint(node: Any) -> bool:
     return node.name() == "CheckpointFunctionBackward"
 
 
+def are_freed(settings: Settings, ranks: int, on_gpu: bool) -> bool:
+    """Whether Accelerate sets the gradients to None after each step, which is faster than zeroing only on a GPU.
+
+    Under DDP they must stay views of its buckets. With half weights they must be None: `fuse_accumulation` gives
+    autograd only a step's first gradient, and a weight whose gradient autograd never sees is not updated.
+    """
+    return ranks == 1 and (on_gpu or settings.half_weights)
+
+
 def can_fuse_accumulation(settings: Settings, gpus: int, static_graph: bool) -> bool:
     """Whether `fuse_accumulation` can be used. It bypasses autograd's hooks, which DDP, ZeRO and some losses need.
 

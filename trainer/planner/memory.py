@@ -22,7 +22,7 @@ from trainer.core.precision import DTYPES, weight_dtype
 from trainer.core.workers import BATCHES_AHEAD
 from trainer.engines import paging
 from trainer.engines.any_optimizer import Traits
-from trainer.engines.gradients import NORM_PIECE, count_carries
+from trainer.engines.gradients import NORM_PIECE, are_freed, count_carries
 from trainer.engines.paged_adamw import chunk_elements, state_dtypes, state_width
 from trainer.planner.plan import Memory
 from trainer.planner.profile import Profile
@@ -174,7 +174,7 @@ def _count_accelerate(run: PlannedRun, gpu: Footprint, host: Footprint, accumula
     half = run.settings.half_weights
     trained_bytes = weight_dtype(run.settings).itemsize * run.trainable
     gpu.hold(weights=trained_bytes + run.frozen_bytes, gradients=trained_bytes)
-    if run.on_gpu and run.ranks == 1 and not accumulates:  # a lone GPU frees its gradients after each step
+    if are_freed(run.settings, run.ranks, run.on_gpu) and not accumulates:
         gpu.during("forward", "evaluation", gradients=-trained_bytes)
     _count_optimizer(run, run.profile.trainable, gpu, host)
     _count_fp32_sums(run, host, run.trainable)
