@@ -55,7 +55,7 @@ def _checkpointed(
         return checkpoint(
             run,
             *args,
-            *kwargs.values(),  # passed by position, or torch would not offload them or save their GPU's RNG state
+            *kwargs.values(),  # by position, since torch offloads and finds the GPU's RNG for such arguments only
             use_reentrant=False,
             context_fn=lambda: (nullcontext(), frozen_statistics(block)),
             determinism_check="none",  # the check compares shapes, but ZeRO-3 empties a weight between its uses

@@ -25,7 +25,7 @@ from trainer.core.engine import Engine, LossScale
 from trainer.core.errors import BadInput, TrainerError, first_line
 from trainer.core.torch_utils import whole_shape
 
-FORMAT = 2  # the newest format, which adds other optimizers' state; runs with the built-in fp32 AdamW write format 1
+FORMAT = 2  # the newest format. It adds any optimizer's state to format 1, which the built-in fp32 AdamW still writes
 STATE, PARTS = "state.json", "part-[0-9]*.safetensors"
 PART_BYTES = 2**27  # a file of tensors is closed once it reaches this size
 

@@ -161,7 +161,7 @@ class Split:
 
     def make_batch(self, draw: Draw) -> Any:
         """Reads the rows, augments them if this is the training split, and collates them."""
-        with random_state_kept(with_gpus=False):  # so that dropout is the same with or without worker processes
+        with random_state_kept(with_gpus=False):  # `fetch` reseeds, which must not change the model's dropout
             return self.collate(self.fetch(draw))
 
     def start_workers(self, group: Group) -> Workers:
@@ -246,7 +246,7 @@ class Stream:
         blocks, self._unread = self._unread, None
         if blocks is not None:  # the first pass reuses `head`, then continues the iterator that read it
             return chain(self.head, chain.from_iterable(blocks))
-        if isinstance(self._source, Iterator):  # every evaluation after the first needs a new one
+        if isinstance(self._source, Iterator):  # it can be read only once, so open it again for each later pass
             with random_state_kept():
                 used, self._source = self._source, self._reopen()
             if self._source is used:
@@ -256,7 +256,7 @@ class Stream:
     def _blocks(self) -> Iterator[list[Any]]:
         """Reads the stream once, under a random state of its own that carries on from block to block.
 
-        So its random choices, such as which rows to hold out, are the same in each split, on each rank and each pass.
+        So each split, rank and pass gets the same random numbers, as holding out rows by a coin toss needs.
         """
         with random_state_kept():
             self._state_when_opened.restore()

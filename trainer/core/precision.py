@@ -36,7 +36,7 @@ def held_as(parameter: Tensor, settings: Settings, task: Task) -> torch.dtype:
         return weight_dtype(settings)
     if stays_in_fp32(parameter, task) and settings.zero_stage < 3:  # under ZeRO-3, a task cannot change a weight
         return torch.float32
-    # A frozen matrix needs no master, and autocast would round it anyway.
+    # A frozen matrix can be held in 16 bits: it is never updated, and autocast would round it anyway.
     return DTYPES[settings.precision] if parameter.ndim >= 2 else weight_dtype(settings)
 
 

@@ -32,7 +32,7 @@ class Workers:
         if multiprocessing.current_process().daemon:  # a worker of a multiprocessing.Pool may not have children
             count = 0
         self._init, self._sampler = init, _Sampler(jobs=iter(()), pin=False)
-        self._timeout = 0.8 * group.timeout_s if count else 0  # ends before the watchdog's, with a clearer error
+        self._timeout = 0.8 * group.timeout_s if count else 0  # to name a hung worker before the watchdog fires
         pack: Callable[[Any], Any] = _pickled if count else lambda result: result
         self._loader = DataLoader(
             _Batches(make_batch),
@@ -105,7 +105,7 @@ class Workers:
     def close(self) -> None:
         atexit.unregister(self.close)
         if self._processes:
-            self._results._shutdown_workers()  # torch has no public way, short of dropping the last reference
+            self._results._shutdown_workers()  # private: torch itself stops workers only on garbage collection
         for process in self._processes:
             process.kill()  # a hung worker is still alive, since workers ignore SIGTERM
             process.join()
