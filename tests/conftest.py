@@ -1,5 +1,6 @@
 import gc
 import os
+from contextlib import suppress
 
 import pytest
 import torch
@@ -15,6 +16,9 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # the tests run side by side, and their models are too small to gain by more
 gc.set_threshold(100_000)  # a plan copies its model often, and collections would take much of its time
+# gloo's threads spin when one preempts another on too few cores. As batch jobs they do not, and are 5 times as fast.
+with suppress(OSError):  # a sandbox may not allow it
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 # Slowest first, so that the workers end together.
 SLOW = [
     "test_gpu_layouts",

@@ -43,7 +43,7 @@ def test_accelerate_keeps_one_state_for_a_process_and_reads_it_from_the_environm
         ("runtime.engine", "is_fp16_supported()"),
         ("runtime.fp16.loss_scaler", "self.raise_error_at_min_scale"),
         ("runtime.zero.parameter_offload", ".fetch_sub_module("),
-        ("comm.torch", "__compatible_ops__"),
+        ("comm.torch", "= build_shm_op()"),
     ],
 )
 def test_deepspeed_still_reads_the_names_that_are_set(module, name):

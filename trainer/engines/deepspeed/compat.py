@@ -6,6 +6,7 @@ The only others are in `ReductionOrder`, in guards.py. `zero` is the optimizer t
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from typing import Any
 
 import deepspeed
@@ -38,8 +39,8 @@ def adapted(settings: Settings, group: Group) -> Iterator[None]:
     with ExitStack() as patches:
         patches.enter_context(environment({name: str(value) for name, value in ranks.items()}))
         patches.enter_context(patched(accelerator, "pin_memory", pin_as_planned))
-        # Mark none of DeepSpeed's C++ ops as compatible, so that it builds none and needs no compiler or CUDA_HOME.
-        patches.enter_context(patched(deepspeed.ops, "__compatible_ops__", {}))
+        # On a CPU, DeepSpeed would compile a shared-memory all-reduce. Skip it, so that a run needs no compiler.
+        patches.enter_context(patched(import_module("deepspeed.comm.torch"), "build_shm_op", lambda: None))
         # ZeRO-3 replaces F.linear and never restores it. This no-op patch restores it at the end of the run.
         patches.enter_context(patched(nn.functional, "linear", nn.functional.linear))
         # ZeRO-3's global stack of running modules keeps any module that exits by an exception, which leaks the model.
