@@ -49,6 +49,7 @@ seed_everything(train.seed)  # every rank builds the same model
 engine = start_engine(Objective(task, task.build_model(), settings, group.device), train, group)
 latest = group.on_first_rank(lambda: checkpoint.latest_valid(folder))
 done = checkpoint.load(engine, latest) if latest else 0  # the steps that an earlier run took
+terminal.say(f"{done} of {args.steps} steps are done.")
 
 
 def log(metrics):  # every rank calls it, but `say` prints on rank 0 only

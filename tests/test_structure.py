@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import sys
+from contextlib import closing
 from functools import cache
 from graphlib import TopologicalSorter
 
@@ -148,6 +149,18 @@ def test_a_run_from_the_start_is_not_saved_beside_a_later_step_which_a_resume_wo
     with pytest.raises(BadInput, match="step-9 is later"):
         checkpoint.save(engine, tmp_path, {"step": 1}, {})
     engine.close()
+
+
+@pytest.mark.parametrize("change", [{"batch_size": 5}, {"shuffle": False}, {"seed": 7}])
+def test_a_checkpoint_is_not_resumed_on_other_rows(tmp_path, change):
+    def engine(train):
+        return closing(start_engine(Objective(task, task.build_model(), settings, group.device), train, group))
+
+    task, group, settings = Nested(), Group("cpu"), Settings("accelerate")
+    with engine(Train()) as first:
+        checkpoint.save(first, tmp_path, {"step": 1}, {})
+    with engine(Train(**change)) as second, pytest.raises(BadInput, match=f"saved with train.{min(change)}="):
+        checkpoint.load(second, tmp_path / "step-1")
 
 
 def test_a_program_that_never_stops_its_workers_still_ends():

@@ -27,6 +27,7 @@ from trainer.core.torch_utils import whole_shape
 
 FORMAT = 2  # the newest format. It adds any optimizer's state to format 1, which the built-in fp32 AdamW still writes
 STATE, PARTS = "state.json", "part-[0-9]*.safetensors"
+ROW_ORDER = ("batch_size", "shuffle", "seed")  # the `Train` keys that decide which rows each step takes
 PART_BYTES = 2**27  # a file of tensors is closed once it reaches this size
 
 
@@ -34,7 +35,7 @@ def save(engine: Engine, folder: Path, metrics: dict[str, Any], position: dict[s
     """Writes a checkpoint to `folder`/step-N. All ranks must call it, and rank 0 writes the files.
 
     It holds the model's weights and buffers, and the optimizer's state. To save anything else, make it a buffer of the
-    model. The step's `metrics` are stored too, so that a run that dies before it has logged them can log them later.
+    model. The step's `metrics` are stored too: after a crash, a logger can read them back with `metrics_of`.
     `position` is from `BatchLoader.position`. It is only a record: a resume finds its rows from the step.
     """
     step = metrics["step"]
@@ -54,6 +55,7 @@ def save(engine: Engine, folder: Path, metrics: dict[str, Any], position: dict[s
             "updates": engine.updates,
             "missed": engine.missed,
             "position": position,
+            "row_order": {key: getattr(engine.train_config, key) for key in ROW_ORDER},
             "loss_scale": scale and asdict(scale),
             "random": {"seed": engine.train_config.seed},  # no RNG state is needed, since every step reseeds
             "metrics": {key: value if math.isfinite(value) else None for key, value in metrics.items()},
@@ -106,6 +108,9 @@ def load(engine: Engine, path: Path) -> int:
     """Loads a checkpoint into the engine, and returns its step number."""
     state, tensors = read_checkpoint(path)
     _require_same_model(engine, tensors, path)
+    for key, saved in state.get("row_order", {}).items():
+        if saved != getattr(engine.train_config, key):
+            raise BadInput(f"{path} was saved with train.{key}={saved}. With another, rows would be skipped or repeat.")
     for slot, name in _entries(engine):
         engine.write(name, slot, tensors[f"{slot}/{name}"])
     for key, buffer in _buffers(engine).items():

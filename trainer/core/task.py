@@ -72,8 +72,9 @@ class Task(ABC):
     def after_step(self, model: Any, metrics: dict[str, Any]) -> Mapping[str, float] | None:
         """Runs on every rank after each step's update and scheduled evaluation, before a save. Its result is logged.
 
-        It runs under autocast and without gradients, and also after a step whose update was skipped.
-        Keep state, such as a moving average, in the model's buffers or frozen weights, since checkpoints hold those.
+        It runs under autocast and without gradients, and also after a skipped update (train/grad_norm is not finite).
+        Keep state, such as a moving average, in the model's buffers, which keep their dtype and are saved. `loss` can
+        read them when `model.training` is false, though an evaluation sees only the edits of earlier steps.
         With `half_weights`, `model` has the 16-bit weights. ZeRO-3 shards the weights, so it refuses such a task.
         """
         return None
