@@ -26,7 +26,7 @@ from trainer.core.errors import BadInput, TrainerError, first_line
 from trainer.core.torch_utils import whole_shape
 
 FORMAT = 2  # the newest format. It adds any optimizer's state to format 1, which the built-in fp32 AdamW still writes
-STATE, PARTS = "state.json", "part-[0-9]*.safetensors"
+STATE = "state.json"
 ROW_ORDER = ("batch_size", "shuffle", "seed")  # the `Train` keys that decide which rows each step takes
 PART_BYTES = 2**27  # a file of tensors is closed once it reaches this size
 
@@ -47,7 +47,7 @@ def save(engine: Engine, folder: Path, metrics: dict[str, Any], position: dict[s
             pass  # reading a tensor is a collective under ZeRO, so every rank must take part
         return
     scale = engine.loss_scale()
-    with engine.group.watchdog.long_task(), atomic_folder(folder / f"step-{step}", _is_users) as draft:
+    with engine.group.watchdog.long_task(), atomic_folder(folder / f"step-{step}", _own_files) as draft:
         paths = write_parts(_tensors(engine, optimizer_json), draft)
         state = {
             "format": FORMAT if optimizer_json else 1,
@@ -91,11 +91,7 @@ def _set_aside(path: Path, why: str) -> Path:
 
 
 def _own_files(path: Path) -> list[Path]:
-    return [*path.glob(STATE), *path.glob(PARTS)]
-
-
-def _is_users(file: Path) -> bool:
-    return not (file.match(STATE) or file.match(PARTS))
+    return [*path.glob(STATE), *path.glob("part-[0-9]*.safetensors")]
 
 
 def read_checkpoint(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -298,10 +294,10 @@ def spill(tensors: Iterable[tuple[str, Tensor]], scratch: str | Path) -> dict[st
 
 
 @contextmanager
-def atomic_folder(folder: Path, is_kept: Callable[[Path], bool] = lambda _: False) -> Iterator[Path]:
+def atomic_folder(folder: Path, own_files: Callable[[Path], Iterable[Path]] = Path.iterdir) -> Iterator[Path]:
     """Yields a temporary folder to write in, then syncs it to disk and renames it to `folder`.
 
-    Only then are the files of an earlier `folder` deleted, except those that `is_kept` picks.
+    Only then are the `own_files` of an earlier `folder` deleted. Its other files, which a user added, are kept.
     """
     draft = folder.with_name(f"{folder.name}.partial")
     try:
@@ -317,7 +313,7 @@ def atomic_folder(folder: Path, is_kept: Callable[[Path], bool] = lambda _: Fals
         draft.rename(folder)
         _sync(folder.parent)
         if earlier:
-            for file in filter(is_kept, list(earlier.iterdir())):
+            for file in set(earlier.iterdir()) - set(own_files(earlier)):
                 file.rename(folder / file.name)
             rmtree(earlier, ignore_errors=True)
     except (OSError, SafetensorError) as error:
