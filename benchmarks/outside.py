@@ -34,7 +34,8 @@ class Outcome:
 def measure(command):
     """The peak of resident anonymous and shared memory, over the command's processes, sampled every 10 ms."""
     started, peak, statuses, listed = time.monotonic(), 0, {}, 0.0
-    env = os.environ | {"TRAINER_PYTHON": sys.executable, "PYTHONPATH": str(ROOT), "WANDB_ERROR_REPORTING": "false"}
+    path = ":".join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    env = os.environ | {"TRAINER_PYTHON": sys.executable, "PYTHONPATH": path, "WANDB_ERROR_REPORTING": "false"}
     if re.search(r"precision\W+bf16", str(command)) and not (HAS_BF16 or torch.cuda.is_available()):
         env["PYTHONPATH"] += f":{ROOT / 'benchmarks/emulation'}"
     with TemporaryFile("w+") as log, ExitStack() as opened:

@@ -214,7 +214,7 @@ class Training:
             self._snapshot.remember()
         metrics |= self.memory.metrics()
         if peak := self.memory.plan.peak_tokens_per_second:
-            metrics["train/mfu"] = metrics["train/tokens_per_second"] / peak
+            metrics.setdefault("train/mfu", metrics["train/tokens_per_second"] / peak)
         if "eval/loss" in metrics:
             self.require_monitor([name for name in metrics if not name.startswith(("memory/", "eval/initial_"))])
         self._note_score(metrics)
