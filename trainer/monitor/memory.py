@@ -18,7 +18,7 @@ from trainer.planner.plan import Plan
 from trainer.runtime import limits, reports
 
 SAMPLE_SECONDS = 0.02  # on a busy CPU, each sample delays one of the training threads by about 0.2 ms
-# Counting other processes' memory takes longer the more RAM a run holds, so it is done less often if it is slow.
+# Counting other processes' memory is slow, so do it at most once a second, and for at most 2% of the time.
 SLOW_SAMPLE_SECONDS, SLOW_SAMPLE_TIME_FRACTION = 1.0, 0.02
 CUDA_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 

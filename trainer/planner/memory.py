@@ -79,7 +79,8 @@ class PlannedRun:
     @cached_property
     def deepspeed(self) -> dict[str, Any]:
         """The JSON that DeepSpeed will be given."""
-        from trainer.planner.deepspeed_json import generate  # imported late, as a fork may delete engines/deepspeed/
+        # Imported here because it needs engines/deepspeed/, which users may delete from their copy of the code.
+        from trainer.planner.deepspeed_json import generate
 
         return generate(self.settings, self.config.train, self.ranks, self.trainable, self.config.deepspeed)
 

@@ -214,7 +214,7 @@ def explain_time(plan: Plan, time: StepTime, planner: Planner) -> Iterator[str]:
         optimizer = with_8_bit_moments(planner.optimizer)
         other = Planner(planner.config, planner.profile, planner.machine, planner.failed, optimizer)
         other.workload = planner.workload
-        with suppress(BadInput):  # the recipe asks for a layout that cannot run 8-bit AdamW
+        with suppress(BadInput):  # raised if the recipe's `plan` keys rule out 8-bit AdamW
             if (found := other.best()).fits:
                 saved = 1 - other.step_time(found.plan).total / planner.step_time(plan).total
                 yield (

@@ -136,8 +136,8 @@ class Tracer:
         """Traces three shortened rows and extrapolates to the full length, since cost is quadratic in the length."""
         assert strategy.cut
         axis, longest = strategy.cut
-        # Fake tensors take no memory, so use more of the shorter rows, to keep the total token count. A cost that
-        # depends only on that count, such as that of an output layer computed in chunks, is then exact.
+        # Fake tensors take no memory, so with them every trace gets the same number of tokens: shorter rows, but more
+        # of them. A cost that depends only on that number, such as a chunked output layer's, is then exact.
         real = strategy.method == MEASURED
         tokens = math.ceil(rows * axis / longest) * longest
         traces = {
@@ -275,7 +275,7 @@ class DryRun:
         for module in copied.modules():
             if isinstance(module, nn.TransformerEncoder):
                 module.use_nested_tensor = False  # nested tensors need real values, and save nothing on full rows
-        # The task is copied too, since its loss may keep a tensor, or reach the model through the task.
+        # Copy the task too: its loss may store a fake tensor on `self`, or use a module that `self` holds.
         task = copy.copy(self._skeleton.task if model is self._skeleton.model else self._task)
         copies = dict(zip(map(id, model.modules()), copied.modules(), strict=True))
         vars(task).update({name: copies[id(value)] for name, value in vars(task).items() if id(value) in copies})

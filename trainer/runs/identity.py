@@ -86,7 +86,8 @@ class Identity:
         """Hashes what loading a checkpoint does not check: the layers' types, and any unsaved frozen weights."""
         layers = [(name, type(module).__name__) for name, module in model.named_modules()]
         facts = {"layers": hashlib.sha256(repr(layers).encode()).hexdigest()}
-        if not (self.task.saves_frozen or self._sections):  # `describe_model` hashes a built-in task's weights
+        is_built_in = bool(self._sections)  # if so, `describe_model` has already hashed the weights
+        if not (self.task.saves_frozen or is_built_in):
             facts["frozen"] = digest([p.data for p in model.parameters() if not p.requires_grad])
         return facts
 

@@ -220,7 +220,8 @@ class HubDataset:
         import datasets
 
         with self.explained():
-            # Unlike `load_dataset`, fetch one split. It needs its own cache, or it would pass for the full dataset.
+            # `load_dataset` downloads every split, so fetch just this one. Give it a cache folder of its own, or
+            # `datasets` would later take this one split for the whole dataset.
             own = self._cache(split, self.listing.files[split] and self.version(split))
             cache = str(own) if own.exists() or self.listing.is_reachable else None
             builder = self._builder(cache, self.listing.config)

@@ -22,7 +22,8 @@ from trainer.tasks.causal_lm.keys import LanguageModel
 
 ROUTERS = {"gate", "router"}  # never quantized: MoE routers are tiny, and rounding would send tokens to other experts
 READ_BY_MAMBA = {"x_proj", "dt_proj", "out_proj"}  # never quantized, since Mamba's kernels read their raw weights
-CONVERTING_BYTES = 8  # host RAM per element of a fused expert weight as it loads, from transformers' MXFP4 code
+# Host bytes per element while transformers converts a fused expert weight on loading; counted from its MXFP4 code.
+CONVERTING_BYTES = 8
 SAMPLED_ROWS = 256  # how many embedding rows are sampled to estimate the median distance between two rows
 # An embedding row is untrained if another is within this fraction of the median distance. Measured on SmolLM2-135M and
 # pythia: untrained rows lie within 0.021 of another, and trained ones at least 0.12 away.
