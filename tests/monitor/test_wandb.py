@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -170,3 +171,23 @@ def test_a_server_that_refuses_neither_ends_the_run_nor_leaks_the_key(tmp_path, 
     assert server.asked and "wandb failed" in job.stderr and "wandb: offline" in job.stdout
     files = [path for path in (tmp_path / "run").rglob("*") if path.is_file()]
     assert [path for path in files if KEY.encode() in path.read_bytes()] == []
+
+
+@pytest.mark.parametrize(
+    ("mode", "number"), [("online", signal.SIGTERM), ("online", signal.SIGKILL), ("offline", signal.SIGTERM)]
+)
+def test_wandb_gets_every_step_though_its_service_ended_before_the_run(tmp_path, server, mode, number):
+    """Slurm signals every process of a job."""
+
+    def end_service(metrics):
+        if metrics["step"] == 3:
+            [service] = [child for child in psutil.Process().children() if child.name() == "wandb-core"]
+            service.send_signal(number)
+            service.wait(30)
+
+    log_in(server)
+    for steps in (4, 5):
+        fit(tmp_path / "run", steps, end_service, wandb={"mode": mode})
+    if mode == "offline":
+        command("sync", *tmp_path.glob("run/wandb/offline-run-*"))
+    assert server.steps() == [1, 2, 3, 4, 5]

@@ -47,7 +47,7 @@ class MetricsLogger:
         return self
 
     def _open(self) -> None:
-        self.wandb = _start_wandb(self.folder, self.plan)
+        self.wandb = _start_wandb(self.folder, self.plan, self.folder.record["logged"])
         self._started = time.monotonic()
         if terminal.console.is_terminal:
             self._bar.start()
@@ -58,6 +58,9 @@ class MetricsLogger:
         if terminal.console.is_terminal:
             self._bar.stop()
         chart = self._chart or self._plot()
+        if self.wandb and self.wandb.is_lost:  # as when Slurm signals every process, wandb's service among them
+            self.wandb.close(failed=True)
+            self.wandb = _start_wandb(self.folder, self.plan, self.wandb.logged)
         if self.wandb:
             self.wandb.close(failed=error_type is not None, chart=chart)
 
@@ -146,7 +149,8 @@ class MetricsLogger:
         return None
 
 
-def _start_wandb(folder: RunFolder, plan: Plan) -> "Wandb | None":
+def _start_wandb(folder: RunFolder, plan: Plan, logged: int) -> "Wandb | None":
+    """Starts wandb, which has the steps up to `logged`, and sends it any later ones that are in metrics.jsonl."""
     keys = folder.config.wandb
     if keys.mode == "disabled":
         return None
@@ -157,7 +161,10 @@ def _start_wandb(folder: RunFolder, plan: Plan) -> "Wandb | None":
         if not removed or keys.model_dump(exclude_defaults=True):
             terminal.warn(f"wandb is not used: {first_line(error)}. Training goes on, into metrics.jsonl.")
         return None
-    return Wandb(folder.config, plan, folder.record["wandb_id"], folder.record["logged"])
+    wandb = Wandb(folder.config, plan, folder.record["wandb_id"], logged)
+    for metrics in folder.history():
+        wandb.log(metrics)
+    return wandb
 
 
 def summarise(folder: RunFolder) -> None:

@@ -21,9 +21,10 @@ VARIABLES = {"WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true"}  # needed
 
 class Wandb:
     def __init__(self, config: Config, plan: Plan, run_id: str, logged: int) -> None:
-        """Starts a wandb run. Steps up to `logged` were sent before a resume, and are not sent again."""
+        """Starts or resumes a wandb run. `logged` is the last step that wandb has; `log` skips the steps up to it."""
         self.config, self.plan, self.logged = config, plan, logged
         self.run: Any = None
+        self.is_lost = False  # it started, and then failed to log a step
         self._cleanup = ExitStack()
         offline_id = run_id
         mode = "disabled"  # stays so if wandb fails to read its settings below
@@ -34,6 +35,7 @@ class Wandb:
             if mode in ("online", "run") and _has_login(own.base_url):
                 offline_id += "-offline"  # if going online fails, wandb refuses the same id for the offline run
                 self._start("online", run_id)
+                self.logged = self.run.step - 1  # ask the server, since a kill loses the steps that were still buffered
         if mode != "disabled" and self.run is None:
             with self._warning_on_error():
                 self._start("offline", offline_id)
@@ -42,6 +44,8 @@ class Wandb:
         if self.run is not None and metrics["step"] > self.logged:
             with self._warning_on_error():
                 self.run.log(metrics | _image(chart), step=metrics["step"], commit=True)
+                self.logged = metrics["step"]
+            self.is_lost = self.run is None
 
     def close(self, failed: bool, chart: Path | None = None) -> None:
         with self._cleanup, self._warning_on_error():
