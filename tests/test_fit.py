@@ -126,6 +126,17 @@ def test_a_run_is_timed_on_its_own_rows_and_logs_mfu_for_a_card(tmp_path, tiny_l
     assert lines[0]["train/mfu"] == pytest.approx(lines[0]["train/tokens_per_second"] / 1e6)
 
 
+def test_a_tasks_own_mfu_is_not_written_over(tmp_path, monkeypatch):
+    class Counting(Nested):
+        def after_step(self, model, metrics):
+            return {"train/mfu": 0.25}
+
+    make_plan = choice.make_plan
+    monkeypatch.setattr(choice, "make_plan", lambda *a, **k: replace(make_plan(*a, **k), peak_tokens_per_second=1e6))
+    result = trainer.fit({"train": {"max_steps": 1}, "output": tmp_path}, Counting(), QUIET)
+    assert result.metrics["train/mfu"] == 0.25
+
+
 def test_the_digits_recipe_reaches_97_percent_on_both_engines(tmp_path):
     for engine in ("accelerate", "deepspeed"):
         overrides = [f"plan.engine={engine}", f"output={tmp_path / engine}", "wandb.mode=disabled", "hardware.card=cpu"]
