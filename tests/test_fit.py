@@ -115,10 +115,15 @@ def test_a_missing_compiler_costs_one_warning(tmp_path, capsys):
     reference.assert_follows(reference.train_task(Nested()), tmp_path, load_file(tmp_path / "model/model.safetensors"))
 
 
-def test_a_run_is_timed_on_its_own_rows_and_logs_mfu_for_a_card(tmp_path, tiny_lm, token_file, monkeypatch):
-    recipe = {"task": "causal_lm", "model": {"name": tiny_lm}, "data": {"train": token_file, "max_length": 64}}
+@pytest.fixture
+def known_peak(monkeypatch):
+    """Gives the plan a peak speed, as on a GPU, so that the run logs MFU."""
     make_plan = choice.make_plan
     monkeypatch.setattr(choice, "make_plan", lambda *a, **k: replace(make_plan(*a, **k), peak_tokens_per_second=1e6))
+
+
+def test_a_run_is_timed_on_its_own_rows_and_logs_mfu_for_a_card(tmp_path, tiny_lm, token_file, known_peak):
+    recipe = {"task": "causal_lm", "model": {"name": tiny_lm}, "data": {"train": token_file, "max_length": 64}}
     result = trainer.fit(recipe | {"train": reference.TRAIN, "output": tmp_path}, overrides=QUIET)
     lines, plan = reference.metrics(tmp_path), result.plan
     assert (plan.steps, plan.seconds) == (6, pytest.approx(6 * plan.step_seconds))
@@ -126,13 +131,11 @@ def test_a_run_is_timed_on_its_own_rows_and_logs_mfu_for_a_card(tmp_path, tiny_l
     assert lines[0]["train/mfu"] == pytest.approx(lines[0]["train/tokens_per_second"] / 1e6)
 
 
-def test_a_tasks_own_mfu_is_not_written_over(tmp_path, monkeypatch):
+def test_a_tasks_own_mfu_is_not_written_over(tmp_path, known_peak):
     class Counting(Nested):
         def after_step(self, model, metrics):
             return {"train/mfu": 0.25}
 
-    make_plan = choice.make_plan
-    monkeypatch.setattr(choice, "make_plan", lambda *a, **k: replace(make_plan(*a, **k), peak_tokens_per_second=1e6))
     result = trainer.fit({"train": {"max_steps": 1}, "output": tmp_path}, Counting(), QUIET)
     assert result.metrics["train/mfu"] == 0.25
 
