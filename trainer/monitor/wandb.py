@@ -34,11 +34,11 @@ class Wandb:
             mode = own.mode if config.wandb.mode == "auto" else config.wandb.mode
             if mode in ("online", "run") and _has_login(own.base_url):
                 offline_id += "-offline"  # if going online fails, wandb refuses the same id for the offline run
-                self._start("online", run_id)
+                self.run = self._start("online", run_id)
                 self.logged = self.run.step - 1  # ask the server, since a kill loses the steps that were still buffered
         if mode != "disabled" and self.run is None:
             with self._warning_on_error():
-                self._start("offline", offline_id)
+                self.run = self._start("offline", offline_id)
 
     def log(self, metrics: dict[str, Any], chart: Path | None = None) -> None:
         if self.run is not None and metrics["step"] > self.logged:
@@ -53,7 +53,7 @@ class Wandb:
                 self.run.summary.update(_image(chart))  # `log` would use up the step number that a resume needs
                 self.run.finish(exit_code=int(failed))
 
-    def _start(self, mode: Any, run_id: str) -> None:
+    def _start(self, mode: Any, run_id: str) -> wandb.Run:
         output, names, own = Path(self.config.output), self.config.wandb, wandb.setup().settings
         settings = wandb.Settings(
             silent=True,
@@ -65,7 +65,7 @@ class Wandb:
             disable_git=True,
             save_code=False,
         )
-        self.run = wandb.init(
+        run = wandb.init(
             project=names.project if "project" in names.model_fields_set else own.project or names.project,
             entity=names.entity,
             name=names.name or own.run_name or output.name,
@@ -78,7 +78,8 @@ class Wandb:
             settings=settings,
         )
         sync = f"offline. To upload it: wandb login && wandb sync {shlex.quote(str(output))}/wandb/offline-run-*"
-        terminal.say(f"wandb: {self.run.url if mode == 'online' else sync}")
+        terminal.say(f"wandb: {run.url if mode == 'online' else sync}")
+        return run
 
     @contextmanager
     def _warning_on_error(self) -> Iterator[None]:
