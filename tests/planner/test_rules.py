@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import trainer
 
@@ -136,6 +137,21 @@ def test_a_users_task_is_kept_off_zero_3_even_where_that_is_faster(plan):
     machine = ["hardware.count=8", "hardware.device_gib=16", "train.batch_size=8"]
     found, third = (plan(Stack(layers=48), *machine, *more) for more in ([], ["plan.zero_stage=3"]))
     assert found.fits and third.fits and found.zero_stage < 3 and third.step_seconds < 0.95 * found.step_seconds
+
+
+@pytest.mark.needs("engines/deepspeed")
+@pytest.mark.parametrize(
+    ("reentrant", "count", "engine"), [(True, 2, "deepspeed"), (False, 2, "accelerate"), (True, 1, "accelerate")]
+)
+def test_a_reentrant_checkpoint_is_kept_off_ddp(plan, reentrant, count, engine):
+    class Recomputed(Stack):
+        def loss(self, model, batch):
+            hidden = model[0](batch.flatten(0, 1).expand(-1, 2**13))
+            return checkpoint(model[1], hidden, use_reentrant=reentrant).sum()
+
+    found = plan(Recomputed(layers=2, tokens=1024), f"hardware.count={count}")
+    assert found.fits and found.engine == engine
+    assert any("use_reentrant" in reason for reason in found.reasons) == (engine == "deepspeed")
 
 
 @pytest.mark.parametrize(("peer_to_peer", "link"), [(True, 20e9), (False, 10e9)])

@@ -139,9 +139,17 @@ class Profile:
 
     def loss_calls_autograd(self, settings: Settings) -> bool:
         """Whether the loss calls autograd itself, as a gradient penalty does. `static_graph` rules that out."""
+        self._trace_once(settings)
+        return self._dry_run.inner_gradients
+
+    def has_reentrant_checkpoint(self, settings: Settings) -> bool:
+        """Whether the model or the loss calls `checkpoint(use_reentrant=True)`. `static_graph` rules that out."""
+        self._trace_once(settings)
+        return self._dry_run.reentrant and not self.task.static_graph
+
+    def _trace_once(self, settings: Settings) -> None:
         if not (self.task.static_graph or self._training.strategy):
             self._training.cost(replace(settings, checkpointing=False), self._rows_in(settings))
-        return self._dry_run.inner_gradients
 
     def works_with(self, settings: Settings) -> bool:
         """Returns False if the loss fails with these settings' 16-bit weights, but runs with fp32 weights."""

@@ -61,8 +61,10 @@ def give_reasons(plan: Plan, planner: Planner) -> Iterator[str]:
 
 def _choices(plan: Plan, planner: Planner) -> Iterator[str]:
     requested, layout = planner.requested, layout_of(plan)
-    if layout != planner.layouts[0]:
-        simplest = [option for option in planner.options if layout_of(option) == planner.layouts[0]]
+    simplest = [option for option in planner.options if layout_of(option) == planner.layouts[0]]
+    if plan.zero_stage and any(option.engine == "accelerate" and planner.is_risky(option) for option in simplest):
+        yield f"{layout.name}, because Accelerate's DDP cannot follow the model's checkpoint(use_reentrant=True)."
+    elif layout != planner.layouts[0]:
         rival = planner.fastest(simplest) or planner.nearest(simplest)
         yield f"{layout.name}, because {planner.layouts[0].name} {_compared(rival, plan, planner)}."
     elif len(planner.layouts) > 1:

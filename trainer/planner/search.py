@@ -164,7 +164,9 @@ class Planner:
         return None
 
     def is_risky(self, settings: Settings) -> bool:
-        """Whether this is ZeRO-3 on a task whose ranks might run different modules, which would stop the run."""
+        """Whether the run might stop: DDP on a reentrant checkpoint, or ZeRO-3 if ranks run different modules."""
+        if settings.engine == "accelerate":
+            return self.machine.count > 1 and self.profile.has_reentrant_checkpoint(settings)
         if settings.zero_stage < 3:
             return False
         from trainer.engines.deepspeed.guards import takes_one_path

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from trainer.core.objective import Objective
 from trainer.core.torch_utils import map_tensors, tensors_in
+from trainer.engines.gradients import graph_nodes, is_reentrant_checkpoint
 from trainer.planner import kernels
 from trainer.planner.kernels import Work
 
@@ -78,6 +79,7 @@ def trace(objective: Objective, batch: Any, meter: "Meter", kinds: list[Any]) ->
             stack.enter_context(kernels.AsOnGpu())
         loss = objective(map_tensors(batch, Tensor.clone))["loss"]
         meter.forward = False
+        meter.reentrant = any(map(is_reentrant_checkpoint, graph_nodes(loss)))
         forward_traffic = np.array([Work(*meter.work).traffic])
         repeats.end_forward()
         if model.training and not loss.requires_grad:
@@ -110,6 +112,7 @@ class Meter(TorchDispatchMode):
         self.spans = [Span(0)]
         self.forward = True  # True until the loss has been computed
         self.inner_gradients = False  # whether the loss itself calls autograd
+        self.reentrant = False  # whether the loss passes through a reentrant activation checkpoint
         self._operations = self._recorded = self._allocated = 0
         self._known: set[int] = set()  # ids of the storages that are already counted, or ignored
 

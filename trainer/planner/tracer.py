@@ -197,6 +197,7 @@ class DryRun:
         self._fake = QuickFakes()
         self._fake_weights: dict[Any, nn.Parameter] = {}  # cached: remaking them takes a third of each trace
         self.inner_gradients = False  # whether the loss itself calls autograd
+        self.reentrant = False  # whether the loss passes through a reentrant activation checkpoint
         self.blocks = skeleton.task.checkpoint_blocks(skeleton.model)
         self._kinds = [kind_of(block) for block in self.blocks]
         self._repeats = [block for n, block in enumerate(self.blocks) if self._kinds[n] in self._kinds[1:n]]
@@ -221,6 +222,7 @@ class DryRun:
                 with Unfiltered() if strategy.method == BOUNDED else nullcontext():
                     found = trace(objective, batch, meter, self._kinds if strategy.skips_repeats else [])
         self.inner_gradients |= meter.inner_gradients
+        self.reentrant |= meter.reentrant
         return found
 
     def _budget(self, strategy: Strategy) -> Budget:
