@@ -22,6 +22,11 @@ def counted(count: int, plural: str) -> str:
     return f"{count:,} {plural.removesuffix('s') if count == 1 else plural}"
 
 
+def per_second(rate: float, plural: str) -> str:
+    decimals = 0 if rate > 10 else 2
+    return f"{rate:,.{decimals}f} {plural}/s"
+
+
 def say(text: str | Text) -> None:
     """Prints on rank 0 only."""
     if _first_rank():

@@ -87,8 +87,8 @@ class MetricsLogger:
         left = timedelta(seconds=round((now - self._started) / taken * (steps - step)))
         memory = metrics["memory/device_gib"] or metrics["memory/host_gib"]
         unit = "rows" if self.plan.size_unit == "rows" else "tokens"
-        speed = metrics[f"train/{unit}_per_second"]
-        line = f"loss {metrics['train/loss']:.4f}  {speed:,.0f} {unit}/s  {memory:.2f} GiB  {left} left"
+        speed = terminal.per_second(metrics[f"train/{unit}_per_second"], unit)
+        line = f"loss {metrics['train/loss']:.4f}  {speed}  {memory:.2f} GiB  {left} left"
         if terminal.console.is_terminal:
             self._bar.update(self._bar_id, completed=step, description=line, refresh=True)
         elif now - self._printed > LINE_SECONDS or step == steps:

@@ -123,8 +123,7 @@ def _parts(plan: Plan) -> Iterator[Text | Table]:
             if large:
                 rows.add_row("", Text(f"{memory.phase} phase: {', '.join(parts)}", "dim"))
     if plan.step_seconds and plan.tokens_per_second:
-        decimals = 0 if plan.tokens_per_second > 10 else 2
-        speed = f"{plan.tokens_per_second:,.{decimals}f} {plan.size_unit}/s"
+        speed = terminal.per_second(plan.tokens_per_second, plan.size_unit)
         full = ", on full rows" if plan.on_full_rows and plan.size_unit != "rows" else ""
         rows.add_row("time", Text(f"{_duration(plan.step_seconds)} a step, {speed} predicted{full}"))
     if plan.steps and plan.seconds:
