@@ -20,7 +20,7 @@ from trainer.core.utils import environment
 from trainer.engines import gradients
 from trainer.engines.any_optimizer import Place
 from trainer.engines.base import BaseEngine
-from trainer.engines.gradients import gradient_norm, graph_nodes, is_reentrant_checkpoint
+from trainer.engines.gradients import gradient_norm, has_reentrant_checkpoint
 
 
 class AccelerateEngine(BaseEngine):
@@ -57,7 +57,7 @@ class AccelerateEngine(BaseEngine):
         try:
             self.accelerator.backward(loss * self._scale.value if self._scale else loss)
         except RuntimeError as error:
-            if self.group.size == 1 or not any(map(is_reentrant_checkpoint, graph_nodes(loss))):
+            if self.group.size == 1 or not has_reentrant_checkpoint(loss):
                 raise
             raise BadInput(
                 "The model runs a backward pass of its own, which DDP cannot follow. Give its checkpoint() calls "

@@ -102,6 +102,10 @@ def is_reentrant_checkpoint(node: Any) -> bool:
     return node.name() == "CheckpointFunctionBackward"
 
 
+def has_reentrant_checkpoint(loss: Tensor) -> bool:
+    return any(map(is_reentrant_checkpoint, graph_nodes(loss)))
+
+
 def are_freed(settings: Settings, ranks: int, on_gpu: bool) -> bool:
     """Whether Accelerate sets the gradients to None after each step, which is faster than zeroing only on a GPU.
 

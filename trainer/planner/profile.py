@@ -145,7 +145,7 @@ class Profile:
     def has_reentrant_checkpoint(self, settings: Settings) -> bool:
         """Whether the model or the loss calls `checkpoint(use_reentrant=True)`. `static_graph` rules that out."""
         self._trace_once(settings)
-        return self._dry_run.reentrant and not self.task.static_graph
+        return self._dry_run.reentrant
 
     def _trace_once(self, settings: Settings) -> None:
         if not (self.task.static_graph or self._training.strategy):

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from trainer.core.objective import Objective
 from trainer.core.torch_utils import map_tensors, tensors_in
-from trainer.engines.gradients import graph_nodes, is_reentrant_checkpoint
+from trainer.engines.gradients import has_reentrant_checkpoint
 from trainer.planner import kernels
 from trainer.planner.kernels import Work
 
@@ -79,7 +79,7 @@ def trace(objective: Objective, batch: Any, meter: "Meter", kinds: list[Any]) ->
             stack.enter_context(kernels.AsOnGpu())
         loss = objective(map_tensors(batch, Tensor.clone))["loss"]
         meter.forward = False
-        meter.reentrant = any(map(is_reentrant_checkpoint, graph_nodes(loss)))
+        meter.reentrant = not objective.task.static_graph and has_reentrant_checkpoint(loss)
         forward_traffic = np.array([Work(*meter.work).traffic])
         repeats.end_forward()
         if model.training and not loss.requires_grad:
